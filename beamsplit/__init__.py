@@ -1,0 +1,1 @@
+"""The logic of Beamsplit, in plain Python that never imports Ray."""

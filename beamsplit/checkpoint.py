@@ -1,0 +1,112 @@
+"""A model's small files: its config, tokenizer and processor, never its weights."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from beamsplit import hub
+from beamsplit.errors import ConfigError
+from beamsplit.families import family_of
+from beamsplit.generation import MediaKind
+from beamsplit.settings import ModelSettings
+
+LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+
+
+class Checkpoint:
+    """Construction may download. transformers is imported only for what is asked for."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self.folder = hub.small_files(settings.source, settings.revision)
+        self.config = self._read_config()
+        self.family = family_of(self.config)
+
+    def weights_folder(self) -> Path:
+        """The folder for an engine to load, downloading the weights first if need be."""
+        return hub.all_files(self.settings.source, self.settings.revision)
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        return hub.small_files(self.settings.tokenizer) if self.settings.tokenizer else self.folder
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(
+            self.tokenizer_folder, trust_remote_code=self.settings.trust_remote_code
+        )
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        return AutoProcessor.from_pretrained(
+            self.folder, trust_remote_code=self.settings.trust_remote_code
+        )
+
+    @cached_property
+    def model_config(self) -> Any:
+        """transformers' reading of config.json, which fills in the keys that the file omits."""
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(
+            self.folder, trust_remote_code=self.settings.trust_remote_code
+        )
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return _read_json(path) if path.exists() else {}
+
+    @cached_property
+    def max_model_len(self) -> int:
+        if self.settings.max_model_len:
+            return self.settings.max_model_len
+        text_config = self.model_config.get_text_config()
+        for key in LENGTH_KEYS:
+            if length := getattr(text_config, key, None):
+                return int(length)
+        raise ConfigError(
+            f"{self.settings.source} does not state its context length; "
+            "set engine_args.max_model_len"
+        )
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(self.model_config.get_text_config().vocab_size)
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        stated = self.generation_config.get("eos_token_id")
+        ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
+        return frozenset(token_id for token_id in ids if token_id is not None)
+
+    def placeholder_id(self, kind: MediaKind) -> int | None:
+        """The token that stands for one image or one clip in a prompt."""
+        for key in (f"{kind}_token_id", f"{kind}_token_index"):
+            if (token_id := getattr(self.model_config, key, None)) is not None:
+                return int(token_id)
+        return None
+
+    def _read_config(self) -> dict[str, Any]:
+        source = self.settings.source
+        if (self.folder / "config.json").exists():
+            return _read_json(self.folder / "config.json")
+        if (self.folder / "adapter_config.json").exists():
+            raise ConfigError(
+                f"{source} holds only a LoRA adapter. Merge it into its base model with "
+                "peft's `merge_and_unload()`, save the result with its tokenizer, and serve that "
+                "folder (docs/configuration.md has the script)"
+            )
+        raise ConfigError(f"{source} has no config.json; `source` must be a transformers model")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+    return content

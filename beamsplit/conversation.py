@@ -1,0 +1,65 @@
+"""A request as the prompt builder sees it, whichever route it came by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from beamsplit.generation import MediaPart
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str | None
+    name: str
+    arguments: str
+    """As the client sent it, so not always valid JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    parts: tuple[str | MediaPart, ...]
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    param: str = "messages"
+    """Where the request holds it, for errors."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] | None = None
+    strict: bool = False
+    param: str = "tools"
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """A JSON schema or a regular expression that the reply's text must match."""
+
+    schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    strict: bool = False
+    param: str = "response_format"
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    """A named choice arrives as that one tool and `required`."""
+    code_interpreter: bool = False
+    tool_choice: ToolChoice = "auto"
+    parallel_calls: bool = True
+    output: OutputFormat | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def media_parts(self) -> list[MediaPart]:
+        return [p for m in self.messages for p in m.parts if isinstance(p, MediaPart)]

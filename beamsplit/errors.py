@@ -1,0 +1,62 @@
+"""Every fault that a client or an operator is told about, with its HTTP status."""
+
+from typing import ClassVar
+
+
+class ConfigError(ValueError):
+    """The operator must change a setting or a checkpoint; trying again cannot help."""
+
+
+class ApiError(Exception):
+    """A fault to report in OpenAI's error envelope. It survives the hop between deployments."""
+
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "server_error"
+    retry_after_s: ClassVar[int | None] = None
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, param, code)
+        self.message = message
+        self.param = param
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidRequest(ApiError):
+    status = 400
+    type = "invalid_request_error"
+
+
+class Unauthorized(InvalidRequest):
+    status = 401
+
+
+class NotFound(InvalidRequest):
+    status = 404
+
+
+class TooLarge(InvalidRequest):
+    status = 413
+
+
+class Overloaded(ApiError):
+    status = 429
+    type = "rate_limit_error"
+    retry_after_s = 1
+
+
+class Unavailable(ApiError):
+    status = 503
+    retry_after_s = 5
+
+
+class ReplicaLost(Unavailable):
+    """The replica or its engine died, so another one may be able to carry on."""
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A client's value, made short and inert enough to stand in a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= limit else f"{text[:limit]}…"

@@ -1,0 +1,122 @@
+"""Everything that travels between deployments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+MediaKind = Literal["image", "video"]
+Detail = Literal["auto", "low", "high"]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class MediaPart:
+    """An image or a clip as the client named it: ingress to media."""
+
+    kind: MediaKind
+    source: str | tuple[str, ...]
+    """A URL, base64 or a path; a tuple of them is a video's frames."""
+    param: str = "messages"
+    """Where the request holds it, for errors."""
+    detail: Detail = "auto"
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    fps: float | None = None
+    max_frames: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Media:
+    """An image or a clip, ready for one model: media to ingress to model."""
+
+    kind: MediaKind
+    pixels: NDArray[np.uint8]
+    """Upright sRGB: height, width, 3 for an image, with frames in front for a video."""
+    digest: str
+    """Of the content and the geometry, so that an engine may use it as a cache key."""
+    tokens: int
+    """How many tokens its one placeholder becomes."""
+    expansion: tuple[int, ...] = ()
+    """Those tokens, where they are more than the placeholder repeated."""
+    fps: float | None = None
+    cached: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to pick tokens, with every default settled."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many alternatives to report beside each token; None reports nothing."""
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every token that ends the reply, the model's own included."""
+    ignore_eos: bool = False
+    best_of: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the reply must match."""
+
+    llguidance: str
+    """A serialised llguidance grammar that is known to compile."""
+    json_schema: str | None = None
+    regex: str | None = None
+    """The same constraint as one schema or one pattern, where there is one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a reply had got when its replica was lost."""
+
+    token_ids: tuple[int, ...] = ()
+    characters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """One reply to make, checked and known to fit the context: ingress to model."""
+
+    request_id: str
+    token_ids: tuple[int, ...]
+    """With one unexpanded placeholder for each of `media`."""
+    sampling: Sampling
+    prompt: str = ""
+    """The prompt as text, only for engines that take no token ids."""
+    media: tuple[Media, ...] = ()
+    grammar: Grammar | None = None
+    visible_token_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the reply's text, such as tool-call markers."""
+    progress: Progress = Progress()
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """The next piece of a reply: model to ingress. Only the last has a `finish_reason`."""
+
+    text: str = ""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    finish_reason: FinishReason | None = None

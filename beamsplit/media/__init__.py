@@ -1,0 +1,1 @@
+"""From an image or video source to pixels at the size that a model wants."""

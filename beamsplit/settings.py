@@ -1,0 +1,168 @@
+"""The `args` of a Serve config, typed. docs/configuration.md describes every key."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+MIB = 1024 * 1024
+BUILT_IN_ENGINES = ("vllm", "transformers", "tgi")
+RESERVED_NAMES = ("ingress", "media", "auto")
+
+ToolFormat = Literal[
+    "functionary-v2",
+    "functionary-v2.5",
+    "functionary-v3",
+    "functionary-v3.1",
+    "hermes",
+    "llama3",
+    "mistral",
+    "generic",
+]
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    near = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"use one of: {', '.join(known)}"
+
+
+class Section(BaseModel):
+    """A block of settings that refuses a key it does not know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key in values:
+            if key not in cls.model_fields:
+                hint = suggestion(str(key), list(cls.model_fields))
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        # YAML reads a key with nothing after it as null.
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class Resources(Section):
+    """What one replica reserves from Ray."""
+
+    cpus: float = Field(default=1, ge=0)
+    memory_bytes: PositiveInt | None = None
+    node_labels: dict[str, str] = {}
+
+
+class ModelResources(Resources):
+    gpus: float | None = Field(default=None, ge=0)
+    accelerator_type: str | None = None
+
+
+class SamplingDefaults(Section):
+    """Used where a request is silent. They override the checkpoint's own."""
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    repetition_penalty: PositiveFloat | None = None
+    max_tokens: PositiveInt | None = None
+
+
+class MediaBudget(Section):
+    """How much of one model's context images and video may take."""
+
+    max_image_tokens: PositiveInt | None = None
+    max_video_tokens: PositiveInt = 8192
+    max_images: int = Field(default=64, ge=0)
+    max_videos: int = Field(default=4, ge=0)
+    max_frames: PositiveInt = 64
+    fps: PositiveFloat = 2.0
+
+
+class ModelSettings(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
+    source: Annotated[str, Field(min_length=1)]
+    engine: str = "vllm"
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    aliases: tuple[str, ...] = ()
+    tool_format: ToolFormat | None = None
+    trust_remote_code: bool = False
+    engine_args: dict[str, Any] = {}
+    resources: ModelResources = ModelResources()
+    sampling: SamplingDefaults = SamplingDefaults()
+    media: MediaBudget = MediaBudget()
+
+    @field_validator("engine")
+    @classmethod
+    def _known_engine(cls, engine: str) -> str:
+        if engine not in BUILT_IN_ENGINES and not re.fullmatch(r"[\w.]+:\w+", engine):
+            hint = suggestion(engine, [*BUILT_IN_ENGINES, "module:Class"])
+            raise ValueError(f"unknown engine {engine!r}; {hint}")
+        return engine
+
+    @property
+    def max_model_len(self) -> int | None:
+        length: int | None = self.engine_args.get("max_model_len")
+        return length
+
+
+class FetchSettings(Section):
+    enabled: bool = True
+    allow: tuple[str, ...] = ()
+    """Host names and networks that may be fetched although they are not public."""
+    timeout_s: PositiveFloat = 15
+    max_redirects: int = Field(default=5, ge=0)
+
+
+class MediaSettings(Section):
+    resources: Resources = Resources()
+    fetch: FetchSettings = FetchSettings()
+    allowed_folders: tuple[Path, ...] = ()
+    max_image_bytes: PositiveInt = 64 * MIB
+    max_video_bytes: PositiveInt = 1024 * MIB
+    max_pixels: PositiveInt = 120_000_000
+    cache_bytes: int = Field(default=512 * MIB, ge=0)
+    url_cache_s: float = Field(default=60, ge=0)
+
+
+class IngressSettings(Section):
+    resources: Resources = Resources()
+    max_body_bytes: PositiveInt = 256 * MIB
+    api_keys_env: str | None = None
+    api_keys_file: Path | None = None
+    cors_origins: tuple[str, ...] = ()
+    replica_wait_s: PositiveFloat = 120
+    max_failovers: int = Field(default=2, ge=0)
+
+
+class Settings(Section):
+    models: Annotated[tuple[ModelSettings, ...], Field(min_length=1)]
+    fallback_model: str | None = None
+    longest_stream_s: PositiveFloat = 600
+    ingress: IngressSettings = IngressSettings()
+    media: MediaSettings = MediaSettings()
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        taken = set(RESERVED_NAMES)
+        for name in (name for model in self.models for name in (model.name, *model.aliases)):
+            if name in taken:
+                why = "is reserved" if name in RESERVED_NAMES else "is used twice"
+                raise ValueError(f"the model name or alias {name!r} {why}; choose another")
+            taken.add(name)
+        names = [model.name for model in self.models]
+        if self.fallback_model is not None and self.fallback_model not in names:
+            hint = suggestion(self.fallback_model, names)
+            raise ValueError(f"fallback_model {self.fallback_model!r} is not a model; {hint}")
+        return self

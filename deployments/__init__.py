@@ -1,0 +1,1 @@
+"""Ray Serve deployments: resources and lifecycle round the logic in `beamsplit`."""

@@ -1,0 +1,1 @@
+"""Wiring: settings in, a bound Serve application out."""
