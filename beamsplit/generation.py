@@ -1,6 +1,6 @@
 """Everything that travels between deployments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -102,7 +102,21 @@ class Generation:
     grammar: Grammar | None = None
     visible_token_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the reply's text, such as tool-call markers."""
-    progress: Progress = Progress()
+    continues_prompt: bool = False
+    """The reply is more of the prompt's text, so a leading space counts."""
+    progress: Progress = field(default_factory=Progress)
+
+    @property
+    def context_ids(self) -> list[int]:
+        return [*self.token_ids, *self.progress.token_ids]
+
+    @property
+    def max_tokens_left(self) -> int:
+        return self.sampling.max_tokens - len(self.progress.token_ids)
+
+    @property
+    def min_tokens_left(self) -> int:
+        return max(0, self.sampling.min_tokens - len(self.progress.token_ids))
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,3 +134,14 @@ class Delta:
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     finish_reason: FinishReason | None = None
+
+
+def merged(deltas: Sequence[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return Delta(
+        "".join([delta.text for delta in deltas]),
+        tuple([token_id for delta in deltas for token_id in delta.token_ids]),
+        tuple([logprob for delta in deltas for logprob in delta.logprobs]),
+        deltas[-1].finish_reason,
+    )

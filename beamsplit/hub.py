@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from beamsplit.errors import ConfigError
@@ -11,6 +11,11 @@ from beamsplit.errors import ConfigError
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 # Repositories often hold the same weights again for other runtimes.
 OTHER_RUNTIMES = ["onnx/*", "original/*", "runs/*", "consolidated*"]
+REFUSALS = (401, 403, 404)
+
+
+class HubOutage(OSError):
+    """The hub did not answer; it may later."""
 
 
 def small_files(source: str, revision: str | None = None) -> Path:
@@ -29,11 +34,29 @@ def _folder(source: str, revision: str | None, patterns: list[str]) -> Path:
     if (local := Path(source).expanduser()).is_dir():
         return local.resolve()
     try:
-        folder = snapshot_download(
-            source, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
+            )
         )
     except HFValidationError:
         raise ConfigError(
             f"{source!r} is neither a folder on this machine nor a hub id such as 'org/model'"
         ) from None
-    return Path(folder)
+    except Exception as error:
+        raise _explained(error, source) from error
+
+
+def _explained(error: Exception, source: str) -> Exception:
+    if is_offline_mode():
+        return ConfigError(
+            f"{source} is not in the model cache and HF_HUB_OFFLINE is set; "
+            "run `beamsplit download` where the hub can be reached"
+        )
+    for cause in (error, error.__cause__):
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in REFUSALS:
+            return ConfigError(
+                f"the hub refused {source} ({cause.response.status_code}); check `source` and "
+                "`revision`, and set HF_TOKEN if the model is private or gated"
+            )
+    return HubOutage(f"could not download {source}: {type(error).__name__}: {error}")

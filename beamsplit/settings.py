@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -88,6 +89,31 @@ class MediaBudget(Section):
     fps: PositiveFloat = 2.0
 
 
+class EngineArgs(BaseModel):
+    """The `engine_args` that Beamsplit reads too. The rest go to the engine as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt | None = None
+    tensor_parallel_size: PositiveInt = 1
+    pipeline_parallel_size: PositiveInt = 1
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+
+
+class TransformersArgs(Section):
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt | None = None
+    mm_processor_kwargs: dict[str, Any] = {}
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    attn_implementation: str | None = None
+    threads: PositiveInt | None = None
+
+
+ENGINE_ARGS: dict[str, type[BaseModel]] = {"transformers": TransformersArgs}
+
+
 class ModelSettings(Section):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
     source: Annotated[str, Field(min_length=1)]
@@ -110,6 +136,34 @@ class ModelSettings(Section):
             hint = suggestion(engine, [*BUILT_IN_ENGINES, "module:Class"])
             raise ValueError(f"unknown engine {engine!r}; {hint}")
         return engine
+
+    @field_validator("engine_args")
+    @classmethod
+    def _typed_engine_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        schema = ENGINE_ARGS.get(info.data.get("engine", ""), EngineArgs)
+        return schema.model_validate(args).model_dump(exclude_unset=True, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _placeable(self) -> Self:
+        if self.gpus > 1 and not float(self.gpus).is_integer():
+            raise ValueError(f"resources.gpus is {self.gpus:g}; above 1 it must be a whole number")
+        if self.shards > 1 and self.gpus not in (0, self.shards):
+            raise ValueError(
+                f"resources.gpus is {self.gpus:g} but tensor_parallel_size times "
+                f"pipeline_parallel_size is {self.shards}; remove resources.gpus"
+            )
+        return self
+
+    @property
+    def shards(self) -> int:
+        args = self.engine_args
+        return int(args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1))
+
+    @property
+    def gpus(self) -> float:
+        if self.resources.gpus is not None:
+            return self.resources.gpus
+        return self.shards if self.engine == "vllm" else 0
 
     @property
     def max_model_len(self) -> int | None:

@@ -1,0 +1,1 @@
+"""Engines turn a `Generation` into `Delta`s. Only a model replica imports their libraries."""

@@ -1,0 +1,76 @@
+"""Picks one reply's tokens from logits, applying the request's settings in vLLM's order."""
+
+import llguidance
+import llguidance.numpy
+import torch
+
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import Generation, Logprob
+
+
+class Sampler:
+    def __init__(
+        self, generation: Generation, prompt_ids: list[int], matcher: llguidance.LLMatcher | None
+    ) -> None:
+        self._sampling = generation.sampling
+        self._matcher = matcher
+        self._seen = set(prompt_ids)
+        self._made: list[int] = []
+        self._min_tokens = generation.min_tokens_left
+        self._random = torch.Generator()
+        if self._sampling.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(self._sampling.seed)
+
+    def pick(self, logits: torch.Tensor) -> tuple[int, Logprob | None]:
+        raw = logits.to("cpu", torch.float32)
+        scores = raw.clone()
+        self._constrain(scores)
+        self._penalise(scores)
+        token_id = self._draw(scores)
+        self._seen.add(token_id)
+        self._made.append(token_id)
+        if self._matcher is not None and not self._matcher.consume_token(token_id):
+            raise InvalidRequest("The schema or pattern is too complex to follow; simplify it.")
+        return token_id, self._logprob(raw, token_id)
+
+    def _constrain(self, scores: torch.Tensor) -> None:
+        if self._matcher is not None:
+            mask = llguidance.numpy.allocate_token_bitmask(1, len(scores))
+            llguidance.numpy.fill_next_token_bitmask(self._matcher, mask)
+            llguidance.numpy.apply_token_bitmask_inplace(scores.numpy(), mask)
+        if bias := self._sampling.logit_bias:
+            scores[list(bias)] += torch.tensor(list(bias.values()))
+        if len(self._made) < self._min_tokens:
+            scores[list(self._sampling.stop_token_ids)] = -torch.inf
+
+    def _penalise(self, scores: torch.Tensor) -> None:
+        sampling = self._sampling
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = scores[ids := list(self._seen)]
+            scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if self._made and (sampling.frequency_penalty or sampling.presence_penalty):
+            made, counts = torch.tensor(self._made).unique(return_counts=True)
+            scores[made] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+
+    def _draw(self, scores: torch.Tensor) -> int:
+        sampling = self._sampling
+        if sampling.temperature == 0:
+            return int(scores.argmax())
+        ids = None
+        if sampling.top_k or sampling.top_p < 1:
+            scores, ids = scores.topk(min(sampling.top_k or len(scores), len(scores)))
+        chances = ((scores - scores.max()) / sampling.temperature).softmax(-1)
+        if sampling.top_p < 1:
+            chances[1:][chances.cumsum(-1)[:-1] >= sampling.top_p] = 0
+        drawn = torch.multinomial(chances, 1, generator=self._random)
+        return int(drawn if ids is None else ids[drawn])
+
+    def _logprob(self, raw: torch.Tensor, token_id: int) -> Logprob | None:
+        if self._sampling.logprobs is None:
+            return None
+        logprobs = raw.log_softmax(-1)
+        values, ids = logprobs.topk(self._sampling.logprobs)
+        alternatives = tuple(zip(ids.tolist(), values.tolist(), strict=True))
+        return Logprob(token_id, float(logprobs[token_id]), alternatives)

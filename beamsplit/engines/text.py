@@ -1,0 +1,107 @@
+"""From generated tokens to text that is safe to send: whole characters, no stop strings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from beamsplit.generation import Delta, FinishReason, Generation, Logprob
+
+# Enough of a prompt's end to tell whether the next token starts a word.
+PRIMER_TOKENS = 4
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string, and cuts at a whole one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def feed(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(hits)]
+        safe = min(_partial_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
+
+
+class Detokenizer:
+    """One model's vocabulary, ready to decode any number of replies."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.backend = tokenizer.backend_tokenizer
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+
+    def start(self, generation: Generation) -> "ReplyText":
+        return ReplyText(self, generation)
+
+
+class ReplyText:
+    """Turns one reply's tokens into `Delta`s, and decides when the reply has ended."""
+
+    def __init__(self, vocabulary: Detokenizer, generation: Generation) -> None:
+        self._backend = vocabulary.backend
+        self._hidden = vocabulary.special_ids - generation.visible_token_ids
+        self._sampling = generation.sampling
+        self._stops = StopStrings(generation.sampling.stop)
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._count = 0
+        if generation.continues_prompt:
+            for token_id in generation.token_ids[-PRIMER_TOKENS:]:
+                self._decode(token_id)
+        # Replaying what a lost replica made restores any half character or half stop string.
+        self._unsent = ""
+        self._unsent = self.feed(generation.progress.token_ids).text[
+            generation.progress.characters :
+        ]
+
+    def feed(self, token_ids: Sequence[int], logprobs: Sequence[Logprob] = ()) -> Delta:
+        text, self._unsent = self._unsent, ""
+        before = self._count
+        finish: FinishReason | None = None
+        for token_id in token_ids:
+            self._count += 1
+            if token_id in self._sampling.stop_token_ids:
+                finish, logprobs = "stop", logprobs[: self._count - before - 1]
+                break
+            piece = self._decode(token_id)
+            text += self._stops.feed(piece) if self._count > self._sampling.min_tokens else piece
+            if self._stops.found or self._count >= self._sampling.max_tokens:
+                finish = "stop" if self._stops.found else "length"
+                break
+        if finish:
+            text += self._stops.finish()
+        used = self._count - before
+        return Delta(text, tuple(token_ids[:used]), tuple(logprobs[:used]), finish)
+
+    def finish(self, reason: FinishReason) -> Delta:
+        """End a reply that the engine ended for a reason of its own."""
+        return Delta(self._stops.finish(), finish_reason=reason)
+
+    def _decode(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
+        try:
+            return self._stream.step(self._backend, token_id) or ""
+        except Exception:
+            # tokenizers gives up, untyped, when stray bytes change text it has already returned.
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self._stream.step(self._backend, token_id) or ""
