@@ -3,13 +3,16 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from beamsplit import hub
 from beamsplit.errors import ConfigError
 from beamsplit.families import family_of
 from beamsplit.generation import MediaKind
 from beamsplit.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 
@@ -83,6 +86,14 @@ class Checkpoint:
         stated = self.generation_config.get("eos_token_id")
         ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
         return frozenset(token_id for token_id in ids if token_id is not None)
+
+    @cached_property
+    def vocabulary(self) -> "LLTokenizer":
+        """Each token's bytes, as grammars and logprobs need them. It takes about a second."""
+        from llguidance.hf import from_tokenizer
+
+        size = max(self.vocab_size, len(self.tokenizer))
+        return from_tokenizer(self.tokenizer, n_vocab=size, eos_token=sorted(self.eos_token_ids))
 
     def placeholder_id(self, kind: MediaKind) -> int | None:
         """The token that stands for one image or one clip in a prompt."""

@@ -1,6 +1,7 @@
 """The `args` of a Serve config, typed. docs/configuration.md describes every key."""
 
 import difflib
+import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,10 +12,13 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
+
+from beamsplit.errors import ConfigError, quoted
 
 MIB = 1024 * 1024
 BUILT_IN_ENGINES = ("vllm", "transformers", "tgi")
@@ -178,6 +182,19 @@ class FetchSettings(Section):
     timeout_s: PositiveFloat = 15
     max_redirects: int = Field(default=5, ge=0)
 
+    @field_validator("allow")
+    @classmethod
+    def _hosts_or_networks(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in entries:
+            try:
+                ipaddress.ip_network(entry, strict=False)
+            except ValueError:
+                if not re.fullmatch(r"[\w.-]+", entry):
+                    raise ValueError(
+                        f"{entry!r} is neither a host name nor a network such as 10.0.0.0/8"
+                    ) from None
+        return entries
+
 
 class MediaSettings(Section):
     resources: Resources = Resources()
@@ -186,6 +203,9 @@ class MediaSettings(Section):
     max_image_bytes: PositiveInt = 64 * MIB
     max_video_bytes: PositiveInt = 1024 * MIB
     max_pixels: PositiveInt = 120_000_000
+    max_listed_frames: PositiveInt = 768
+    video_timeout_s: PositiveFloat = 60
+    decode_threads: PositiveInt = 4
     cache_bytes: int = Field(default=512 * MIB, ge=0)
     url_cache_s: float = Field(default=60, ge=0)
 
@@ -220,3 +240,25 @@ class Settings(Section):
             hint = suggestion(self.fallback_model, names)
             raise ValueError(f"fallback_model {self.fallback_model!r} is not a model; {hint}")
         return self
+
+
+def parse_settings(args: object) -> Settings:
+    try:
+        return Settings.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError(describe(error, "args")) from None
+
+
+def describe(error: ValidationError, root: str) -> str:
+    """One line for each fault, led by the path of its key."""
+    faults = error.errors()
+    # A list whose only item is wrong is reported as too short as well.
+    faults = [fault for fault in faults if fault["type"] != "too_short"] or faults
+    lines = []
+    for fault in faults:
+        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in fault["loc"])
+        explained = fault["type"] in ("missing", "value_error")
+        got = "" if explained else f"; got {quoted(fault['input'])}"
+        message = fault["msg"].removeprefix("Value error, ")
+        lines.append(f"{(root + path).lstrip('.')}: {message}{got}")
+    return "\n".join(lines)

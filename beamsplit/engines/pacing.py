@@ -31,7 +31,9 @@ class Pacer:
                 async for delta in deltas:
                     held.append(delta)
                     now = self._clock()
-                    if delta.finish_reason or (now >= due and (delta.text or len(held) > LONGEST_SILENCE)):
+                    if delta.finish_reason or (
+                        now >= due and (delta.text or len(held) > LONGEST_SILENCE)
+                    ):
                         yield merged(held)
                         held.clear()
                         due = now + (self._gap_s() if stream else WHOLE_REPLY_GAP_S)

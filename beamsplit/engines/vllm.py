@@ -1,0 +1,117 @@
+"""The vLLM engine, through `AsyncLLM` alone. vLLM makes tokens; the text is made here."""
+
+import dataclasses
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from vllm.config import StructuredOutputsConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.inputs import TokensPrompt
+from vllm.outputs import CompletionOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.text import Detokenizer
+from beamsplit.engines.vllm_args import engine_arguments
+from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
+from beamsplit.generation import Delta, Generation, Logprob
+from beamsplit.media.limits import video_metadata
+
+ENGINE_DIED = "vLLM's engine process died."
+
+
+class VllmEngine:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        arguments = engine_arguments(checkpoint, known)
+        grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
+        args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
+        self._detokenizer = Detokenizer(checkpoint.tokenizer)
+        self._llm = AsyncLLM.from_engine_args(
+            args, stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger]
+        )
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
+        text = self._detokenizer.start(generation)
+        try:
+            (prompt,) = await self._llm.renderer.render_cmpl_async([_prompt(generation)])
+            outputs = self._llm.generate(prompt, _params(generation), uuid.uuid4().hex)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    made = output.outputs[0]
+                    delta = text.feed(made.token_ids, _logprobs(made, generation))
+                    yield delta
+                    if delta.finish_reason:
+                        return
+            if made.finish_reason not in ("stop", "length"):
+                raise ApiError(f"vLLM ended the reply early ({made.finish_reason}).")
+            yield text.finish("length" if made.finish_reason == "length" else "stop")
+        # vLLM's exceptions cannot be unpickled where it is not installed.
+        except EngineDeadError:
+            raise ReplicaLost(ENGINE_DIED) from None
+        except GracefulHTTPError as error:
+            raise Overloaded(str(error)) from None
+        except VLLMClientError as error:
+            raise InvalidRequest(str(error)) from None
+
+    async def check_health(self) -> None:
+        if self._llm.errored:
+            raise ReplicaLost(ENGINE_DIED)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_llm"):
+            self._llm.shutdown()
+
+
+def _prompt(generation: Generation) -> TokensPrompt:
+    prompt = TokensPrompt(prompt_token_ids=generation.context_ids)
+    if generation.media:
+        data: dict[str, list[Any]] = {}
+        digests: dict[str, list[str | None]] = {}
+        for item in generation.media:
+            value = item.pixels if item.kind == "image" else (item.pixels, video_metadata(item))
+            data.setdefault(item.kind, []).append(value)
+            digests.setdefault(item.kind, []).append(item.digest)
+        prompt["multi_modal_data"] = data
+        prompt["multi_modal_uuids"] = digests
+    return prompt
+
+
+def _params(generation: Generation) -> SamplingParams:
+    sampling, grammar = generation.sampling, generation.grammar
+    return SamplingParams(
+        max_tokens=generation.max_tokens_left,
+        min_tokens=generation.min_tokens_left,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        seed=sampling.seed,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        logprobs=sampling.logprobs,
+        stop_token_ids=sorted(sampling.stop_token_ids),
+        ignore_eos=sampling.ignore_eos,
+        structured_outputs=StructuredOutputsParams(grammar=grammar.llguidance) if grammar else None,
+        output_kind=RequestOutputKind.DELTA,
+        detokenize=False,
+        skip_clone=True,
+    )
+
+
+def _logprobs(made: CompletionOutput, generation: Generation) -> list[Logprob]:
+    if (count := generation.sampling.logprobs) is None or made.logprobs is None:
+        return []
+    logprobs = []
+    for token_id, ranked in zip(made.token_ids, made.logprobs, strict=True):
+        assert ranked is not None
+        best = sorted(((id_, entry.logprob) for id_, entry in ranked.items()), key=lambda p: -p[1])
+        logprobs.append(Logprob(token_id, ranked[token_id].logprob, tuple(best[:count])))
+    return logprobs

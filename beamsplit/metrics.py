@@ -1,0 +1,37 @@
+"""What the ingress measures. Ray exports each name to Prometheus with `ray_` in front."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120]
+
+
+class Counter(Protocol):
+    def inc(self, value: float, tags: dict[str, str]) -> None: ...
+
+
+class Histogram(Protocol):
+    def observe(self, value: float, tags: dict[str, str]) -> None: ...
+
+
+class Metrics:
+    def __init__(
+        self, counter: Callable[..., Counter], histogram: Callable[..., Histogram]
+    ) -> None:
+        def count(name: str, description: str, *tags: str) -> Counter:
+            return counter(f"beamsplit_{name}", description, tag_keys=("model", *tags))
+
+        def seconds(name: str, description: str) -> Histogram:
+            return histogram(
+                f"beamsplit_{name}_seconds", description, boundaries=SECONDS, tag_keys=("model",)
+            )
+
+        self.requests = count("requests", "Requests by HTTP status; 499 is a hang-up.", "status")
+        self.prompt_tokens = count("prompt_tokens", "Tokens read, images included.")
+        self.completion_tokens = count("completion_tokens", "Tokens generated.")
+        self.media_parts = count("media_parts", "Images and clips, by cache hit or miss.", "cache")
+        self.failovers = count("failovers", "Work that moved on from a lost replica.")
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self.token_gap = seconds("token_gap", "Time between a stream's tokens.")
+        self.queue = seconds("queue", "Waiting for a model replica to take the request.")
+        self.media = seconds("media", "Preparing one image or clip.")

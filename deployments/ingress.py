@@ -1,0 +1,47 @@
+"""The CPU deployment that speaks HTTP."""
+
+import asyncio
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.util.metrics import Counter, Histogram
+
+from beamsplit.metrics import Metrics
+from beamsplit.settings import Settings
+from deployments.options import common_options
+from deployments.remote import Handle, RemoteBackend
+
+# Far above its target, so that /health gets through while the models' queues shed the excess.
+CAPACITY = 4096
+TARGET_STREAMS = 128
+
+
+@serve.ingress()
+class IngressReplica:
+    @staticmethod
+    def options(settings: Settings) -> dict[str, Any]:
+        return common_options(settings, settings.ingress.resources, CAPACITY) | {
+            "name": "ingress",
+            "autoscaling_config": {"target_ongoing_requests": TARGET_STREAMS},
+            "max_queued_requests": CAPACITY,
+            "backpressure_config": {"retry_after_s": 1},
+            # On an update the new replica starts first, so that the port is never unanswered.
+            "max_surge_percent": 100,
+        }
+
+    def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
+        self._settings = settings
+        self._metrics = Metrics(Counter, Histogram)
+        self._backend = RemoteBackend(settings, media, models, self._metrics)
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        # Imported here, so that building the graph loads no tokenizer library.
+        from beamsplit.api.app import create_app
+        from beamsplit.api.gateway import Gateway
+
+        self._watch = asyncio.create_task(self._backend.status.watch())
+        gateway = Gateway(self._settings, self._backend, self._metrics)
+        app = create_app(gateway)
+        await gateway.catalogue.warm()
+        return app

@@ -1,0 +1,51 @@
+"""The CPU deployment that prepares images and video, so that a GPU never waits for one."""
+
+import asyncio
+from typing import Any
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.errors import ApiError, Unavailable
+from beamsplit.generation import Media, MediaPart
+from beamsplit.settings import Settings
+from deployments.options import worker_options
+
+# Most of a fetch is waiting, so a replica takes more than its cores could decode.
+CAPACITY = 16
+QUEUE = 512
+
+
+class MediaReplica:
+    @staticmethod
+    def options(settings: Settings) -> dict[str, Any]:
+        options = worker_options(settings, settings.media.resources, CAPACITY, QUEUE)
+        return options | {"name": "media", "autoscaling_config": {"target_ongoing_requests": 4}}
+
+    def __init__(self, settings: Settings) -> None:
+        # Imported here, so that building the graph loads no codecs.
+        from beamsplit.media.service import MediaService
+
+        self._service = MediaService(settings.media)
+        self._models = {model.name: model for model in settings.models}
+        self._checkpoints: dict[str, Checkpoint] = {}
+
+    async def prepare(
+        self, model: str, part: MediaPart, room: int, siblings: int
+    ) -> Media | ApiError:
+        try:
+            return await self._service.prepare(part, await self._checkpoint(model), room, siblings)
+        except ApiError as fault:
+            # Raised, it would be logged by Serve along with whatever it quotes.
+            return fault
+
+    async def _checkpoint(self, model: str) -> Checkpoint:
+        if model not in self._checkpoints:
+            try:
+                checkpoint = await asyncio.to_thread(Checkpoint, self._models[model])
+            except Exception as error:
+                raise Unavailable(f"Model {model!r} cannot be loaded: {error}", "model") from None
+            self._checkpoints.setdefault(model, checkpoint)
+        return self._checkpoints[model]
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            await self._service.close()

@@ -1,0 +1,95 @@
+"""The replica that holds one model's engine. Every family's deployment is one of these."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, ClassVar, NoReturn
+
+from beamsplit.api.faults import reportable
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.pacing import Pacer
+from beamsplit.engines.protocol import Engine, engine_spec, load_engine
+from beamsplit.errors import ApiError, ReplicaLost
+from beamsplit.generation import Delta, Generation
+from beamsplit.hub import HubOutage
+from beamsplit.settings import ModelSettings, Settings
+from deployments.options import worker_options
+
+logger = logging.getLogger("ray.serve")
+
+# Serve gives up on a deployment after three failed starts, so an outage is sat out here.
+HUB_PATIENCE_S = 900
+HUB_RETRY_S = 5
+QUEUED_PER_SLOT = 4
+SHORTEST_QUEUE = 64
+
+Message = Delta | ApiError | None
+"""What crosses to the ingress: None once the request is taken, then deltas or a fault."""
+
+
+class ModelReplica:
+    capacity: ClassVar[int] = 32
+    """Replies at once, unless `engine_args.max_num_seqs` or the engine says otherwise."""
+
+    @classmethod
+    def capacity_for(cls, model: ModelSettings) -> int:
+        stated: int | None = model.engine_args.get("max_num_seqs")
+        return stated or engine_spec(model.engine).capacity or cls.capacity
+
+    @classmethod
+    def options(cls, settings: Settings, model: ModelSettings) -> dict[str, Any]:
+        capacity = cls.capacity_for(model)
+        queue = max(SHORTEST_QUEUE, QUEUED_PER_SLOT * capacity)
+        options = worker_options(settings, model.resources, capacity, queue)
+        options["ray_actor_options"]["num_gpus"] = model.gpus
+        if accelerator := model.resources.accelerator_type:
+            options["ray_actor_options"]["accelerator_type"] = accelerator
+        return options | {"name": model.name, "health_check_period_s": 5}
+
+    async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
+        if model.engine == "vllm":
+            engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
+            model = model.model_copy(update={"engine_args": engine_args})
+        self._engine = await asyncio.to_thread(_load, model)
+        self._pacer = Pacer()
+
+    async def generate(self, generation: Generation, stream: bool) -> AsyncGenerator[Message]:
+        yield None
+        try:
+            deltas = self._pacer.pace(self._engine.generate(generation), stream=stream)
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    yield delta
+        except ReplicaLost as loss:
+            _exit(loss)
+        except Exception as error:
+            # Raised, a fault would be logged by Serve along with whatever it quotes.
+            yield reportable(error, generation.request_id)
+
+    async def check_health(self) -> None:
+        try:
+            await self._engine.check_health()
+        except ReplicaLost as loss:
+            _exit(loss)
+
+
+def _load(model: ModelSettings) -> Engine:
+    deadline = time.monotonic() + HUB_PATIENCE_S
+    while True:
+        try:
+            return load_engine(Checkpoint(model))
+        except HubOutage as outage:
+            if time.monotonic() > deadline:
+                raise
+            logger.warning("Model %r is waiting for the hub: %s", model.name, outage)
+            time.sleep(HUB_RETRY_S)
+
+
+def _exit(loss: ReplicaLost) -> NoReturn:
+    """An unhealthy replica is sent requests for three more checks; a dead one is not."""
+    logger.critical("%s This replica is exiting so that Serve replaces it.", loss)
+    logging.shutdown()
+    os._exit(1)

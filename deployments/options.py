@@ -1,0 +1,43 @@
+"""Serve options that every deployment sets, because Serve's defaults suit short requests."""
+
+from typing import Any
+
+from ray.serve.config import RequestRouterConfig
+
+from beamsplit.settings import Resources, Settings
+
+# A tier grows when its replicas are this full, so that a new one is up before they are full.
+TARGET_LOAD = 0.6
+
+
+def common_options(settings: Settings, resources: Resources, capacity: int) -> dict[str, Any]:
+    """`capacity` is how many requests one replica takes at once."""
+    actor: dict[str, Any] = {"num_cpus": resources.cpus}
+    if resources.memory_bytes:
+        actor["memory"] = resources.memory_bytes
+    if resources.node_labels:
+        actor["label_selector"] = resources.node_labels
+    return {
+        "ray_actor_options": actor,
+        "max_ongoing_requests": capacity,
+        "autoscaling_config": {"target_ongoing_requests": max(1, int(capacity * TARGET_LOAD))},
+        "graceful_shutdown_timeout_s": settings.longest_stream_s,
+        "graceful_shutdown_wait_loop_s": 0.5,
+    }
+
+
+def worker_options(
+    settings: Settings, resources: Resources, capacity: int, queue: int
+) -> dict[str, Any]:
+    """For the tiers behind the ingress. Each ingress replica queues `queue` requests at most."""
+    return common_options(settings, resources, capacity) | {
+        "max_queued_requests": queue,
+        # The same key goes to the same replica, and to the next on the ring when that is full.
+        "request_router_config": RequestRouterConfig(
+            request_router_class="ray.serve.experimental.consistent_hash_router:"
+            "ConsistentHashRouter",
+            request_router_kwargs={"num_fallback_replicas": 64},
+            max_backoff_s=0.1,
+        ),
+        "logging_config": {"enable_access_log": False},
+    }

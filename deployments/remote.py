@@ -1,0 +1,106 @@
+"""The ingress's calls to the other deployments, with Serve's failures put in the API's terms."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from grpc.aio import AioRpcError
+from ray.exceptions import ObjectLostError, RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from beamsplit.api.backend import ModelState
+from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
+from beamsplit.generation import Delta, Generation, Media, MediaPart
+from beamsplit.media.routing import source_key
+from beamsplit.metrics import Metrics
+from beamsplit.settings import Settings
+from deployments.status import ClusterStatus
+
+Handle = DeploymentHandle[Any]
+
+LOST = (RayActorError, ObjectLostError, AioRpcError)
+NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError)
+# Serve's fast transport refuses messages over 4 MiB; larger ones go through the object store.
+SMALL_MESSAGE = 500_000
+
+
+class RemoteBackend:
+    def __init__(
+        self, settings: Settings, media: Handle, models: dict[str, Handle], metrics: Metrics
+    ) -> None:
+        self._wait_s = settings.ingress.replica_wait_s
+        self._longest_s = settings.longest_stream_s
+        self._media = media
+        self._models = models
+        self._metrics = metrics
+        self.status = ClusterStatus(settings)
+
+    async def states(self) -> dict[str, ModelState]:
+        states = await self.status.states()
+        return {name: states[name] for name in self._models}
+
+    async def prepare(self, model: str, part: MediaPart, room: int, siblings: int) -> Media:
+        handle = self._media.options(
+            method_name="prepare", session_id=source_key(part), _by_reference=True
+        )
+        response: Any = handle.remote(model, part, room, siblings)
+        try:
+            async with asyncio.timeout(self._wait_s):
+                result: Media | ApiError = await response
+        except NOT_SERVED as error:
+            raise await self._fault(error, "media") from None
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+        if isinstance(result, ApiError):
+            raise result
+        return result
+
+    async def generate(
+        self, model: str, generation: Generation, *, stream: bool, affinity: str
+    ) -> AsyncGenerator[Delta]:
+        transport: dict[str, Any] = {"_by_reference": True} if _is_bulky(generation) else {}
+        handle = self._models[model].options(
+            method_name="generate", stream=True, session_id=affinity, **transport
+        )
+        asked, taken, finished = time.monotonic(), False, False
+        messages: Any = handle.remote(generation, stream)
+        try:
+            async with asyncio.timeout(self._wait_s):
+                await anext(messages)
+            taken = True
+            self._metrics.queue.observe(time.monotonic() - asked, {"model": model})
+            # A node that vanishes closes no connection, so silence has to count as loss.
+            patience_s = self._longest_s
+            while not finished:
+                async with asyncio.timeout(patience_s):
+                    message: Delta | ApiError = await anext(messages)
+                if isinstance(message, ApiError):
+                    raise message
+                finished, patience_s = message.finish_reason is not None, max(self._wait_s, 60)
+                yield message
+        except (*NOT_SERVED, StopAsyncIteration) as error:
+            raise await self._fault(error, model, taken) from None
+        finally:
+            if not finished:
+                messages.cancel()
+
+    async def _fault(self, error: BaseException, name: str, taken: bool = False) -> ApiError:
+        who = "The media tier" if name == "media" else f"Model {name!r}"
+        if taken or isinstance(error, LOST):
+            return ReplicaLost(f"{who} lost its replica.", code="replica_lost")
+        if isinstance(error, BackPressureError):
+            return Overloaded(f"{who} is at capacity and its queue is full.", code="overloaded")
+        state = (await self.status.states())[name]
+        if isinstance(error, DeploymentUnavailableError) or state.state == "failed":
+            return Unavailable(f"{who} failed to start: {state.detail}", code="model_failed")
+        why = state.detail or f"It is {'busy' if state.state == 'ready' else 'starting'}."
+        return Unavailable(f"{who} had no free replica for {self._wait_s:g} s. {why}")
+
+
+def _is_bulky(generation: Generation) -> bool:
+    grammar = generation.grammar.llguidance if generation.grammar else ""
+    size = len(generation.token_ids) + len(generation.prompt) + len(grammar)
+    return bool(generation.media) or bool(generation.sampling.logprobs) or size > SMALL_MESSAGE

@@ -1,0 +1,98 @@
+"""Reads each deployment's state from Serve, and says why one is stuck."""
+
+import asyncio
+import logging
+import re
+import time
+from collections import defaultdict
+
+import ray
+from ray import serve
+from ray.serve.schema import DeploymentStatusOverview
+
+from beamsplit.api.backend import ModelState
+from beamsplit.settings import Settings
+
+FRESH_S = 1
+WATCH_S = 20
+ANSWER_S = 5
+
+
+def gpu_shortage(needed: float, present: float) -> str:
+    if needed <= present + 1e-6:
+        return ""
+    return (
+        f"Not enough GPUs: the graph needs {needed:g}, has {present:g}. Unless an autoscaler is "
+        "adding GPU nodes, add some, or remove a model, lower its min_replicas, or share a GPU "
+        "with a fractional resources.gpus (see examples/one_gpu.yaml)."
+    )
+
+
+def cause(message: str) -> str:
+    """The exception at the end of the traceback that Serve reports."""
+    plain = re.sub(r"\x1b\[[\d;]*m", "", message)
+    found = re.findall(r"^(?:\w+\.)*(\w*(?:Error|Exception|Outage)): (.+)$", plain, re.MULTILINE)
+    if not found:
+        return plain.strip()[-500:]
+    kind, text = found[-1]
+    return str(text) if kind == "ConfigError" else f"{kind}: {text}"
+
+
+def model_state(overview: DeploymentStatusOverview, shortage: str = "") -> ModelState:
+    counts = overview.replica_states
+    running = _count(overview, "RUNNING", "PENDING_MIGRATION")
+    failing = overview.status in ("DEPLOY_FAILED", "UNHEALTHY")
+    detail = cause(overview.message) if failing else shortage if "STARTING" in counts else ""
+    if running:
+        return ModelState("ready", running, detail)
+    if overview.status == "DEPLOY_FAILED":
+        return ModelState("failed", 0, detail)
+    asleep = overview.status in ("HEALTHY", "DOWNSCALING") and "STARTING" not in counts
+    return ModelState("asleep" if asleep else "starting", 0, detail)
+
+
+def _count(overview: DeploymentStatusOverview, *states: str) -> int:
+    return sum(count for state, count in overview.replica_states.items() if state in states)
+
+
+class ClusterStatus:
+    def __init__(self, settings: Settings) -> None:
+        self._gpus = {model.name: model.gpus for model in settings.models}
+        self._app = serve.get_replica_context().app_name
+        self._read_at = 0.0
+        self._reading: asyncio.Task[dict[str, ModelState]] | None = None
+
+    async def states(self) -> dict[str, ModelState]:
+        """However many ask, the controller is asked once a second at most."""
+        stale = time.monotonic() > self._read_at + FRESH_S
+        if self._reading is None or (stale and self._reading.done()):
+            self._read_at = time.monotonic()
+            self._reading = asyncio.create_task(asyncio.to_thread(self._read))
+        known = {}
+        await asyncio.wait([self._reading], timeout=ANSWER_S)
+        if self._reading.done() and not self._reading.exception():
+            known = self._reading.result()
+        unknown = ModelState("starting", 0, "Serve's controller gave no state.")
+        return defaultdict(lambda: unknown, known)
+
+    async def watch(self) -> None:
+        """Serve only says that a replica is slow to schedule; say why, and what to do."""
+        while any(self._gpus.values()):
+            details = {state.detail for state in (await self.states()).values()}
+            for detail in details:
+                if detail.startswith("Not enough GPUs"):
+                    logging.getLogger(__name__).warning(detail)
+            await asyncio.sleep(WATCH_S)
+
+    def _read(self) -> dict[str, ModelState]:
+        overviews = serve.status().applications[self._app].deployments
+        needed = sum(
+            gpus * _count(overviews[name], "RUNNING", "STARTING")
+            for name, gpus in self._gpus.items()
+            if name in overviews
+        )
+        shortage = gpu_shortage(needed, ray.cluster_resources().get("GPU", 0))
+        return {
+            name: model_state(overview, shortage if self._gpus.get(name) else "")
+            for name, overview in overviews.items()
+        }
