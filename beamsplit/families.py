@@ -2,7 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a family turns pixels into tokens. The checkpoint supplies the sizes."""
+
+    layout: Literal["patches", "square", "tiles"]
+    processors: tuple[str, ...]
+    """The processor classes that work this way. Any other one sizes images itself."""
+    image_tokens: int = 4096
+    """The budget for one image, unless the operator sets another."""
+    lone_image_tiles: bool = False
+    """Whether transformers cuts an image into tiles only when the prompt has no other."""
 
 
 @dataclass(frozen=True)
@@ -14,16 +27,28 @@ class Family:
     video: bool = False
     ignored_defaults: tuple[str, ...] = ()
     """Keys of generation_config.json that would defeat a client's sampling."""
+    geometry: Geometry | None = None
 
 
 TEXT = Family("text", images=False)
 OTHER_VISION = Family("vision")
 QWEN2_VL = Family(
-    "qwen2-vl", ("qwen2_vl", "qwen2_5_vl"), video=True, ignored_defaults=("top_k", "top_p")
+    "qwen2-vl",
+    ("qwen2_vl", "qwen2_5_vl"),
+    video=True,
+    ignored_defaults=("top_k", "top_p"),
+    geometry=Geometry("patches", ("Qwen2VLProcessor", "Qwen2_5_VLProcessor"), image_tokens=1280),
 )
-LLAVA = Family("llava", ("llava",))
-LLAVA_NEXT = Family("llava-next", ("llava_next",))
-LLAVA_ONEVISION = Family("llava-onevision", ("llava_onevision",), video=True)
+LLAVA = Family("llava", ("llava",), geometry=Geometry("square", ("LlavaProcessor",)))
+LLAVA_NEXT = Family(
+    "llava-next", ("llava_next",), geometry=Geometry("tiles", ("LlavaNextProcessor",))
+)
+LLAVA_ONEVISION = Family(
+    "llava-onevision",
+    ("llava_onevision",),
+    video=True,
+    geometry=Geometry("tiles", ("LlavaOnevisionProcessor",), lone_image_tiles=True),
+)
 
 FAMILIES = (QWEN2_VL, LLAVA, LLAVA_NEXT, LLAVA_ONEVISION)
 

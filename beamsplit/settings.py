@@ -204,6 +204,7 @@ class MediaSettings(Section):
     max_video_bytes: PositiveInt = 1024 * MIB
     max_pixels: PositiveInt = 120_000_000
     max_listed_frames: PositiveInt = 768
+    max_video_s: PositiveFloat = 3 * 3600
     video_timeout_s: PositiveFloat = 60
     decode_threads: PositiveInt = 4
     cache_bytes: int = Field(default=512 * MIB, ge=0)

@@ -1,1 +1,1 @@
-"""From an image or video source to pixels at the size that a model wants."""
+"""From what a client names to pixels at a model's own size. docs/media.md is the manual."""

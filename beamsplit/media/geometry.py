@@ -1,0 +1,143 @@
+"""The three ways in which known families turn pixels into tokens, as plain arithmetic.
+
+Each plans a size that the model's processor accepts as it is or would have chosen itself, and
+counts the tokens that the processor will make of it.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from beamsplit.media.plans import Header, Plan, Size, Wish
+
+QWEN_MAX_ASPECT = 200
+QWEN_MAX_FRAME_TOKENS = 768
+# Below this a frame shows too little, so a clip gives up frames instead.
+QWEN_MIN_FRAME_TOKENS = 64
+# Beyond this a centre crop would show under a quarter of the picture.
+MAX_CROPPED_ASPECT = 4
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Qwen2-VL: any size in whole cells, and a token for each cell."""
+
+    cell: int
+    min_tokens: int
+    frames_per_cell: int
+
+    def image(self, size: Size, wish: Wish) -> Plan:
+        most = max(wish.tokens, self.min_tokens) * self.cell**2
+        most = max(min(most, wish.max_pixels or most), self.cell**2)
+        least = min(wish.min_pixels or self.min_tokens * self.cell**2, most)
+        grid = self._natural_grid(size, least, most)
+        short = min(grid)
+        long = min(max(grid), most // self.cell**2 // short, short * QWEN_MAX_ASPECT)
+        allowed = Size(short, long) if grid.height == short else Size(long, short)
+        canvas = allowed.scaled(self.cell)
+        too_thin = allowed != grid or size.aspect > QWEN_MAX_ASPECT
+        return Plan(size.within(canvas) if too_thin else canvas, canvas, allowed.area)
+
+    def video(self, clip: Header, wish: Wish) -> Plan:
+        def frame(tokens: int) -> Plan:
+            return self.image(clip.size, replace(wish, tokens=tokens))
+
+        affordable = max(1, wish.tokens // frame(QWEN_MIN_FRAME_TOKENS).tokens)
+        frames = min(wish.frames, affordable * self.frames_per_cell)
+        groups = math.ceil(frames / self.frames_per_cell)
+        each = frame(min(wish.tokens // groups, QWEN_MAX_FRAME_TOKENS))
+        repeats = groups * self.frames_per_cell - frames
+        return replace(each, tokens=each.tokens * groups, frames=frames, repeats=repeats)
+
+    def _natural_grid(self, size: Size, least: int, most: int) -> Size:
+        """Qwen's `smart_resize` in cells, down to the order of its floating-point steps."""
+        grid = Size(*(round(side / self.cell) for side in size))
+        if grid.area * self.cell**2 < least:
+            growth = math.sqrt(least / size.area)
+            grid = Size(*(math.ceil(side * growth / self.cell) for side in size))
+        if grid.area * self.cell**2 > most:
+            shrink = math.sqrt(size.area / most)
+            grid = Size(*(max(1, math.floor(side / shrink / self.cell)) for side in size))
+        return grid
+
+
+@dataclass(frozen=True)
+class Square:
+    """LLaVA-1.5: one square, whatever the picture."""
+
+    side: int
+    tokens: int
+
+    def image(self, size: Size, wish: Wish) -> Plan:
+        if size.aspect > MAX_CROPPED_ASPECT:
+            square = Size(self.side, self.side)
+            return Plan(size.scaled(self.side / max(size)), square, self.tokens)
+        scaled = Size(*(self.side * side // min(size) for side in size))
+        return Plan(scaled, scaled, self.tokens)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """LLaVA-NeXT and OneVision: an overview, then the tiles of the grid that fits best."""
+
+    side: int
+    features: int
+    """Along one side of a tile."""
+    grids: tuple[Size, ...]
+    max_tiles: int | None = None
+    """Past this many tiles' worth, OneVision pools the features."""
+    lone_image_tiles: bool = False
+
+    def image(self, size: Size, wish: Wish) -> Plan:
+        tile = Size(self.side, self.side)
+        if self.lone_image_tiles and not wish.alone:
+            return replace(self._plan(size.within(tile)), tokens=self.features**2 + 1)
+        natural = self._natural(size)
+        if natural.tokens <= wish.tokens:
+            return natural
+        plans = [self._plan(natural.size.within(box)) for box in (*self.grids, tile)]
+        affordable = max(wish.tokens, min(plan.tokens for plan in plans))
+        return max(
+            (plan for plan in plans if plan.tokens <= affordable), key=lambda plan: plan.size.area
+        )
+
+    def video(self, clip: Header, wish: Wish) -> Plan:
+        each = math.ceil(self.features / 2) ** 2
+        frames = max(1, min(wish.frames, (wish.tokens - 1) // each))
+        tile = Size(self.side, self.side)
+        return Plan(tile, tile, frames * each + 1, frames=frames)
+
+    def _natural(self, size: Size) -> Plan:
+        """Shrunk to its grid, with the free side rounded the way that keeps its token count."""
+        grid = self._best_grid(size)
+        scale = min(1, grid.height / size.height, grid.width / size.width)
+        plans = [
+            self._plan(Size(*(max(1, whole(round(side * scale, 7))) for side in size)))
+            for whole in (math.ceil, math.floor)
+        ]
+        return min(plans, key=lambda plan: abs(plan.tokens - self._tokens(size)))
+
+    def _plan(self, size: Size) -> Plan:
+        # Any thinner, and not one row of features would lie on the picture.
+        canvas = size.padded(max_aspect=self.features * max(map(max, self.grids)) // self.side)
+        return Plan(size, canvas, self._tokens(canvas))
+
+    def _best_grid(self, size: Size) -> Size:
+        def merit(grid: Size) -> tuple[int, int]:
+            scale = min(grid.width / size.width, grid.height / size.height)
+            shown = min(int(size.width * scale) * int(size.height * scale), size.area)
+            return shown, -grid.area
+
+        return max(self.grids, key=merit)
+
+    def _tokens(self, size: Size) -> int:
+        rows, columns = (side // self.side * self.features for side in self._best_grid(size))
+        if size.width / size.height > columns / rows:
+            rows -= (rows - int(round(size.height * (columns / size.width), 7))) // 2 * 2
+        else:
+            columns -= (columns - int(round(size.width * (rows / size.height), 7))) // 2 * 2
+        if self.max_tiles:
+            excess = math.sqrt(rows * columns / (self.max_tiles * self.features**2))
+            if excess > 1.1:
+                rows, columns = int(rows // excess), int(columns // excess)
+        # Each row ends with a newline embedding.
+        return self.features**2 + rows * (columns + 1)

@@ -1,0 +1,143 @@
+"""Decodes a picture to upright sRGB at a planned size, touching as few pixels as it can."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from beamsplit.errors import ApiError, InvalidRequest, TooLarge, quoted
+from beamsplit.media import colour
+from beamsplit.media.colour import Pixels
+from beamsplit.media.plans import Header, Plan, Size
+
+pillow_heif.register_heif_opener()
+
+# Pillow knows many more, some of which run other programs. JPEG includes MPO.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
+MAX_SIDE = 65_535
+# EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
+ORIENTATIONS = {
+    2: (True, 0),
+    3: (False, 2),
+    4: (True, 2),
+    5: (True, 1),
+    6: (False, 3),
+    7: (True, 3),
+    8: (False, 1),
+}
+
+
+class NotAnImage(InvalidRequest):
+    """The bytes are in none of `FORMATS`."""
+
+
+class Picture:
+    """An open image file. Construction checks the header; `render` decodes."""
+
+    def __init__(self, file: IO[bytes], max_pixels: int) -> None:
+        self._max_pixels = max_pixels
+        with self.decoding():
+            self.image = _open(file)
+            self.check_size()
+            if self.image.format == "PNG":
+                colour.repair_png_key(self.image, str(self.image.tile[0].args))
+            self._mirrored, self._turns = _orientation(self.image)
+        size = Size(self.image.height, self.image.width)
+        self.header = Header(size.turned() if self._turns % 2 else size)
+
+    def render(self, plan: Plan) -> Pixels:
+        with self.decoding():
+            if self.image.format in ("JPEG", "MPO"):
+                stored = plan.size.turned() if self._turns % 2 else plan.size
+                self.image.draft(None, (stored.width, stored.height))
+            return self.render_frame(plan)
+
+    def render_frame(self, plan: Plan) -> Pixels:
+        """The frame that `image` is at."""
+        self.image.load()
+        pixels = scale(np.array(colour.flatten(self.image)), plan.size, self._mirrored, self._turns)
+        return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
+
+    def check_size(self) -> None:
+        check_size(Size(self.image.height, self.image.width), self._max_pixels)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Pillow's plug-ins raise nearly any exception for a damaged file."""
+        try:
+            yield
+        except ApiError:
+            raise
+        except Image.DecompressionBombError as error:
+            declared = int(re.findall(r"\d+", str(error))[0])
+            raise TooLarge(
+                f"it has {declared:,} pixels; the limit is {self._max_pixels:,}"
+            ) from None
+        except MemoryError:
+            raise TooLarge("the image needs more memory than the server has") from None
+        except Exception as error:
+            raise InvalidRequest(
+                f"the image is damaged or cut short: {quoted(str(error))}"
+            ) from error
+
+
+def admit(max_pixels: int) -> None:
+    """Raises Pillow's own ceiling, which is global, so that it does not undercut ours."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+
+
+def check_size(size: Size, max_pixels: int) -> None:
+    shape = f"{size.width}x{size.height}"
+    if size.area > max_pixels:
+        raise TooLarge(f"it has {size.area:,} pixels ({shape}); the limit is {max_pixels:,}")
+    if max(size) > MAX_SIDE:
+        raise TooLarge(f"it measures {shape}; the limit for one side is {MAX_SIDE:,}")
+    if min(size) < 1:
+        raise InvalidRequest(f"it measures {shape}, so it has no pixels")
+
+
+def scale(pixels: Pixels, size: Size, mirrored: bool = False, turns: int = 0) -> Pixels:
+    """Bicubic and antialiased, with the very kernel that the models' processors use."""
+    import torch
+
+    stored = size.turned() if turns % 2 else size
+    if pixels.shape[:2] != stored:
+        # Channels stay last in memory, which is the layout that torch has SIMD for.
+        batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        batch = torch.nn.functional.interpolate(batch, stored, mode="bicubic", antialias=True)
+        pixels = batch[0].permute(1, 2, 0).numpy()
+    return np.rot90(pixels[:, ::-1] if mirrored else pixels, turns)
+
+
+def centre(pixels: Pixels, canvas: Size) -> Pixels:
+    height, width, _ = pixels.shape
+    top, left = (canvas.height - height) // 2, (canvas.width - width) // 2
+    result = np.full((*canvas, 3), 255, np.uint8)
+    result[top : top + height, left : left + width] = pixels
+    return result
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        file.seek(0)
+        raise NotAnImage(
+            f"it is not a readable image ({', '.join(FORMATS)}); it starts {quoted(file.read(16))}"
+        ) from None
+
+
+def _orientation(image: Image.Image) -> tuple[bool, int]:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return False, 0
+    if image.format == "PNG":  # EXIF may follow the pixels, and their faults must not be lost.
+        image.load()
+    try:
+        return ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # No orientation, or damaged metadata, which every viewer forgives.
+        return False, 0

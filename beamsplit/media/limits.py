@@ -1,0 +1,110 @@
+"""What an engine tells its processor, so that it agrees with the media tier on every size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.families import Geometry
+from beamsplit.generation import Media
+
+PIXEL_BOUNDS = ("size", "min_pixels", "max_pixels")
+SCOPES = ("images_kwargs", "videos_kwargs")
+
+
+def processor_kwargs(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For the processor's call on transformers, and vLLM's `mm_processor_kwargs`."""
+    options = _operator_options(checkpoint)
+    if _counts_patches(checkpoint):
+        # The operator's bounds are part of the budget, which the media tier has applied.
+        options = _without_bounds(options)
+        cell_area = cell_side(checkpoint) ** 2
+        largest = image_budget(checkpoint) * cell_area
+        options["size"] = {"shortest_edge": cell_area, "longest_edge": largest}
+    if checkpoint.family.video:
+        options["do_sample_frames"] = False
+    return options
+
+
+def processor_inputs(media: Sequence[Media]) -> dict[str, Any]:
+    """One prompt's media, as keyword arguments for a transformers processor."""
+    inputs: dict[str, Any] = {}
+    if images := [item.pixels for item in media if item.kind == "image"]:
+        inputs["images"] = [images]  # Nested, or OneVision takes them for separate prompts.
+    if clips := [item for item in media if item.kind == "video"]:
+        inputs["videos"] = [clip.pixels for clip in clips]
+        inputs["video_metadata"] = [video_metadata(clip) for clip in clips]
+    return inputs
+
+
+def video_metadata(media: Media) -> dict[str, Any]:
+    """Describes the sampled frames as a whole clip. vLLM takes `(media.pixels, this)`."""
+    frames = len(media.pixels)
+    return {"total_num_frames": frames, "fps": media.fps, "frames_indices": list(range(frames))}
+
+
+def limit_mm_per_prompt(checkpoint: Checkpoint) -> dict[str, int]:
+    budget, family = checkpoint.settings.media, checkpoint.family
+    if not family.images:
+        return {}
+    return {"image": budget.max_images, "video": budget.max_videos if family.video else 0}
+
+
+def encoder_tokens(checkpoint: Checkpoint) -> int:
+    """The least that vLLM's encoder budget must be. It allows for any image, not for any clip."""
+    if not limit_mm_per_prompt(checkpoint).get("video"):
+        return 0
+    return min(checkpoint.settings.media.max_video_tokens, checkpoint.max_model_len)
+
+
+def image_budget(checkpoint: Checkpoint) -> int:
+    """The most tokens that one image may take, where the model has a choice."""
+    budget = checkpoint.settings.media.max_image_tokens
+    default = (checkpoint.family.geometry or Geometry).image_tokens
+    if not _counts_patches(checkpoint):
+        return budget or default
+    cell_area = cell_side(checkpoint) ** 2
+    if stated := _stated_bound(checkpoint, "max_pixels", "longest_edge"):
+        return max(1, min(stated // cell_area, budget or stated))
+    own: int = checkpoint.processor.image_processor.size["longest_edge"] // cell_area
+    return budget or min(default, own)
+
+
+def min_image_tokens(checkpoint: Checkpoint) -> int:
+    """How many cells Qwen2-VL enlarges a small image to."""
+    own: int = checkpoint.processor.image_processor.size["shortest_edge"]
+    pixels = _stated_bound(checkpoint, "min_pixels", "shortest_edge") or own
+    return max(1, min(pixels // cell_side(checkpoint) ** 2, image_budget(checkpoint)))
+
+
+def cell_side(checkpoint: Checkpoint) -> int:
+    vision = checkpoint.model_config.vision_config
+    return int(vision.patch_size * vision.spatial_merge_size)
+
+
+def image_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The operator's options as the image processor receives them."""
+    options = _operator_options(checkpoint)
+    return options | dict(options.get("images_kwargs", {}))
+
+
+def _operator_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    return dict(checkpoint.settings.engine_args.get("mm_processor_kwargs") or {})
+
+
+def _counts_patches(checkpoint: Checkpoint) -> bool:
+    geometry = checkpoint.family.geometry
+    return geometry is not None and geometry.layout == "patches"
+
+
+def _stated_bound(checkpoint: Checkpoint, key: str, size_key: str) -> int | None:
+    options = image_options(checkpoint)
+    bound: int | None = options.get(key) or options.get("size", {}).get(size_key)
+    return bound
+
+
+def _without_bounds(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_bounds(value) if key in SCOPES else value
+        for key, value in options.items()
+        if key not in PIXEL_BOUNDS
+    }

@@ -1,0 +1,77 @@
+"""What a file's header says, what a request wants of it, and the plan that follows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# transformers takes an array 1, 3 or 4 pixels high for one with its channels first.
+SHORTEST_SIDE = 5
+
+
+class Size(NamedTuple):
+    height: int
+    width: int
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    @property
+    def aspect(self) -> float:
+        return max(self) / min(self)
+
+    def turned(self) -> "Size":
+        return Size(self.width, self.height)
+
+    def scaled(self, factor: float) -> "Size":
+        return Size(*(max(1, round(side * factor)) for side in self))
+
+    def within(self, box: "Size") -> "Size":
+        """The same shape, shrunk if need be to fit in the box."""
+        return self.scaled(min(1, box.height / self.height, box.width / self.width))
+
+    def under(self, area: int) -> "Size":
+        """The same shape, shrunk if need be to about that area."""
+        return self.scaled(min(1, math.sqrt(area / self.area)))
+
+    def padded(self, max_aspect: float) -> "Size":
+        least = max(SHORTEST_SIDE, math.ceil(max(self) / max_aspect))
+        return Size(max(self.height, least), max(self.width, least))
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    size: Size
+    """Upright."""
+    frames: int = 1
+    seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """The request, the budget and the context, settled into one set of bounds."""
+
+    tokens: int
+    """The most to spend."""
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    frames: int = 1
+    """The most to take."""
+    alone: bool = True
+    """Whether the prompt has no other image."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Everything besides the source that decides a `Media`, and so its key in the cache."""
+
+    size: Size
+    """What to scale the picture to."""
+    canvas: Size
+    """What to centre it on, where the model cannot take `size` itself."""
+    tokens: int
+    expansion: tuple[int, ...] = ()
+    frames: int = 1
+    """How many to sample."""
+    repeats: int = 0
+    """How many more times the last one must appear."""

@@ -1,0 +1,60 @@
+"""Sizes images for a vision model with no family record, by asking its own processor."""
+
+import functools
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.errors import InvalidRequest
+from beamsplit.media.limits import processor_kwargs
+from beamsplit.media.plans import Plan, Size, Wish
+
+MAX_AREA = 2048 * 2048
+MIN_AREA = 64 * 64
+MAX_ASPECT = 100
+
+
+class Reading(NamedTuple):
+    plan: Plan
+    pixels_seen: int
+
+
+class Probe:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._processor = checkpoint.processor
+        self._options = processor_kwargs(checkpoint) | {"add_special_tokens": False}
+        self._placeholder = checkpoint.placeholder_id("image") or self._processor.image_token_id
+        self._lock = threading.Lock()  # A tokenizer cannot be called from two threads.
+        self.read = functools.lru_cache(maxsize=1024)(self._read)
+
+    def image(self, size: Size, wish: Wish) -> Plan:
+        plan, pixels_seen = self.read(size.under(MAX_AREA))
+        # Twice, because a processor may stretch the short side to fill a square.
+        plan = self.read(plan.size.under(2 * pixels_seen)).plan
+        area = plan.size.area
+        best = plan
+        while best.tokens > wish.tokens and area > MIN_AREA:
+            area //= 2
+            best = min(best, self.read(size.under(area)).plan, key=lambda plan: plan.tokens)
+        return best
+
+    def _read(self, size: Size) -> Reading:
+        canvas = size.padded(MAX_ASPECT)
+        blank = np.zeros((*canvas, 3), np.uint8)
+        text = self._processor.tokenizer.convert_ids_to_tokens(self._placeholder)
+        try:
+            with self._lock:
+                inputs = self._processor(
+                    text=[text], images=[[blank]], return_tensors="pt", **self._options
+                )
+        except ValueError as error:
+            raise InvalidRequest(
+                f"the model's processor refuses an image of {canvas.width}x{canvas.height}: {error}"
+            ) from error
+        ids = tuple(inputs["input_ids"][0].tolist())
+        expansion = () if set(ids) == {self._placeholder} else ids
+        values = inputs.get("pixel_values")
+        pixels_seen = values.numel() // 3 if hasattr(values, "numel") else MAX_AREA
+        return Reading(Plan(size, canvas, len(ids), expansion), pixels_seen)

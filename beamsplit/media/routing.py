@@ -1,0 +1,15 @@
+"""The hint that sends a repeated source to the media replica that has it cached."""
+
+import hashlib
+
+from beamsplit.generation import MediaPart
+
+SAMPLE = 2048
+
+
+def source_key(part: MediaPart) -> str:
+    """Equal for equal sources. It reads only a sample of each, so it is never a cache key."""
+    source = part.source if isinstance(part.source, str) else "".join(part.source[:1])
+    middle = len(source) // 2
+    sample = f"{len(source)}{source[:SAMPLE]}{source[middle : middle + SAMPLE]}{source[-SAMPLE:]}"
+    return hashlib.sha256(sample.encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,203 @@
+"""Prepares one image or clip for one model: identify, look up, load, plan, decode."""
+
+import asyncio
+import hashlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from aiohttp.abc import AbstractResolver
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.errors import InvalidRequest, TooLarge
+from beamsplit.generation import Media, MediaPart
+from beamsplit.media import images, video
+from beamsplit.media.cache import Cache, Flights
+from beamsplit.media.colour import Pixels
+from beamsplit.media.fetch import Fetcher
+from beamsplit.media.plans import Header, Plan
+from beamsplit.media.sizing import Sizer
+from beamsplit.media.sources import Remote, Source, identify
+from beamsplit.settings import MediaSettings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    part: MediaPart
+    sources: tuple[Source, ...]
+    sizer: Sizer
+    room: int
+    siblings: int
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.part.source, tuple)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for jobs whose headers are."""
+        rate = self.sizer.listed_fps(self.part) if self.is_list else None
+        return self.part.kind, rate, *(source.key for source in self.sources)
+
+    async def plan(self, header: Header) -> Plan:
+        return await asyncio.to_thread(self.sizer.plan, self.part, header, self.room, self.siblings)
+
+
+class MediaService:
+    """One serves every model. Whatever blocks runs in a thread."""
+
+    def __init__(self, settings: MediaSettings, resolver: AbstractResolver | None = None) -> None:
+        self._settings = settings
+        self._fetcher = Fetcher(settings.fetch, resolver)
+        self._cache = Cache(settings.cache_bytes)
+        self._flights: Flights[Media] = Flights()
+        self._sizers: WeakKeyDictionary[Checkpoint, Sizer] = WeakKeyDictionary()
+        self._loading = threading.Lock()  # transformers' lazy imports race between threads.
+        # A pool for each kind, so that images never queue behind clips, nor repeats behind either.
+        self._decoders = {
+            kind: ThreadPoolExecutor(settings.decode_threads, f"decode-{kind}")
+            for kind in ("image", "video")
+        }
+        images.admit(settings.max_pixels)
+
+    async def prepare(
+        self, part: MediaPart, checkpoint: Checkpoint, room: int, siblings: int
+    ) -> Media:
+        """`room` is the most tokens that the part may take; `siblings` counts the images."""
+        with _naming(part.param, part.param):
+            sources = await asyncio.to_thread(self._identify, part)
+            sizer = self._sizers.get(checkpoint) or await asyncio.to_thread(self._load, checkpoint)
+            job = Job(part, sources, sizer, room, siblings)
+            flight = (job.key, replace(part, source="", param=""), sizer, room, siblings)
+            shared = flight in self._flights
+            media = await self._flights.join(flight, lambda: self._recall_or_make(job))
+            return replace(media, cached=True) if shared else media
+
+    async def close(self) -> None:
+        await self._fetcher.close()
+        for pool in self._decoders.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _identify(self, part: MediaPart) -> tuple[Source, ...]:
+        folders, limit = self._settings.allowed_folders, self._settings.max_listed_frames
+        if isinstance(part.source, str):
+            return (identify(part.source, folders),)
+        if not part.source:
+            raise InvalidRequest("the list of frames is empty")
+        if len(part.source) > limit:
+            raise TooLarge(f"it lists {len(part.source):,} frames; the limit is {limit:,}")
+        sources = []
+        for index, text in enumerate(part.source):
+            with _naming(f"frame {index}"):
+                sources.append(identify(text, folders))
+        return tuple(sources)
+
+    def _load(self, checkpoint: Checkpoint) -> Sizer:
+        with self._loading:
+            if checkpoint not in self._sizers:
+                self._sizers[checkpoint] = Sizer(checkpoint)
+            return self._sizers[checkpoint]
+
+    async def _recall_or_make(self, job: Job) -> Media:
+        # The header is kept too: the plan follows from it, and so needs no download.
+        if header := self._cache.get(job.key):
+            hit: Media | None = self._cache.get((job.key, await job.plan(header)))
+            if hit:
+                return replace(hit, cached=True)
+        may_change = any(isinstance(source, Remote) for source in job.sources)
+        with ExitStack() as files:
+            read = self._read_list if job.is_list else self._read_file
+            header, plan, pixels = await read(job, files)
+        media = await asyncio.to_thread(_finish, job.part, header, plan, pixels)
+        expires = time.monotonic() + self._settings.url_cache_s if may_change else math.inf
+        self._cache.put((job.key, plan), media, media.pixels.nbytes, expires)
+        self._cache.put(job.key, header, sum(len(source.key) for source in job.sources), expires)
+        return media
+
+    async def _read_file(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
+        settings, is_video = self._settings, job.part.kind == "video"
+        max_bytes = settings.max_video_bytes if is_video else settings.max_image_bytes
+        file = await self._open(job.sources[0], max_bytes, self._fetcher.deadline(), files)
+
+        def read() -> tuple[Header, Plan, Pixels]:
+            reader = (
+                video.open_clip(file, settings)
+                if is_video
+                else images.Picture(file, settings.max_pixels)
+            )
+            video.check_length(reader.header, settings)
+            plan = job.sizer.plan(job.part, reader.header, job.room, job.siblings)
+            return reader.header, plan, reader.render(plan)
+
+        return await self._decode(job, read)
+
+    async def _read_list(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
+        settings, count, deadline = self._settings, len(job.sources), self._fetcher.deadline()
+
+        async def load(index: int) -> IO[bytes]:
+            with _naming(f"frame {index}"):
+                source = job.sources[index]
+                return await self._open(source, settings.max_image_bytes, deadline, files)
+
+        first = await load(0)
+        with _naming("frame 0"):
+            size = (await asyncio.to_thread(images.Picture, first, settings.max_pixels)).header.size
+        header = Header(size, count, count / job.sizer.listed_fps(job.part))
+        video.check_length(header, settings)
+        plan = await job.plan(header)
+        chosen = video.spread(count, plan.frames)
+        try:
+            async with asyncio.TaskGroup() as group:
+                loads = [group.create_task(load(index)) for index in chosen[1:]]
+        except* InvalidRequest as errors:
+            raise errors.exceptions[0] from None
+        frames = dict(zip(chosen, [first, *(task.result() for task in loads)], strict=True))
+        return header, plan, await self._decode(job, lambda: _render_list(frames, plan, settings))
+
+    async def _open(
+        self, source: Source, max_bytes: int, deadline: float, files: ExitStack
+    ) -> IO[bytes]:
+        if isinstance(source, Remote):
+            return files.enter_context(await self._fetcher.fetch(source.url, max_bytes, deadline))
+        return files.enter_context(await asyncio.to_thread(source.open, max_bytes))
+
+    async def _decode(self, job: Job, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._decoders[job.part.kind].submit(work))
+
+
+def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSettings) -> Pixels:
+    deadline = video.Deadline(settings.video_timeout_s)
+    frames = []
+    for index, file in files.items():
+        deadline.check()
+        with _naming(f"frame {index}"):
+            frames.append(images.Picture(file, settings.max_pixels).render(plan))
+    return np.stack(frames)
+
+
+def _finish(part: MediaPart, header: Header, plan: Plan, pixels: Pixels) -> Media:
+    fps = plan.frames / header.seconds if part.kind == "video" else None
+    if plan.repeats:
+        pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
+    digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
+    digest.update(pixels.data)
+    return Media(part.kind, pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps)
+
+
+@contextmanager
+def _naming(place: str, param: str | None = None) -> Iterator[None]:
+    """Says where in the request a fault lies."""
+    try:
+        yield
+    except InvalidRequest as error:
+        kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
+        raise kind(f"{place}: {error.message}", param, error.code) from None

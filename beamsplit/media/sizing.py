@@ -1,0 +1,94 @@
+"""Settles a part's wishes, one model's budget and the room in its context into a plan."""
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import MediaPart
+from beamsplit.media import limits
+from beamsplit.media.geometry import Patches, Square, Tiles
+from beamsplit.media.plans import Header, Plan, Size, Wish
+from beamsplit.media.probe import Probe
+
+LOW_DETAIL_TOKENS = 256
+MIN_FRAMES = 4
+
+
+class Sizer:
+    """Construction loads the processor, and `plan` may run it: both block."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.settings.name
+        self._budget = checkpoint.settings.media
+        self._image_tokens = limits.image_budget(checkpoint)
+        self._layout = _layout(checkpoint)
+        self._takes_video = checkpoint.family.video
+
+    def plan(self, part: MediaPart, header: Header, room: int, siblings: int) -> Plan:
+        self._check_pixel_bounds(part)
+        if part.kind == "image":
+            tokens = min(room, self._image_tokens)
+            if part.detail == "low":
+                tokens = min(tokens // 2, LOW_DETAIL_TOKENS)
+            wish = Wish(tokens, part.min_pixels, part.max_pixels, alone=siblings <= 1)
+            return self._layout.image(header.size, wish)
+        if not (self._takes_video and isinstance(self._layout, Patches | Tiles)):
+            raise InvalidRequest(f"the model {self._name!r} takes no video")
+        tokens = min(room, self._budget.max_video_tokens)
+        if part.detail == "low":
+            tokens //= 4
+        wish = Wish(tokens, part.min_pixels, self._frame_pixels(part), self._frames(part, header))
+        return self._layout.video(header, wish)
+
+    def listed_fps(self, part: MediaPart) -> float:
+        """The rate at which a list of frames was taken."""
+        return part.fps or self._budget.fps
+
+    def _frames(self, part: MediaPart, clip: Header) -> int:
+        step = self._layout.frames_per_cell if isinstance(self._layout, Patches) else 1
+        most = min(self._budget.max_frames, part.max_frames or self._budget.max_frames)
+        if isinstance(part.source, tuple) and clip.frames <= most:
+            return clip.frames
+        most = min(most, clip.frames)
+        wanted = max(min(clip.seconds * self.listed_fps(part), most), MIN_FRAMES)
+        return min(round(wanted / step), most // step) * step or most
+
+    def _frame_pixels(self, part: MediaPart) -> int | None:
+        """The processor has one ceiling for images and frames, and would scale a larger frame."""
+        if not isinstance(self._layout, Patches):
+            return None
+        ceiling = self._image_tokens * self._layout.cell**2
+        return min(ceiling, part.max_pixels or ceiling)
+
+    def _check_pixel_bounds(self, part: MediaPart) -> None:
+        if part.min_pixels is None and part.max_pixels is None:
+            return
+        if not isinstance(self._layout, Patches):
+            raise InvalidRequest(
+                f"the model {self._name!r} takes no min_pixels or max_pixels; use detail instead"
+            )
+        ceiling = self._frame_pixels(part)
+        if part.min_pixels and ceiling and part.min_pixels > ceiling:
+            limit = "max_pixels" if ceiling == part.max_pixels else "the model's budget"
+            raise InvalidRequest(f"min_pixels is {part.min_pixels}, above {limit} of {ceiling}")
+
+
+def _layout(checkpoint: Checkpoint) -> Patches | Square | Tiles | Probe:
+    geometry, processor = checkpoint.family.geometry, checkpoint.processor
+    if geometry is None or type(processor).__name__ not in geometry.processors:
+        return Probe(checkpoint)
+    config = checkpoint.model_config
+    vision = config.vision_config
+    if geometry.layout == "patches":
+        cell, least = limits.cell_side(checkpoint), limits.min_image_tokens(checkpoint)
+        return Patches(cell, least, vision.temporal_patch_size)
+    side = vision.image_size
+    if geometry.layout == "square":
+        return Square(side, Probe(checkpoint).read(Size(side, side)).plan.tokens)
+    pooling = getattr(config, "vision_aspect_ratio", "").removeprefix("anyres_max_")
+    return Tiles(
+        side,
+        features=side // vision.patch_size,
+        grids=tuple(Size(*grid) for grid in config.image_grid_pinpoints),
+        max_tiles=int(pooling) if pooling else None,
+        # vLLM tiles every image.
+        lone_image_tiles=geometry.lone_image_tiles and checkpoint.settings.engine != "vllm",
+    )
