@@ -8,6 +8,7 @@ from beamsplit.generation import MediaPart
 
 Role = Literal["system", "user", "assistant", "tool"]
 ToolChoice = Literal["auto", "none", "required"]
+NO_PARAMETERS: Mapping[str, Any] = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,12 @@ class Tool:
     parameters: Mapping[str, Any] | None = None
     strict: bool = False
     param: str = "tools"
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """OpenAI's `function` object, with every key that a template may look for."""
+        parameters = self.parameters or NO_PARAMETERS
+        return {"name": self.name, "description": self.description, "parameters": parameters}
 
 
 @dataclass(frozen=True, slots=True)

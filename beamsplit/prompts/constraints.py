@@ -1,0 +1,230 @@
+"""Decides what a reply must match, and so what its parser is to expect."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, Tool
+from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.generation import Grammar
+from beamsplit.prompts import schemas
+from beamsplit.prompts.dialects import ARGUMENTS, CODE_TOOL, END_THINK, NAME, Dialect, Form
+from beamsplit.prompts.lark import LarkWriter, Shape, pattern
+from beamsplit.prompts.parser import Expected, Thinking
+from beamsplit.prompts.tokens import check_unicode
+
+MAX_TOOLS_BYTES = 1024 * 1024
+MAX_REGEX_CHARACTERS = 16 * 1024
+ONE_OF_SEVERAL = Form('{"call"', f": {NAME}", ARGUMENTS, join="}}, " + NAME, close="}}")
+"""A choice between tools as one schema. TGI reads `anyOf` only below a top-level property."""
+
+
+@dataclass(frozen=True)
+class Constraint:
+    expected: Expected
+    grammar: Grammar | None = None
+    suffix: str = ""
+    """Text to add to the prompt."""
+
+
+class Constrainer:
+    """For an engine that takes llguidance grammars."""
+
+    def __init__(self, dialect: Dialect, controls: Mapping[str, int], stops: frozenset[int]):
+        self._dialect, self._controls, self._stops = dialect, controls, stops
+        # Agents send the same tools with every turn.
+        self._grammar = lru_cache(maxsize=64)(self._write)
+
+    def constrain(self, conversation: Conversation, thinking: Thinking) -> Constraint:
+        """`thinking` says whether the model is known to reason at this point of the prompt."""
+        dialect, output = self._dialect, conversation.output
+        has_tools = bool(conversation.tools or conversation.code_interpreter)
+        forced = has_tools and conversation.tool_choice == "required"
+        prefix = dialect.opened if has_tools else ""
+        # A model may think unannounced, wherever nothing forbids it.
+        is_free = not (prefix or forced or output)
+        expected = Expected(
+            dialect,
+            frozenset(tool.name for tool in conversation.tools),
+            conversation.code_interpreter,
+            prefix,
+            "maybe" if is_free and thinking == "never" else thinking,
+            forced,
+            calls_alone=dialect.calls_alone or (output is not None and not forced),
+        )
+        if not (has_tools or output):
+            return Constraint(expected, suffix=dialect.text_header)
+        shape = Shape(
+            _enforceable_tools(conversation.tools),
+            conversation.code_interpreter,
+            forced,
+            conversation.parallel_calls,
+            _answer(output) if output else None,
+            thinking,
+        )
+        return self._enforce(shape, expected, output)
+
+    def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
+        lark = self._grammar(shape)
+        if shape.tools or shape.code or output is None:
+            return Constraint(expected, Grammar(lark))
+        grammar = replace(_single(output), llguidance=lark)
+        return Constraint(expected, grammar, self._dialect.text_header)
+
+    def _write(self, shape: Shape) -> str:
+        lark = LarkWriter(shape, self._dialect, self._controls, self._stops).grammar()
+        failed, messages = LLMatcher.validate_grammar_with_warnings(lark)
+        if failed:
+            raise InvalidRequest(
+                f"the schemas are too complex to enforce together: {schemas.brief(messages[0])}",
+                "tools" if shape.tools else "response_format",
+            )
+        return lark
+
+
+class PrefixConstrainer(Constrainer):
+    """For TGI, which takes one schema or one pattern, from the first token on."""
+
+    def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
+        if shape.forced:
+            constraint = self._force(shape, expected)
+        elif output is None:
+            return Constraint(expected)
+        elif shape.tools or shape.code:
+            raise InvalidRequest(
+                f"on TGI, {output.param} cannot be combined with tool_choice 'auto'; "
+                "use 'none' or 'required'",
+                output.param,
+            )
+        else:
+            constraint = Constraint(expected, _single(output), self._dialect.text_header)
+        end_thinking = f"\n{END_THINK}\n\n" if shape.thinking == "open" else ""
+        expected = replace(constraint.expected, thinking="never")
+        return Constraint(expected, constraint.grammar, end_thinking + constraint.suffix)
+
+    def _force(self, shape: Shape, expected: Expected) -> Constraint:
+        dialect, form = self._dialect, self._dialect.form
+        if len(shape.tools) > 1:
+            wrapped = Dialect(dialect.name, (ONE_OF_SEVERAL,))
+            grammar = Grammar("", json.dumps(_one_of(shape.tools)))
+            return Constraint(replace(expected, dialect=wrapped, prefix=""), grammar)
+        name, schema = shape.tools[0] if shape.tools else (CODE_TOOL, None)
+        prefix = form.open + form.before + form.spell(name) + form.middle.rstrip(" ")
+        if schema is None:
+            prefix = dialect.code_marker or prefix
+        arguments = Grammar("", json.dumps({"properties": {}} | _plain(schema))) if schema else None
+        suffix = prefix.removeprefix(dialect.opened)
+        return Constraint(replace(expected, prefix=prefix), arguments, suffix)
+
+
+def check_tools(conversation: Conversation, dialect: Dialect) -> None:
+    if conversation.code_interpreter and not dialect.is_functionary:
+        raise InvalidRequest(
+            f"code_interpreter needs a Functionary model, and this one uses {dialect.name!r}; "
+            "declare a function that takes the code instead",
+            "tools",
+        )
+    reserved = (dialect.text_recipient, CODE_TOOL if conversation.code_interpreter else None)
+    size = 0
+    for tool in conversation.tools:
+        if tool.name in reserved:
+            raise InvalidRequest(
+                f"the name {quoted(tool.name)} is reserved in {dialect.name}; rename the tool",
+                tool.param,
+            )
+        size += len(tool.description) + len(schemas.checked_text(tool.parameters or {}, tool.param))
+        if size > MAX_TOOLS_BYTES:
+            raise InvalidRequest(
+                f"the tools' descriptions and schemas exceed the limit of {MAX_TOOLS_BYTES} "
+                f"characters in all, at {tool.param}",
+                "tools",
+            )
+
+
+def _enforceable_tools(tools: tuple[Tool, ...]) -> tuple[tuple[str, str], ...]:
+    return tuple((tool.name, _arguments_schema(tool)) for tool in tools)
+
+
+def _arguments_schema(tool: Tool) -> str:
+    schema = dict(tool.parameters or NO_PARAMETERS)
+    if schema.get("type", "object") not in ("object", "dict"):
+        raise InvalidRequest(
+            f"the parameters of the tool {quoted(tool.name)} have the type "
+            f"{quoted(schema['type'])}; they must be an object",
+            tool.param,
+        )
+    if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+        schema["additionalProperties"] = "properties" not in schema or bool(schema.get("required"))
+    text = json.dumps(schema | {"type": "object"})
+    return _enforceable(text, tool.strict, f"the tool {quoted(tool.name)}", tool.param)
+
+
+def _output_schema(output: OutputFormat) -> str:
+    text = schemas.checked_text(output.schema or {}, output.param)
+    return _enforceable(text, output.strict, output.param, output.param)
+
+
+def _enforceable(text: str, strict: bool, owner: str, param: str) -> str:
+    try:
+        return schemas.enforceable(text, strict)
+    except ValueError as error:
+        raise InvalidRequest(
+            f"the strict schema of {owner} cannot be enforced ({error}); "
+            "change that keyword, or set strict to false",
+            param,
+        ) from None
+
+
+def _answer(output: OutputFormat) -> str:
+    if output.regex is None:
+        return f"%json {_output_schema(output)}"
+    check_unicode(output.regex, output.param)
+    if len(output.regex) > MAX_REGEX_CHARACTERS:
+        raise InvalidRequest(
+            f"{output.param} has {len(output.regex)} characters; "
+            f"the limit is {MAX_REGEX_CHARACTERS}",
+            output.param,
+        )
+    expression = pattern(f"(?:{output.regex})")
+    # Alone first, so that an unbalanced pattern cannot close the group round it.
+    for candidate in (pattern(output.regex or "()"), expression):
+        if error := schemas.grammar_error(f"start: {candidate}"):
+            raise InvalidRequest(
+                f"{output.param} {quoted(output.regex)} cannot be enforced: {error}", output.param
+            )
+    return expression
+
+
+def _single(output: OutputFormat) -> Grammar:
+    if output.regex is not None:
+        return Grammar("", regex=output.regex)
+    return Grammar("", json.dumps(_plain(_output_schema(output))))
+
+
+def _plain(schema: str) -> dict[str, Any]:
+    return {key: value for key, value in json.loads(schema).items() if key != "x-guidance"}
+
+
+def _one_of(tools: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+    definitions, choices = {}, []
+    for number, (name, text) in enumerate(tools):
+        home = f"#/$defs/tool{number}"
+        definitions[f"tool{number}"] = schema = _plain(text)
+        for node in schemas.subschemas(schema):
+            if isinstance(ref := node.get("$ref"), str):
+                node["$ref"] = home + ref.removeprefix("#")
+        choices.append(_object(name={"const": name}, arguments={"$ref": home}))
+    return _object(call={"anyOf": choices}) | {"$defs": definitions}
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

@@ -1,0 +1,132 @@
+"""Functionary's prompts, byte for byte. Its older checkpoints' templates leave the tools out.
+
+The fixed texts are those that the models were trained on, from MeetKai's Functionary (MIT).
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+from beamsplit.conversation import Conversation, Message, Tool, ToolCall
+from beamsplit.generation import MediaKind
+from beamsplit.prompts.dialects import CODE_TOOL, Dialect
+from beamsplit.prompts.schemas import without_refs
+from beamsplit.prompts.typescript import namespace
+
+CHAT = (
+    "A chat between a curious user and an artificial intelligence assistant. The assistant gives "
+    "helpful, detailed, and polite answers to the user's questions. The assistant calls functions "
+    "with appropriate input when necessary"
+)
+PYTHON = (
+    "When you send a message containing Python code to python, it will be executed in a stateful "
+    "Jupyter notebook environment. python will respond with the output of the execution or time "
+    "out after 60.0 seconds. The drive at '/mnt/data' can be used to save and persist user files."
+)
+V3_HEAD = """\
+You are capable of executing available function(s) if required.
+Only execute function(s) when absolutely necessary.
+Ask for the required input to:recipient==all
+Use JSON for function arguments.
+Respond in this format:
+>>>${recipient}
+${content}
+Available functions:
+"""
+V31_RULES = """
+Think very carefully before calling functions.
+If a you choose to call a function ONLY reply in the following format:
+<{start_tag}={function_name}>{parameters}{end_tag}
+where
+
+start_tag => `<function`
+parameters => a JSON dict with the function argument name as key and function argument value as \
+value.
+end_tag => `</function>`
+
+Here is an example,
+<function=example_function_name>{"example_name": "example_value"}</function>
+
+Reminder:
+- If looking for real time information use relevant functions before falling back to brave_search
+- Function calls MUST follow the specified format, start with <function= and end with </function>
+- Required parameters MUST be specified
+- Only call one function at a time
+- Put the entire function call reply on one line
+
+"""
+
+
+def render(
+    conversation: Conversation, dialect: Dialect, placeholders: Mapping[MediaKind, str]
+) -> str:
+    """`conversation` is shielded. The result has no BOS."""
+    system = [Message("system", (text,)) for text in _system_texts(conversation, dialect)]
+    write = _v2_turn if dialect.name == "functionary-v2" else _llama_turn
+    turns = []
+    for message in [*system, *conversation.messages]:
+        text = "".join(p if isinstance(p, str) else placeholders[p.kind] for p in message.parts)
+        if message.role != "assistant":
+            turns.append(write(message, text, dialect))
+        elif text or message.calls:
+            turns.append(write(message, _reply(text, message.calls, dialect), dialect))
+    header = "" if write is _v2_turn else _header("assistant")
+    return "".join(turns) + header + dialect.opened
+
+
+def _system_texts(conversation: Conversation, dialect: Dialect) -> list[str]:
+    tools = [_inlined(tool) for tool in conversation.tools]
+    code = conversation.code_interpreter
+    if dialect.name == "functionary-v3.1":
+        return [_v31_system(tools, code)]
+    if dialect.name == "functionary-v3":
+        return [V3_HEAD + namespace(tools), *([PYTHON] if code else [])]
+    return [namespace(tools), PYTHON if code else CHAT]
+
+
+def _inlined(tool: Tool) -> Tool:
+    return replace(tool, parameters=tool.parameters and without_refs(tool.parameters, tool.param))
+
+
+def _v31_system(tools: list[Tool], code: bool) -> str:
+    head = "Environment: ipython\n\n" if code else "\n"
+    head += "Cutting Knowledge Date: December 2023\n\n"
+    if not tools:
+        return head
+    entries = "".join(
+        f"Use the function '{tool.name}' to '{tool.description}'\n"
+        f"{json.dumps(tool.definition, ensure_ascii=False)}\n\n"
+        for tool in tools
+    )
+    return f"{head}\nYou have access to the following functions:\n\n{entries}{V31_RULES}"
+
+
+def _reply(text: str, calls: tuple[ToolCall, ...], dialect: Dialect) -> str:
+    """An earlier reply, as the model would have written it."""
+    if dialect.text_recipient and text:
+        return dialect.form.write([ToolCall(None, dialect.text_recipient, text), *calls])
+    if dialect.code_marker:
+        marker, write = dialect.code_marker, dialect.form.write
+        return text + "".join(
+            marker + call.arguments if call.name == CODE_TOOL else write([call]) for call in calls
+        )
+    return text + dialect.form.write(calls)
+
+
+def _v2_turn(message: Message, text: str, dialect: Dialect) -> str:
+    if message.role == "assistant":
+        return f"{text}<|stop|>\n"
+    sender = message.name if message.role == "tool" else message.role
+    return f"<|from|>{sender}\n<|recipient|>{dialect.text_header}{text}\n"
+
+
+def _llama_turn(message: Message, text: str, dialect: Dialect) -> str:
+    is_v31 = dialect.name == "functionary-v3.1"
+    if message.role == "tool" and dialect.name == "functionary-v2.5":
+        text = f"name={message.name}\n{text}"
+    role = "ipython" if is_v31 and message.role == "tool" else message.role
+    return _header(role) + text + ("<|eom_id|>" if is_v31 and message.calls else "<|eot_id|>")
+
+
+def _header(role: str) -> str:
+    return f"<|start_header_id|>{role}<|end_header_id|>\n\n"

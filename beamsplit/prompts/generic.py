@@ -1,0 +1,56 @@
+"""Tools for a model whose template has no place for them: they go into ordinary turns."""
+
+import json
+from dataclasses import replace
+from itertools import groupby
+
+from beamsplit.conversation import Conversation, Message, ToolCall
+from beamsplit.prompts.dialects import Dialect
+from beamsplit.prompts.turns import Glue, merged
+
+INSTRUCTIONS = """\
+You can call functions to carry out the user's request. These are the tools that you have:
+<tools>{tools}</tools>
+
+To call one, reply in exactly this format, with the right name and arguments and no other text:
+{example}
+{rule}"""
+OPTIONAL = "If no tool is needed, or a <tool_response> gives the answer, reply in plain words."
+FORCED = "You must make a call now."
+EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": "value2"}')
+
+
+def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
+    messages: list[Message] = []
+    for role, group in groupby(conversation.messages, lambda message: message.role):
+        if role == "tool":
+            messages.append(merged([_result(message) for message in group], "user", gap="\n"))
+        else:
+            messages += (_calls(message, dialect) for message in group)
+    if conversation.tools:
+        system = [messages.pop(0)] if messages[0].role == "system" else []
+        instructions = Message("system", (_instructions(conversation, dialect),))
+        messages.insert(0, merged([*system, instructions], "system"))
+    return replace(conversation, messages=tuple(messages), tools=())
+
+
+def _instructions(conversation: Conversation, dialect: Dialect) -> str:
+    tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
+    return INSTRUCTIONS.format(
+        tools=json.dumps(tools, ensure_ascii=False),
+        example=dialect.form.write([EXAMPLE]),
+        rule=FORCED if conversation.tool_choice == "required" else OPTIONAL,
+    )
+
+
+def _calls(message: Message, dialect: Dialect) -> Message:
+    if not message.calls:
+        return message
+    calls = [replace(call, arguments=call.arguments or "{}") for call in message.calls]
+    text = ("\n" if any(message.parts) else "") + dialect.form.write(calls)
+    return replace(message, parts=(*message.parts, Glue(text)), calls=())
+
+
+def _result(message: Message) -> Message:
+    parts = (Glue("<tool_response>\n"), *message.parts, Glue("\n</tool_response>"))
+    return Message("user", parts, param=message.param)

@@ -1,0 +1,266 @@
+"""A model's raw text to reasoning, content and tool calls, however the text is cut up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import regex
+
+from beamsplit.prompts.dialects import CODE_TOOL, DIALECTS, END_THINK, THINK, Dialect
+from beamsplit.prompts.events import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.prompts.patterns import patterns_of
+from beamsplit.prompts.scanners import ObjectScanner, Trimmer
+
+__all__ = ["CallArguments", "CallStart", "Content", "Event", "Reasoning", "ReplyParser"]
+
+Thinking = Literal["never", "maybe", "open"]
+THINK_START = regex.compile(rf"\s{{0,8}}{THINK}")
+THINK_END = regex.compile(END_THINK)
+SPACES = regex.compile(r"\s*")
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """What a prompt lets its reply hold."""
+
+    dialect: Dialect = DIALECTS["generic"]
+    names: frozenset[str] = frozenset()
+    code: bool = False
+    """Whether `python` is called with raw source code."""
+    prefix: str = ""
+    """The start of a call that the prompt already holds."""
+    thinking: Thinking = "maybe"
+    forced: bool = False
+    calls_alone: bool = False
+
+
+class ReplyParser:
+    """A state machine. Each state reads from `_at` and says whether to go on or wait for more."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self._patterns = patterns_of(expected.dialect)
+        self._text, self._at, self._finished = expected.prefix, 0, False
+        self._events: list[Event] = []
+        self._content, self._aside = Trimmer(), Trimmer()
+        self._object = ObjectScanner()
+        self._index, self._form = -1, 0
+        self._sink: Callable[[str], None] = self._say
+        self._passing = False
+        starts = {"never": self._reply, "maybe": self._maybe_thinking, "open": self._thinking}
+        self._state: Callable[[], bool] = starts[expected.thinking]
+        self._aside.trim_start()
+
+    def feed(self, text: str) -> list[Event]:
+        if self._passing:
+            return [Content(text)] if text else []
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        while self._at < len(self._text) and self._state():
+            pass
+        events, self._events = self._events, []
+        return events
+
+    def finish(self) -> list[Event]:
+        self._finished = True
+        events = self.feed("")
+        if self._index < 0 and (space := self._content.release()):
+            events.append(Content(space))
+        if self._state == self._before_arguments and not self._has_close:
+            events.append(CallArguments(self._index, "{}"))
+        return events
+
+    # States
+
+    def _maybe_thinking(self) -> bool:
+        match = THINK_START.match(self._text, self._at, partial=True)
+        if match is None or (match.partial and self._finished):
+            return self._go(self._reply)
+        return not match.partial and self._go(self._thinking, match.end())
+
+    def _thinking(self) -> bool:
+        match = self._read_until(THINK_END, self._think)
+        if match is None:
+            if self._finished:
+                self._think(self._rest())
+            return False
+        self._content.trim_start()
+        return self._go(self._after_thinking, match.end())
+
+    def _after_thinking(self) -> bool:
+        return self._skip_spaces() and self._go(self._reply)
+
+    def _reply(self) -> bool:
+        expected = self._expected
+        if not (expected.names or expected.code):
+            return self._go(self._plain)
+        return self._go(self._first if expected.prefix or expected.calls_alone else self._prose)
+
+    def _plain(self) -> bool:
+        self._passing = True
+        self._events.append(Content(self._content.release() + self._rest()))
+        return False
+
+    def _first(self) -> bool:
+        """A call that can only open right here."""
+        start = self._at
+        waiting = not self._skip_spaces()
+        self._say(self._text[start : self._at])
+        if waiting:
+            return False
+        match = self._patterns.opening.match(self._text, self._at, partial=True)
+        if match and match.partial:
+            if not self._finished or self._expected.prefix or self._is_cut_call():
+                return False
+        elif match and self._open(match):
+            return True
+        return self._go(self._text_state, self._at + len(self._expected.prefix))
+
+    def _prose(self) -> bool:
+        """Text, or a call's raw body, up to the next call."""
+        match = self._read_until(self._patterns.opening, self._sink)
+        if match is None:
+            if self._finished and not self._is_cut_call():
+                self._sink(self._rest())
+            return False
+        if not self._open(match):
+            self._sink(self._text[self._at])
+            self._at += 1
+        return True
+
+    def _before_arguments(self) -> bool:
+        if not self._skip_spaces():
+            return False
+        if self._text[self._at] == "{":
+            self._object = ObjectScanner()
+            return self._go(self._arguments)
+        return self._raw_body(self._odd_arguments if self._has_close else self._prose)
+
+    def _arguments(self) -> bool:
+        end = self._object.end_in(self._text, self._at)
+        self._events.append(CallArguments(self._index, self._text[self._at : end]))
+        if end is None:
+            self._at = len(self._text)
+            return False
+        return self._go(self._after_arguments, end)
+
+    def _odd_arguments(self) -> bool:
+        """Not an object, which only a model without a grammar can write. It is passed on as is."""
+        match = self._read_until(self._patterns.closes[self._form], self._sink)
+        return match is not None and self._go(self._after_arguments)
+
+    def _after_arguments(self) -> bool:
+        self._sink = self._say
+        join = self._patterns.joins[self._form].match(self._text, self._at, partial=True)
+        if join and join.partial:
+            return False
+        if join and self._address(join):
+            return True
+        close = self._patterns.closes[self._form].match(self._text, self._at, partial=True)
+        if close and close.partial:
+            return False
+        return self._go(self._text_state, close.end() if close else None)
+
+    def _code(self) -> bool:
+        self._events.append(CallArguments(self._index, self._rest()))
+        return False
+
+    # Transitions
+
+    def _open(self, match: regex.Match[str]) -> bool:
+        """Acts on a complete opening. False: it names nothing that was offered, so it is text."""
+        groups = match.groupdict()
+        if groups.get("nothing"):
+            self._content.trim_start()
+            return self._go(self._text_state, match.end())
+        if groups.get("code"):
+            if self._expected.code:
+                self._start_call(CODE_TOOL)
+            return self._expected.code and self._go(self._code, match.end())
+        self._form = next(i for i in range(len(self._patterns.joins)) if groups[f"form{i}"])
+        return self._address(match)
+
+    def _address(self, header: regex.Match[str]) -> bool:
+        expected, name = self._expected, header["name"]
+        if name == expected.dialect.text_recipient:
+            self._sink = self._say
+            if not expected.dialect.ordinary_marker:  # decoding puts a space after a token
+                self._content.trim_start()
+            return self._go(self._text_state, header.end())
+        if name in expected.names:
+            self._start_call(name)
+            if header.groupdict().get("bare") is None:
+                return self._go(self._before_arguments, header.end())
+            self._events.append(CallArguments(self._index, "{}"))
+            return self._go(self._after_arguments, header.end())
+        if name == CODE_TOOL and expected.code and not expected.dialect.code_marker:
+            self._start_call(name)
+            self._at = header.end()
+            return self._raw_body(self._prose)
+        return False
+
+    def _start_call(self, name: str) -> None:
+        self._index += 1
+        self._content.trim_start()
+        self._events.append(CallStart(self._index, name))
+
+    def _raw_body(self, state: Callable[[], bool]) -> bool:
+        self._aside = Trimmer()
+        self._aside.trim_start()
+        self._sink = self._pass_arguments
+        return self._go(state)
+
+    def _go(self, state: Callable[[], bool], at: int | None = None) -> bool:
+        self._state = state
+        self._at = self._at if at is None else at
+        return True
+
+    @property
+    def _text_state(self) -> Callable[[], bool]:
+        return self._plain if self._expected.calls_alone and self._index < 0 else self._prose
+
+    @property
+    def _has_close(self) -> bool:
+        return bool(self._expected.dialect.forms[self._form].close)
+
+    # Reading
+
+    def _read_until(
+        self, pattern: regex.Pattern[str], sink: Callable[[str], None]
+    ) -> regex.Match[str] | None:
+        """Gives `sink` all the text that cannot be part of a match, and stops there."""
+        match = pattern.search(self._text, self._at, partial=True)
+        start = match.start() if match else len(self._text)
+        sink(self._text[self._at : start])
+        self._at = start
+        return None if match is None or match.partial else match
+
+    def _rest(self) -> str:
+        rest, self._at = self._text[self._at :], len(self._text)
+        return rest
+
+    def _skip_spaces(self) -> bool:
+        if spaces := SPACES.match(self._text, self._at):
+            self._at = spaces.end()
+        return self._at < len(self._text)
+
+    def _is_cut_call(self) -> bool:
+        """Whether the unread end of a finished reply is a call's markup, which must not show."""
+        dialect = self._expected.dialect
+        markers = tuple(form.open for form in dialect.forms if not form.open.startswith("{"))
+        opened = not dialect.ordinary_marker and self._text.startswith(markers, self._at)
+        return opened or self._expected.forced
+
+    # Sinks
+
+    def _say(self, text: str) -> None:
+        if ready := self._content.take(text):
+            self._events.append(Content(ready))
+
+    def _think(self, text: str) -> None:
+        if ready := self._aside.take(text):
+            self._events.append(Reasoning(ready))
+
+    def _pass_arguments(self, text: str) -> None:
+        if ready := self._aside.take(text):
+            self._events.append(CallArguments(self._index, ready))

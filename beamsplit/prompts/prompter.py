@@ -1,0 +1,208 @@
+"""A conversation to everything that one model needs in order to answer it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.conversation import Conversation, Message, Tool
+from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.generation import Grammar, MediaKind, MediaPart
+from beamsplit.prompts import functionary, generic, schemas, turns
+from beamsplit.prompts.constraints import Constrainer, PrefixConstrainer, check_tools
+from beamsplit.prompts.dialects import END_THINK, GROUNDING_MARKERS, THINK, dialect_for
+from beamsplit.prompts.history import in_call_order
+from beamsplit.prompts.parser import Expected, ReplyParser, Thinking
+from beamsplit.prompts.template import ChatTemplate, template_sources
+from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
+
+OPTIONS = "chat_template_kwargs"
+RESERVED_OPTIONS = frozenset(
+    {
+        *("messages", "conversations", "tools", "custom_tools", "builtin_tools"),
+        *("chat_template", "add_generation_prompt", "continue_final_message"),
+        *("return_assistant_tokens_mask", "bos_token", "eos_token"),
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    text: str
+    token_ids: tuple[int, ...]
+    """With one unexpanded placeholder for each of `media_parts`."""
+    media_parts: tuple[MediaPart, ...]
+    """In the order of their placeholders, which need not be the request's."""
+    grammar: Grammar | None
+    stop_token_ids: frozenset[int]
+    visible_token_ids: frozenset[int]
+    """Special tokens that must stay in the reply's text."""
+    typed_control_token: str | None
+    """A control token that client text spelt out. Only `token_ids` keeps it as text."""
+    expected: Expected
+
+    def parser(self) -> ReplyParser:
+        return ReplyParser(self.expected)
+
+
+class Prompter:
+    """Construction blocks while it loads the tokenizer. After that it is thread-safe."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
+        self._model = settings.name
+        sources = template_sources(checkpoint)
+        source = "\n".join(sources.values())
+        self._dialect = dialect = dialect_for(
+            settings.tool_format, source, tokenizer.get_added_vocab()
+        )
+        self.tool_format: str = dialect.name
+
+        self._kinds = _placeholder_kinds(checkpoint)
+        self._placeholders = {k: tokenizer.convert_ids_to_tokens(i) for i, k in self._kinds.items()}
+        markers = [source, THINK, END_THINK, *dialect.markers, *self._placeholders.values()]
+        self._tokens = tokens = Tokens(tokenizer, " ".join(markers))
+        variables = dict(tokenizer.special_tokens_map)
+        self._reserved_options = RESERVED_OPTIONS | variables.keys()
+        self._templates = {
+            name: ChatTemplate(sources[name], variables, self._placeholders)
+            for name in ("default", "tool_use")
+            if name in sources and not dialect.is_functionary
+        }
+        self._thinks = THINK in source and not dialect.is_functionary
+
+        # A text model's template writes its own BOS; a processor leaves that to the tokenizer.
+        bos = tokenizer.bos_token_id
+        adds_bos = checkpoint.family.images and self.encode("a")[0] == bos
+        self._bos: int | None = bos if adds_bos or dialect.is_functionary else None
+
+        ends = [tokens.leading_control(t.after_reply) or "" for t in self._templates.values()]
+        self._stops = checkpoint.eos_token_ids | tokens.ids_of([*dialect.stops, *ends])
+        self._visible = tokens.ids_of([THINK, END_THINK, *GROUNDING_MARKERS])
+        self._visible_with_tools = self._visible | tokens.ids_of(dialect.markers)
+        constrainer = PrefixConstrainer if settings.engine == "tgi" else Constrainer
+        other_stops = self._stops - {tokenizer.eos_token_id}
+        self._constrainer = constrainer(dialect, tokens.controls, other_stops)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """A raw prompt, in which control tokens mean what they say."""
+        check_unicode(text, "prompt")
+        return tuple(self._tokens.encode(text, add_special_tokens=True))
+
+    def build(self, conversation: Conversation) -> Prompt:
+        if conversation.tool_choice == "none":
+            conversation = replace(conversation, tools=(), code_interpreter=False)
+        self._check(conversation)
+        shielded, media = self._render(self._shielded(conversation))
+        constraint = self._constrainer.constrain(conversation, self._thinking(shielded))
+        shielded += constraint.suffix
+        ids = self._tokens.encode_shielded(shielded)
+        if self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        if not ids:
+            raise InvalidRequest("these messages make an empty prompt", "messages")
+        has_tools = conversation.tools or conversation.code_interpreter
+        return Prompt(
+            text=unmarked(shielded),
+            token_ids=tuple(ids),
+            media_parts=self._in_prompt_order(media, ids),
+            grammar=constraint.grammar,
+            stop_token_ids=self._stops,
+            visible_token_ids=self._visible_with_tools if has_tools else self._visible,
+            typed_control_token=self._tokens.typed_control(shielded),
+            expected=constraint.expected,
+        )
+
+    def _check(self, conversation: Conversation) -> None:
+        if not conversation.messages:
+            raise InvalidRequest("messages must hold at least one message", "messages")
+        for part in conversation.media_parts:
+            if part.kind not in self._placeholders:
+                raise InvalidRequest(f"the model {self._model!r} takes no {part.kind}", part.param)
+        check_tools(conversation, self._dialect)
+        self._check_options(conversation.template_kwargs)
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        if not options:
+            return
+        if taken := sorted(self._reserved_options & options.keys()):
+            raise InvalidRequest(f"{OPTIONS} may not set {quoted(taken[0])}", OPTIONS)
+        schemas.check_size(options, OPTIONS)
+        for text in schemas.strings(self._tokens.shield_json(options, OPTIONS)):
+            if token := self._tokens.typed_control(text):
+                raise InvalidRequest(
+                    f"{OPTIONS} may not hold the control token {quoted(token)}", OPTIONS
+                )
+
+    def _shielded(self, conversation: Conversation) -> Conversation:
+        return replace(
+            conversation,
+            messages=tuple(map(self._shielded_message, in_call_order(conversation.messages))),
+            tools=tuple(map(self._shielded_tool, conversation.tools)),
+            template_kwargs=self._tokens.shield_json(conversation.template_kwargs, OPTIONS),
+        )
+
+    def _shielded_message(self, message: Message) -> Message:
+        def shield(text: str) -> str:
+            return self._tokens.shield(text, message.param)
+
+        return replace(
+            message,
+            parts=tuple(shield(p) if isinstance(p, str) else p for p in message.parts),
+            calls=tuple(
+                replace(call, name=shield(call.name), arguments=shield(call.arguments))
+                for call in message.calls
+            ),
+            name=message.name and shield(message.name),
+            reasoning=message.reasoning and shield(message.reasoning),
+        )
+
+    def _shielded_tool(self, tool: Tool) -> Tool:
+        fields = [tool.name, tool.description, tool.parameters]
+        name, description, parameters = self._tokens.shield_json(fields, tool.param)
+        return replace(tool, name=name, description=description, parameters=parameters)
+
+    def _render(self, conversation: Conversation) -> tuple[str, list[MediaPart]]:
+        if self._dialect.is_functionary:
+            text = functionary.render(conversation, self._dialect, self._placeholders)
+            return text, conversation.media_parts
+        template = self._templates.get("tool_use") if conversation.tools else None
+        template = template or self._templates.get("default")
+        if template is None:
+            raise InvalidRequest(
+                f"the model {self._model!r} has no chat template; use /v1/completions, or set "
+                "its `chat_template` to a Jinja file in the server's config",
+                "messages",
+            )
+        if self._dialect.name == "generic" or not template.takes_tools:
+            conversation = generic.with_tools_as_text(conversation, self._dialect)
+        messages = tuple(turns.fitted(conversation.messages, template))
+        conversation = replace(conversation, messages=messages)
+        return turns.render(conversation, template, self._tokens), conversation.media_parts
+
+    def _thinking(self, shielded: str) -> Thinking:
+        ending = shielded[-64:].rstrip()
+        if ending.endswith(THINK) and self._thinks:
+            return "open"
+        return "maybe" if self._thinks and not ending.endswith(END_THINK) else "never"
+
+    def _in_prompt_order(self, parts: list[MediaPart], ids: Sequence[int]) -> tuple[MediaPart, ...]:
+        """A template may put a turn's images before its clips, but it must keep every one."""
+        if not parts:
+            return ()
+        kinds = [self._kinds[token_id] for token_id in ids if token_id in self._kinds]
+        if sorted(kinds) != sorted(part.kind for part in parts):
+            raise InvalidRequest(
+                f"the chat template of {self._model!r} placed {len(kinds)} of the {len(parts)} "
+                "images and clips; send them in user messages",
+                "messages",
+            )
+        queues = {kind: iter([p for p in parts if p.kind == kind]) for kind in set(kinds)}
+        return tuple(next(queues[kind]) for kind in kinds)
+
+
+def _placeholder_kinds(checkpoint: Checkpoint) -> dict[int, MediaKind]:
+    kinds = get_args(MediaKind) if checkpoint.family.images else ()
+    ids = {kind: checkpoint.placeholder_id(kind) for kind in kinds}
+    spelt = checkpoint.tokenizer.convert_ids_to_tokens
+    return {i: kind for kind, i in ids.items() if i is not None and i >= 0 and spelt(i)}

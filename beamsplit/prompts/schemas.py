@@ -1,0 +1,185 @@
+"""Clients' JSON schemas: their limits, their references, and the form that a grammar enforces."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import count
+from typing import Any
+from urllib.parse import unquote
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.prompts.tokens import check_unicode
+
+Schema = Mapping[str, Any]
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 64
+MAX_VALUES = 50_000
+
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+DATA = ("const", "default", "enum", "examples")
+LOOSE_TYPES = {"dict": "object", "float": "number", "int": "integer", "tuple": "array"}
+# Free white space lets a weak model pad for ever, and llguidance 1.7 cannot bound it.
+SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+BYTES = LLTokenizer("byte")
+
+
+def check_size(value: Any, param: str) -> None:
+    """Refuses JSON that is too deep or too large to walk or to compile."""
+    level, values = [value], 0
+    for _ in range(MAX_DEPTH):
+        nested = [v.values() if isinstance(v, Mapping) else v for v in level if _is_nested(v)]
+        values += sum(map(len, nested))
+        if values > MAX_VALUES:
+            raise InvalidRequest(f"{param} holds more than the limit of {MAX_VALUES} values", param)
+        level = [item for items in nested for item in items]
+        if not level:
+            return
+    raise InvalidRequest(f"{param} is nested deeper than the limit of {MAX_DEPTH} levels", param)
+
+
+def checked_text(schema: Schema, param: str) -> str:
+    """The schema as JSON, once it is known to be within limits and to refer only to itself."""
+    check_size(schema, param)
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise InvalidRequest(f"{param} holds a number that JSON cannot", param) from None
+    check_unicode(text, param)
+    if (size := len(text.encode())) > MAX_BYTES:
+        raise InvalidRequest(f"{param} takes {size} bytes; the limit is {MAX_BYTES}", param)
+    for node in subschemas(schema) if 'ef": ' in text else ():
+        for key in ("$ref", "$dynamicRef"):
+            if isinstance(ref := node.get(key), str) and not ref.startswith("#"):
+                raise InvalidRequest(
+                    f"{param} has the remote {key} {quoted(ref)}, which is never fetched; "
+                    "put the definition under $defs and refer to it as '#/$defs/NAME'",
+                    param,
+                )
+    return text
+
+
+def subschemas(value: Any) -> Iterator[dict[str, Any]]:
+    """Every schema inside one, itself included, but not the data that they quote."""
+    pending = [value]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            for key, item in node.items():
+                if key in SCHEMA_MAPS and isinstance(item, dict):
+                    pending += item.values()
+                elif key not in DATA:
+                    pending.append(item)
+            yield node
+
+
+@lru_cache(maxsize=256)
+def enforceable(text: str, strict: bool) -> str:
+    """The nearest schema that llguidance compiles. ValueError if a strict one does not."""
+    schema = json.loads(text)
+    _forbid_unlisted_keys(schema)
+    if not strict:
+        _translate_types(schema)
+    options = SPACING if strict else SPACING | {"lenient": True, "coerce_one_of": True}
+    candidate = json.dumps(schema | {"x-guidance": options})
+    error = grammar_error(LLMatcher.grammar_from_json_schema(candidate))
+    if error is None:
+        return candidate
+    if strict:
+        raise ValueError(error.replace("regex parse error", "pattern"))
+    fallback = {"type": "object"} if schema.get("type") == "object" else {}
+    return json.dumps(fallback | {"x-guidance": SPACING})
+
+
+def grammar_error(grammar: str) -> str | None:
+    """Why a grammar without token ids cannot even start. llguidance releases the GIL meanwhile."""
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return brief(matcher.get_error()) or None
+
+
+def brief(error: str) -> str:
+    return " ".join(error[:2000].split())[:300]
+
+
+def without_refs(root: Schema, param: str) -> Schema:
+    """A copy with each `$ref` replaced by its target, except those that lead back to themselves."""
+    made = count()
+
+    def inline(node: Any, within: tuple[str, ...], depth: int) -> Any:
+        if next(made) > MAX_VALUES or depth > MAX_DEPTH:
+            raise InvalidRequest(
+                f"with its $refs written out, {param} exceeds the limit of {MAX_VALUES} values "
+                f"or of {MAX_DEPTH} levels",
+                param,
+            )
+        if isinstance(node, list):
+            return [inline(item, within, depth + 1) for item in node]
+        if not isinstance(node, Mapping):
+            return node
+        ref = node.get("$ref")
+        if isinstance(ref, str) and ref not in within and (target := _resolve(root, ref)):
+            siblings = {key: item for key, item in node.items() if key != "$ref"}
+            return inline({**target, **siblings}, (*within, ref), depth + 1)
+        return {key: inline(item, within, depth + 1) for key, item in node.items()}
+
+    inlined: Schema = inline(root, ("#",), 0)
+    # A long description that many references share counts each time.
+    if sum(map(len, strings(inlined))) > 4 * MAX_BYTES:
+        raise InvalidRequest(
+            f"with its $refs written out, {param} exceeds the limit of {4 * MAX_BYTES} bytes", param
+        )
+    return inlined
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif _is_nested(value):
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            yield from strings(item)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _resolve(root: Schema, ref: str) -> Schema | None:
+    node: Any = root
+    for step in unquote(ref).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, Mapping) else None
+    return node if isinstance(node, Mapping) else None
+
+
+def _forbid_unlisted_keys(schema: dict[str, Any]) -> None:
+    """JSON Schema allows any other key by default, and small models take the chance to ramble."""
+    nodes = list(subschemas(schema))
+    if any(map(_combines_objects, nodes)):
+        return
+    for node in nodes:
+        listed, required = node.get("properties"), node.get("required", [])
+        is_listing = listed and isinstance(listed, dict) and isinstance(required, list)
+        if is_listing and all(str(name) in node["properties"] for name in required):
+            node.setdefault("additionalProperties", False)
+
+
+def _combines_objects(node: Schema) -> bool:
+    """Whether an object's keys may be listed in several places, none of which knows them all."""
+    parts = node.get("allOf")
+    keys = node.keys() & {"properties", "allOf", "anyOf", "oneOf", "$ref"}
+    return len(keys) > 1 or "minProperties" in node or (isinstance(parts, list) and len(parts) > 1)
+
+
+def _translate_types(schema: dict[str, Any]) -> None:
+    """Schemas made from Python signatures often keep Python's names."""
+    for node in subschemas(schema):
+        if node.get("type") == "any":
+            del node["type"]
+        elif isinstance(name := node.get("type"), str):
+            node["type"] = LOOSE_TYPES.get(name, name)
