@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
+from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Cache:
 
     def get(self, key: Hashable) -> Any:
         entry = self._entries.get(key)
-        if entry is None or entry.expires <= time.monotonic():
+        if entry is None or entry.expires <= monotonic():
             self._drop(key)
             return None
         self._entries.move_to_end(key)
@@ -37,7 +37,7 @@ class Cache:
     def put(self, key: Hashable, value: object, size: int = 0, expires: float = math.inf) -> None:
         self._drop(key)
         size += ENTRY_BYTES
-        if size > self._max_bytes or expires <= time.monotonic():
+        if size > self._max_bytes or expires <= monotonic():
             return
         self._entries[key] = Entry(value, size, expires)
         self._bytes += size

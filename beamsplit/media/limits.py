@@ -81,7 +81,7 @@ def cell_side(checkpoint: Checkpoint) -> int:
     return int(vision.patch_size * vision.spatial_merge_size)
 
 
-def image_options(checkpoint: Checkpoint) -> dict[str, Any]:
+def _image_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """The operator's options as the image processor receives them."""
     options = _operator_options(checkpoint)
     return options | dict(options.get("images_kwargs", {}))
@@ -97,7 +97,7 @@ def _counts_patches(checkpoint: Checkpoint) -> bool:
 
 
 def _stated_bound(checkpoint: Checkpoint, key: str, size_key: str) -> int | None:
-    options = image_options(checkpoint)
+    options = _image_options(checkpoint)
     bound: int | None = options.get(key) or options.get("size", {}).get(size_key)
     return bound
 

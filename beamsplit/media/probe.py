@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import ConfigError, InvalidRequest
 from beamsplit.media.limits import processor_kwargs
 from beamsplit.media.plans import Plan, Size, Wish
 
@@ -24,6 +24,8 @@ class Reading(NamedTuple):
 class Probe:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._processor = checkpoint.processor
+        if not hasattr(self._processor, "image_processor"):
+            raise ConfigError("it has no image processor that transformers can load")
         self._options = processor_kwargs(checkpoint) | {"add_special_tokens": False}
         self._placeholder = checkpoint.placeholder_id("image") or self._processor.image_token_id
         self._lock = threading.Lock()  # A tokenizer cannot be called from two threads.

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ import numpy as np
 from aiohttp.abc import AbstractResolver
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import InvalidRequest, TooLarge
+from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
 from beamsplit.generation import Media, MediaPart
 from beamsplit.media import images, video
 from beamsplit.media.cache import Cache, Flights
@@ -61,7 +60,7 @@ class MediaService:
         self._cache = Cache(settings.cache_bytes)
         self._flights: Flights[Media] = Flights()
         self._sizers: WeakKeyDictionary[Checkpoint, Sizer] = WeakKeyDictionary()
-        self._loading = threading.Lock()  # transformers' lazy imports race between threads.
+        self._loading = asyncio.Lock()  # transformers' lazy imports race between threads.
         # A pool for each kind, so that images never queue behind clips, nor repeats behind either.
         self._decoders = {
             kind: ThreadPoolExecutor(settings.decode_threads, f"decode-{kind}")
@@ -75,7 +74,7 @@ class MediaService:
         """`room` is the most tokens that the part may take; `siblings` counts the images."""
         with _naming(part.param, part.param):
             sources = await asyncio.to_thread(self._identify, part)
-            sizer = self._sizers.get(checkpoint) or await asyncio.to_thread(self._load, checkpoint)
+            sizer = self._sizers.get(checkpoint) or await asyncio.shield(self._load(checkpoint))
             job = Job(part, sources, sizer, room, siblings)
             flight = (job.key, replace(part, source="", param=""), sizer, room, siblings)
             shared = flight in self._flights
@@ -101,10 +100,16 @@ class MediaService:
                 sources.append(identify(text, folders))
         return tuple(sources)
 
-    def _load(self, checkpoint: Checkpoint) -> Sizer:
-        with self._loading:
+    async def _load(self, checkpoint: Checkpoint) -> Sizer:
+        async with self._loading:
             if checkpoint not in self._sizers:
-                self._sizers[checkpoint] = Sizer(checkpoint)
+                try:
+                    self._sizers[checkpoint] = await asyncio.to_thread(Sizer, checkpoint)
+                except Exception as error:
+                    name = checkpoint.settings.name
+                    raise Unavailable(
+                        f"Model {name!r} cannot take images: {error}", "model"
+                    ) from error
             return self._sizers[checkpoint]
 
     async def _recall_or_make(self, job: Job) -> Media:
@@ -150,8 +155,8 @@ class MediaService:
 
         first = await load(0)
         with _naming("frame 0"):
-            size = (await asyncio.to_thread(images.Picture, first, settings.max_pixels)).header.size
-        header = Header(size, count, count / job.sizer.listed_fps(job.part))
+            picture = await self._decode(job, lambda: images.Picture(first, settings.max_pixels))
+        header = Header(picture.header.size, count, count / job.sizer.listed_fps(job.part))
         video.check_length(header, settings)
         plan = await job.plan(header)
         chosen = video.spread(count, plan.frames)

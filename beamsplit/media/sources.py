@@ -18,6 +18,8 @@ from beamsplit.errors import InvalidRequest, TooLarge, quoted
 SCHEME = re.compile(r"\s*(?:url://)?(?:([a-z][a-z0-9+.-]{1,15}):)?", re.IGNORECASE)
 MAX_URL_LENGTH = 16_384
 MAX_PATH_LENGTH = 4096
+# Undoing percent escapes makes a Python object for each one.
+MAX_ESCAPED_LENGTH = 4_000_000
 URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 HASHED_AT_ONCE = 256 * 1024
 
@@ -33,7 +35,7 @@ class Inline:
     def open(self, max_bytes: int) -> IO[bytes]:
         payload = self.text[self.start :]
         try:
-            data = _decode_base64(payload) if self.is_base64 else unquote_to_bytes(payload)
+            data = _decode_base64(payload) if self.is_base64 else _decode_escapes(payload)
         except ValueError:
             raise InvalidRequest(
                 f"{quoted(self.text, 40)} is not valid base64, a data URL or an http(s) URL"
@@ -125,8 +127,20 @@ def _decode_base64(text: str) -> bytes:
     try:
         return pybase64.b64decode(text, validate=True)
     except binascii.Error:
-        letters = unquote_to_bytes(text).translate(URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
+        letters = text.encode()
+        for letter in b"+/=\r\n":
+            for escape in (b"%%%02X", b"%%%02x"):
+                letters = letters.replace(escape % letter, bytes([letter]))
+        letters = letters.translate(URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
         return pybase64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+
+
+def _decode_escapes(text: str) -> bytes:
+    if len(text) > MAX_ESCAPED_LENGTH:
+        raise TooLarge(
+            f"it has {len(text):,} characters; without base64 the limit is {MAX_ESCAPED_LENGTH:,}"
+        )
+    return unquote_to_bytes(text)
 
 
 def _check_bytes(size: int, max_bytes: int) -> None:

@@ -24,6 +24,8 @@ DEFAULT_FRAME_S = 0.1
 # In a longer clip, a keyframe near a wanted frame stands in for it.
 EXACT_UP_TO_FRAMES = 900
 MAX_FRAMES = 2_000_000
+# Left alone, FFmpeg would take every core of the node.
+CODEC_THREADS = 4
 
 
 class Deadline:
@@ -67,7 +69,7 @@ def sample_times(times: NDArray[Any], count: int) -> NDArray[np.intp]:
         return np.arange(count)
     moments = np.linspace(times[0], times[-1], count)
     half_frame = np.median(np.diff(times)) / 2
-    return np.searchsorted(times, moments + half_frame, side="right").clip(1) - 1
+    return np.asarray(np.searchsorted(times[1:], moments + half_frame, side="right"))
 
 
 class Animation:
@@ -91,9 +93,12 @@ class Animation:
         return frames
 
     def _walk(self) -> Iterator[int]:
-        for index in range(getattr(self._picture.image, "n_frames", 1)):
+        for index in itertools.count():  # Asking for `n_frames` would scan with no deadline.
             self._deadline.check()
-            self._picture.image.seek(index)
+            try:
+                self._picture.image.seek(index)
+            except EOFError:
+                return
             self._picture.check_size()
             self._picture.image.load()
             yield index
@@ -143,7 +148,7 @@ class Movie:
         with self._open() as stream:
             for frame in self._decode(stream, self._needed(wanted)):
                 if (slots := stamps == frame.pts).any():
-                    pixels = frame.to_ndarray(format="rgb24").astype(np.uint8, copy=False)
+                    pixels = np.asarray(frame.to_ndarray(format="rgb24", threads=1), np.uint8)
                     frames[slots] = centre(scale(pixels, plan.size, turns=self._turns), plan.canvas)
                     found |= slots
         if not found.any():
@@ -218,7 +223,7 @@ class Movie:
                 if decoder.width:
                     check_size(Size(decoder.height, decoder.width), self._max_pixels)
                 decoder.options = ceiling  # A stream may change its size midway.
-                decoder.thread_count = 1
+                decoder.thread_type, decoder.thread_count = "AUTO", CODEC_THREADS
                 yield stream
         except (av.FFmpegError, OSError, ValueError) as error:
             reason = quoted(getattr(error, "strerror", None) or str(error))

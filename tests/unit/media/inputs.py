@@ -4,6 +4,8 @@ import base64
 import functools
 import io
 import json
+import struct
+import zlib
 
 import av
 import numpy as np
@@ -96,3 +98,13 @@ def movie(frames, fps=10, format="mp4", codec="libx264", times=None, prepare=Non
 
 def counting_movie(count, **options):
     return data_url(movie(map(numbered, range(count)), **options), "video/mp4")
+
+
+def png(width, height, depth=8, chunks=None):
+    """A grey PNG that declares any size, whatever data it holds."""
+    header = struct.pack(">IIBBBBB", width, height, depth, 0, 0, 0, 0)
+    body = chunks or [(b"IDAT", zlib.compress(bytes(64)))]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+        for name, data in [(b"IHDR", header), *body, (b"IEND", b"")]
+    )
