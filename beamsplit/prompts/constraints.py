@@ -157,8 +157,9 @@ def _arguments_schema(tool: Tool) -> str:
             f"{quoted(schema['type'])}; they must be an object",
             tool.param,
         )
-    if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
-        schema["additionalProperties"] = "properties" not in schema or bool(schema.get("required"))
+    stated = {key for key, value in schema.items() if value}
+    if "properties" in schema and stated <= {"type", "title", "description", "$schema"}:
+        schema.setdefault("additionalProperties", False)  # it takes no arguments
     text = json.dumps(schema | {"type": "object"})
     return _enforceable(text, tool.strict, f"the tool {quoted(tool.name)}", tool.param)
 

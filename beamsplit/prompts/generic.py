@@ -15,7 +15,7 @@ You can call functions to carry out the user's request. These are the tools that
 To call one, reply in exactly this format, with the right name and arguments and no other text:
 {example}
 {rule}"""
-OPTIONAL = "If no tool is needed, or a <tool_response> gives the answer, reply in plain words."
+OPTIONAL = "If no tool is needed, or you already have its result, answer in plain words instead."
 FORCED = "You must make a call now."
 EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": "value2"}')
 

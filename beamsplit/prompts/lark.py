@@ -60,7 +60,8 @@ class LarkWriter:
         if self._shape.thinking == "never":
             return ""
         self._rules["THOUGHT"] = _without(ANYTHING + END_THINK)
-        thought = self._up_to(END_THINK, "THOUGHT", "thought") + r" /\n{1,2}/?"
+        musing = _any_number(self._stretches("THOUGHT", self._dialect.markers))
+        thought = rf"{musing} {self._up_to(END_THINK, 'THOUGHT', 'thought')} /\n{{1,2}}/?"
         if self._shape.thinking == "open":
             return thought
         if THINK in self._controls:
@@ -135,13 +136,15 @@ class LarkWriter:
         if self._shape.thinking == "maybe":
             banned = f"(?:{banned}|{THINK})"
         self._rules["TEXT"] = _without(banned)
-        stretches = [
-            f"TEXT? <[{self._controls[m]}]>" for m in GROUNDING_MARKERS if m in self._controls
-        ]
+        stretches = self._stretches("TEXT", GROUNDING_MARKERS)
         if dialect.ordinary_marker:
             not_a_name = _either([pattern(r">*[^\w.>-]"), self._literal(dialect.text_header)])
             stretches.append(f"{self._opener(dialect.form.open)} {not_a_name}")
-        return f"{_either(stretches)}*" if stretches else ""
+        return _any_number(stretches)
+
+    def _stretches(self, text: str, markers: Iterable[str]) -> list[str]:
+        """`text` up to each of the markers that are tokens, and so cannot be part of it."""
+        return [f"{text}? <[{self._controls[m]}]>" for m in sorted(markers) if m in self._controls]
 
     def _opener(self, marker: str) -> str:
         """Any text that may come before a marker, and the marker."""
@@ -187,6 +190,10 @@ def _string(text: str) -> str:
 def _either(choices: Iterable[str]) -> str:
     body = " | ".join(choices)
     return f"({body})" if body else ""
+
+
+def _any_number(choices: list[str]) -> str:
+    return f"{_either(choices)}*" if choices else ""
 
 
 def _optional(expression: str) -> str:

@@ -66,8 +66,6 @@ class ReplyParser:
         events = self.feed("")
         if self._index < 0 and (space := self._content.release()):
             events.append(Content(space))
-        if self._state == self._before_arguments and not self._has_close:
-            events.append(CallArguments(self._index, "{}"))
         return events
 
     # States
@@ -134,7 +132,8 @@ class ReplyParser:
         if self._text[self._at] == "{":
             self._object = ObjectScanner()
             return self._go(self._arguments)
-        return self._raw_body(self._odd_arguments if self._has_close else self._prose)
+        has_close = self._expected.dialect.forms[self._form].close
+        return self._raw_body(self._odd_arguments if has_close else self._prose)
 
     def _arguments(self) -> bool:
         end = self._object.end_in(self._text, self._at)
@@ -218,10 +217,6 @@ class ReplyParser:
     @property
     def _text_state(self) -> Callable[[], bool]:
         return self._plain if self._expected.calls_alone and self._index < 0 else self._prose
-
-    @property
-    def _has_close(self) -> bool:
-        return bool(self._expected.dialect.forms[self._form].close)
 
     # Reading
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 from urllib.parse import unquote
@@ -77,14 +77,14 @@ def subschemas(value: Any) -> Iterator[dict[str, Any]]:
             yield node
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def enforceable(text: str, strict: bool) -> str:
     """The nearest schema that llguidance compiles. ValueError if a strict one does not."""
     schema = json.loads(text)
     _forbid_unlisted_keys(schema)
     if not strict:
         _translate_types(schema)
-    options = SPACING if strict else SPACING | {"lenient": True, "coerce_one_of": True}
+    options = _options() if strict else _options() | {"lenient": True, "coerce_one_of": True}
     candidate = json.dumps(schema | {"x-guidance": options})
     error = grammar_error(LLMatcher.grammar_from_json_schema(candidate))
     if error is None:
@@ -92,7 +92,15 @@ def enforceable(text: str, strict: bool) -> str:
     if strict:
         raise ValueError(error.replace("regex parse error", "pattern"))
     fallback = {"type": "object"} if schema.get("type") == "object" else {}
-    return json.dumps(fallback | {"x-guidance": SPACING})
+    return json.dumps(fallback | {"x-guidance": _options()})
+
+
+@cache
+def _options() -> dict[str, Any]:
+    """Lets a model escape any character, if this llguidance can: 1.7 refuses the option."""
+    options = SPACING | {"json_allow_general_unicode_escapes": True}
+    trial = LLMatcher.grammar_from_json_schema({"x-guidance": options})
+    return SPACING if grammar_error(trial) else options
 
 
 def grammar_error(grammar: str) -> str | None:

@@ -1,8 +1,7 @@
 """A checkpoint's Jinja chat template, and what trial renderings show that it can do."""
 
 import json
-from collections.abc import Mapping, Sequence
-from os.path import commonprefix
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +86,8 @@ class ChatTemplate:
     def _render(
         self, turns: list[Turn], tools: list[Any] | None, options: Mapping[str, Any]
     ) -> str:
-        rendered, _ = render_jinja_template(
+        # transformers declares a string, but returns the renderings and their spans.
+        result: Any = render_jinja_template(
             [turns],
             tools=tools,
             chat_template=self.source,
@@ -95,7 +95,7 @@ class ChatTemplate:
             **self._variables,
             **options,
         )
-        return str(rendered[0])
+        return str(result[0][0])
 
     def _try(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
         """The rendering, or nothing if the template refuses."""
@@ -124,17 +124,22 @@ class ChatTemplate:
         text = {"type": "text", "text": FIRST}
         without = self._try([{"role": "user", "content": [text]}])
         rendered = self._try([{"role": "user", "content": [{"type": kind}, text]}])
-        start = len(commonprefix([without, rendered]))
-        end = len(commonprefix([without[start:][::-1], rendered[start:][::-1]]))
+        start = _shared_length(without, rendered)
+        end = _shared_length(without[start:][::-1], rendered[start:][::-1])
         added = rendered[start : len(rendered) - end]
         return added if added.count(placeholder) == 1 else None
 
     def _takes_calls(self, count: int) -> bool:
         """Whether the tools, that many calls in one turn, and their results all show."""
-        ids: Sequence[str] = [f"call{n:05}" for n in range(count)]
+        ids = [f"call{n:05}" for n in range(count)]
         function = {"name": "zq_call", "arguments": {"key": SECOND}}
         calls = [{"id": i, "type": "function", "function": function} for i in ids]
         results = [self._turn("tool", THIRD) | {"tool_call_id": i, "name": "zq_call"} for i in ids]
         asked = [self._turn("user", FIRST), self._turn("assistant", "") | {"tool_calls": calls}]
         rendered = self._try(asked + results, [TRIAL_TOOL])
         return "zq_tool" in rendered and min(map(rendered.count, (SECOND, THIRD))) >= count
+
+
+def _shared_length(one: str, other: str) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))

@@ -44,6 +44,7 @@ class Tokens:
         self.controls: dict[str, int] = {token.content: i for i, token in controls.items()}
         self._prefixes = {text[:end] for text in self.controls for end in range(1, len(text))}
         self._longest = max(map(len, self.controls), default=0)
+        self._start = re.compile(_any_of({text[0] for text in self.controls}))
         self._control = re.compile(_any_of(self.controls))
         self._first_character = re.compile(_any_of(self.controls, ahead=True))
         self._backend: Tokenizer | None = getattr(tokenizer, "backend_tokenizer", None)
@@ -63,9 +64,9 @@ class Tokens:
         text = self._first_character.sub(rf"\g<0>{MARK}", text)
         # A token's first half, which the next piece of text could complete.
         trimmed = text.rstrip()
-        for start in range(max(0, len(trimmed) - self._longest), len(trimmed)):
-            if trimmed[start:] in self._prefixes:
-                return text[: start + 1] + MARK + text[start + 1 :]
+        for start in self._start.finditer(trimmed, max(0, len(trimmed) - self._longest)):
+            if trimmed[start.start() :] in self._prefixes:
+                return text[: start.end()] + MARK + text[start.end() :]
         return text
 
     def shield_json(self, value: Any, param: str) -> Any:
@@ -116,12 +117,12 @@ class _LiteralTokenizer:
         secret = secrets.token_hex(12)
         self.aliases = {token.content: f"<{secret}:{i}>" for i, token in controls.items()}
         self._copy.add_tokens([_like(t, self.aliases[t.content], False) for t in controls.values()])
-        self._true_ids: dict[int, list[int]] = {}
+        self._true_ids: dict[int | None, list[int]] = {}
         for token_id, token in controls.items():
             self._true_ids[self._copy.token_to_id(self.aliases[token.content])] = [token_id]
             # A Unigram vocabulary can reach a control token without matching it as an added one.
-            letters = [self._copy.token_to_id(letter) for letter in token.content]
-            if None not in letters:
+            letters = [i for i in map(self._copy.token_to_id, token.content) if i is not None]
+            if len(letters) == len(token.content):
                 self._true_ids[token_id] = letters
 
     def encode(self, text: str) -> list[int]:
