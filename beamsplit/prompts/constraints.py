@@ -17,7 +17,8 @@ from beamsplit.prompts.lark import LarkWriter, Shape, pattern
 from beamsplit.prompts.parser import Expected, Thinking
 from beamsplit.prompts.tokens import check_unicode
 
-MAX_TOOLS_BYTES = 1024 * 1024
+MAX_TOOLS = 512
+MAX_TOOLS_CHARACTERS = 1024 * 1024
 MAX_REGEX_CHARACTERS = 16 * 1024
 ONE_OF_SEVERAL = Form('{"call"', f": {NAME}", ARGUMENTS, join="}}, " + NAME, close="}}")
 """A choice between tools as one schema. TGI reads `anyOf` only below a top-level property."""
@@ -59,7 +60,7 @@ class Constrainer:
         if not (has_tools or output):
             return Constraint(expected, suffix=dialect.text_header)
         shape = Shape(
-            _enforceable_tools(conversation.tools),
+            tuple((tool.name, _arguments_schema(tool)) for tool in conversation.tools),
             conversation.code_interpreter,
             forced,
             conversation.parallel_calls,
@@ -128,6 +129,8 @@ def check_tools(conversation: Conversation, dialect: Dialect) -> None:
             "declare a function that takes the code instead",
             "tools",
         )
+    if (count := len(conversation.tools)) > MAX_TOOLS:
+        raise InvalidRequest(f"there are {count} tools; the limit is {MAX_TOOLS}", "tools")
     reserved = (dialect.text_recipient, CODE_TOOL if conversation.code_interpreter else None)
     size = 0
     for tool in conversation.tools:
@@ -137,16 +140,12 @@ def check_tools(conversation: Conversation, dialect: Dialect) -> None:
                 tool.param,
             )
         size += len(tool.description) + len(schemas.checked_text(tool.parameters or {}, tool.param))
-        if size > MAX_TOOLS_BYTES:
+        if size > MAX_TOOLS_CHARACTERS:
             raise InvalidRequest(
-                f"the tools' descriptions and schemas exceed the limit of {MAX_TOOLS_BYTES} "
+                f"the tools' descriptions and schemas exceed the limit of {MAX_TOOLS_CHARACTERS} "
                 f"characters in all, at {tool.param}",
                 "tools",
             )
-
-
-def _enforceable_tools(tools: tuple[Tool, ...]) -> tuple[tuple[str, str], ...]:
-    return tuple((tool.name, _arguments_schema(tool)) for tool in tools)
 
 
 def _arguments_schema(tool: Tool) -> str:

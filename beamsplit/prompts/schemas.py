@@ -17,6 +17,8 @@ Schema = Mapping[str, Any]
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
+MAX_CHOICES = 400
+"""Wider schemas compile, but overflow llguidance's parser in the middle of a reply."""
 
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 DATA = ("const", "default", "enum", "examples")
@@ -86,13 +88,21 @@ def enforceable(text: str, strict: bool) -> str:
         _translate_types(schema)
     options = _options() if strict else _options() | {"lenient": True, "coerce_one_of": True}
     candidate = json.dumps(schema | {"x-guidance": options})
-    error = grammar_error(LLMatcher.grammar_from_json_schema(candidate))
+    error = _width_error(schema) or grammar_error(LLMatcher.grammar_from_json_schema(candidate))
     if error is None:
         return candidate
     if strict:
         raise ValueError(error.replace("regex parse error", "pattern"))
     fallback = {"type": "object"} if schema.get("type") == "object" else {}
     return json.dumps(fallback | {"x-guidance": _options()})
+
+
+def _width_error(schema: Schema) -> str | None:
+    for node in subschemas(schema):
+        for key in ("properties", "anyOf", "oneOf"):
+            if _is_nested(node.get(key)) and len(node[key]) > MAX_CHOICES:
+                return f"{key} has {len(node[key])} entries; the limit is {MAX_CHOICES}"
+    return None
 
 
 @cache

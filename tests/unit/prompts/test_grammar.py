@@ -214,6 +214,7 @@ def test_white_space_cannot_go_on_for_ever():
         ({"type": "string", "pattern": "(?=a)b"}, "pattern"),
         ({"type": "string", "format": "tartan"}, "format"),
         ({"$ref": "#/$defs/Missing"}, "Missing"),
+        ({"properties": {f"k{n}": {} for n in range(600)}}, "properties has 600"),
     ],
 )
 def test_a_schema_that_does_not_compile_is_refused_only_when_strict(value, keyword):
@@ -254,6 +255,14 @@ def test_a_schema_out_of_bounds_is_refused(value, message):
 
 def test_a_url_that_is_only_data_is_not_a_remote_reference():
     assert takes(tool_with({"const": {"$ref": "a.json"}}), {"v": {"$ref": "a.json"}})
+
+
+def test_as_many_tools_and_properties_as_the_limits_allow_can_be_called():
+    wide = Tool("wide", parameters={"properties": {f"k{n}": {} for n in range(400)}})
+    others = [Tool(f"t{n}") for n in range(511)]
+    assert takes(wide, {"k0": 1, "k399": 2}, *others)
+    with pytest.raises(InvalidRequest, match="513 tools; the limit is 512"):
+        forced(wide, PING, *others)
 
 
 def test_parameters_must_describe_an_object():
