@@ -9,6 +9,7 @@ from ray.util.metrics import Counter, Histogram
 
 from beamsplit.metrics import Metrics
 from beamsplit.settings import Settings
+from deployments.logs import log_through_serve
 from deployments.options import common_options
 from deployments.remote import Handle, RemoteBackend
 
@@ -31,6 +32,7 @@ class IngressReplica:
         }
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
+        log_through_serve()
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
         self._backend = RemoteBackend(settings, media, models, self._metrics)

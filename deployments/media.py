@@ -7,6 +7,7 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ApiError, Unavailable
 from beamsplit.generation import Media, MediaPart
 from beamsplit.settings import Settings
+from deployments.logs import log_through_serve
 from deployments.options import worker_options
 
 # Most of a fetch is waiting, so a replica takes more than its cores could decode.
@@ -18,12 +19,13 @@ class MediaReplica:
     @staticmethod
     def options(settings: Settings) -> dict[str, Any]:
         options = worker_options(settings, settings.media.resources, CAPACITY, QUEUE)
-        return options | {"name": "media", "autoscaling_config": {"target_ongoing_requests": 4}}
+        return options | {"name": "media", "autoscaling_config": {"target_ongoing_requests": 2}}
 
     def __init__(self, settings: Settings) -> None:
         # Imported here, so that building the graph loads no codecs.
         from beamsplit.media.service import MediaService
 
+        log_through_serve()
         self._service = MediaService(settings.media)
         self._models = {model.name: model for model in settings.models}
         self._checkpoints: dict[str, Checkpoint] = {}

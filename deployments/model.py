@@ -16,9 +16,10 @@ from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation
 from beamsplit.hub import HubOutage
 from beamsplit.settings import ModelSettings, Settings
+from deployments.logs import log_through_serve
 from deployments.options import worker_options
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 # Serve gives up on a deployment after three failed starts, so an outage is sat out here.
 HUB_PATIENCE_S = 900
@@ -50,6 +51,7 @@ class ModelReplica:
         return options | {"name": model.name, "health_check_period_s": 5}
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
+        log_through_serve()
         if model.engine == "vllm":
             engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
             model = model.model_copy(update={"engine_args": engine_args})

@@ -5,6 +5,7 @@ from typing import Any
 from ray.serve.config import RequestRouterConfig
 
 from beamsplit.settings import Resources, Settings
+from deployments.router import AffinityRouter
 
 # A tier grows when its replicas are this full, so that a new one is up before they are full.
 TARGET_LOAD = 0.6
@@ -32,12 +33,8 @@ def worker_options(
     """For the tiers behind the ingress. Each ingress replica queues `queue` requests at most."""
     return common_options(settings, resources, capacity) | {
         "max_queued_requests": queue,
-        # The same key goes to the same replica, and to the next on the ring when that is full.
         "request_router_config": RequestRouterConfig(
-            request_router_class="ray.serve.experimental.consistent_hash_router:"
-            "ConsistentHashRouter",
-            request_router_kwargs={"num_fallback_replicas": 64},
-            max_backoff_s=0.1,
+            request_router_class=AffinityRouter, max_backoff_s=0.1
         ),
         "logging_config": {"enable_access_log": False},
     }

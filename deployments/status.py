@@ -81,7 +81,7 @@ class ClusterStatus:
             details = {state.detail for state in (await self.states()).values()}
             for detail in details:
                 if detail.startswith("Not enough GPUs"):
-                    logging.getLogger(__name__).warning(detail)
+                    logging.getLogger(__name__).error(detail)
             await asyncio.sleep(WATCH_S)
 
     def _read(self) -> dict[str, ModelState]:

@@ -55,9 +55,9 @@ def offer_tools(
     defined = choice.description or choice.parameters is not None
     tool = choice.tool(choice_param) if defined else tools.get(choice.name)
     if tool is None:
+        known = quoted(list(tools), 400)
         raise InvalidRequest(
-            f"{choice_param} names {quoted(choice.name)}; the tools are {quoted(list(tools), 400)}.",
-            choice_param,
+            f"{choice_param} names {quoted(choice.name)}; the tools are {known}.", choice_param
         )
     return replace(
         conversation,

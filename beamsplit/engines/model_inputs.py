@@ -7,7 +7,7 @@ from transformers import BatchFeature
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import Generation
-from beamsplit.media.limits import processor_kwargs, video_metadata
+from beamsplit.media.limits import processor_inputs, processor_kwargs
 
 
 def model_inputs(checkpoint: Checkpoint, generation: Generation) -> Any:
@@ -35,12 +35,7 @@ def _processed(
 ) -> Any:
     tokenizer = checkpoint.tokenizer
     text = "".join(tokenizer.convert_ids_to_tokens(p) + tokenizer.eos_token for p in placeholders)
-    arguments = processor_kwargs(checkpoint)
-    if images := [item.pixels for item in generation.media if item.kind == "image"]:
-        arguments["images"] = [images]
-    if videos := [item for item in generation.media if item.kind == "video"]:
-        arguments["videos"] = [item.pixels for item in videos]
-        arguments["video_metadata"] = [video_metadata(item) for item in videos]
+    arguments = processor_kwargs(checkpoint) | processor_inputs(generation.media)
     return checkpoint.processor(
         text=[text], add_special_tokens=False, return_tensors="pt", **arguments
     )

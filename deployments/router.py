@@ -1,0 +1,46 @@
+"""Sends equal keys to the same replica, for its caches, unless that replica is overloaded."""
+
+import hashlib
+from typing import Any
+
+from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
+
+# How far ahead of the idlest replica, as a share of its capacity, a favourite may get.
+LEAD = 0.25
+
+
+class AffinityRouter(FIFOMixin, RequestRouter):
+    """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
+    when one request makes several at once, as it does for its images."""
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True
+        key = pending_request.metadata.session_id
+        if not key or len(candidate_replicas) < 2:
+            return [candidate_replicas]
+        favourite = max(candidate_replicas, key=lambda replica: _weight(key, replica))
+        lead = self._load(favourite) - min(map(self._load, candidate_replicas))
+        if lead > LEAD * favourite.max_ongoing_requests:
+            return [candidate_replicas]
+        return [[favourite], candidate_replicas]
+
+    def _load(self, replica: RunningReplica) -> int:
+        return self.replica_queue_len_cache.get(replica.replica_id) or 0
+
+    def _get_pending_request_matching_metadata(
+        self, request_metadata: Any = None
+    ) -> PendingRequest | None:
+        # Otherwise the chosen replica goes to the oldest waiting call, whatever its key.
+        waiting = (p for p in self._pending_requests_to_fulfill if not p.future.done())
+        return next((p for p in waiting if p.metadata is request_metadata), None)
+
+
+def _weight(key: str, replica: RunningReplica) -> bytes:
+    """Rendezvous hashing: a replica that comes or goes moves only its own keys."""
+    return hashlib.blake2b(f"{key}{replica.replica_id.unique_id}".encode()).digest()

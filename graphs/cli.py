@@ -1,0 +1,57 @@
+"""The `beamsplit` command."""
+
+import argparse
+import os
+import secrets
+import sys
+from importlib.metadata import version
+
+from beamsplit.errors import ConfigError
+from beamsplit.hub import HubOutage
+
+# Ray reads these as it is imported.
+LOCAL_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own services listen on loopback
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a replica that reserves no GPU still sees them
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",  # someone is waiting to hear what went wrong
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for name, value in {**LOCAL_RAY, "RAY_AUTH_TOKEN": secrets.token_hex(32)}.items():
+        os.environ.setdefault(name, value)
+    try:
+        flags = _parser().parse_args(arguments)
+        flags.run(flags)
+    except (ConfigError, HubOutage) as error:
+        sys.exit(f"beamsplit: {error}")
+    except KeyboardInterrupt:
+        print("Stopped.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    from graphs import commands, selection
+
+    parser = argparse.ArgumentParser(
+        prog="beamsplit", description="Text and vision models behind one OpenAI endpoint."
+    )
+    parser.add_argument("--version", action="version", version=version("beamsplit"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for run in (commands.serve, commands.download, commands.check):
+        command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        selection.add_flags(command)
+    serve = subparsers.choices["serve"]
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, help="default: the config's, or 8000")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

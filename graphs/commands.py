@@ -1,0 +1,90 @@
+"""What `beamsplit serve`, `download` and `check` do."""
+
+import argparse
+import ipaddress
+import json
+import shlex
+import socket
+import sys
+
+from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import require_installed
+from beamsplit.errors import ConfigError
+from beamsplit.settings import Settings
+from graphs import local
+from graphs.plan import plan, table
+from graphs.selection import select
+
+
+def serve(flags: argparse.Namespace) -> None:
+    """Serve on this machine until interrupted."""
+    config = select(flags)
+    settings, host = config.settings, flags.host
+    port = config.schema.http_options.port if flags.port is None else flags.port
+    for trap in config.traps():
+        _warn(trap)
+    for model in settings.models:
+        require_installed(model.engine)
+    keys = read_keys(settings.ingress)
+    if not _claim(host, port).is_loopback and not keys:
+        _warn(f"anyone who can reach {host} can use this server; set {DEFAULT_VARIABLE}")
+
+    with local.cluster() as logs:
+        local.require_resources(plan(config))
+        _fetch(settings)
+        print(f"Loading the models. Logs are in {logs}")
+        url = local.deploy(config, host, port, keys)
+        print(_welcome(url, settings, bool(keys)), flush=True)
+        local.wait()
+
+
+def download(flags: argparse.Namespace) -> None:
+    """Fetch the models into the cache, for an image or an offline start."""
+    _fetch(select(flags).settings)
+
+
+def check(flags: argparse.Namespace) -> None:
+    """Validate a config and show what it asks of a cluster."""
+    config = select(flags)
+    print(table(plan(config)))
+    if traps := list(config.traps()):
+        raise ConfigError("\n".join(traps))
+
+
+def _fetch(settings: Settings) -> None:
+    for model in settings.models:
+        print(f"{model.name}: {model.source}", flush=True)
+        checkpoint = Checkpoint(model)
+        _ = checkpoint.tokenizer_folder, checkpoint.weights_folder()
+
+
+def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Find out now, not after the models have loaded, whether the address can be had."""
+    if not 0 < port < 65536:
+        raise ConfigError(f"--port must be from 1 to 65535; got {port}")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as listener:
+            return ipaddress.ip_address(listener.getsockname()[0])
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host"
+        ) from None
+
+
+def _welcome(url: str, settings: Settings, keyed: bool) -> str:
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": settings.models[0].name, "messages": [question]})
+    key = ' -H "Authorization: Bearer $YOUR_KEY"' if keyed else ""
+    return (
+        f"\nReady at {url}/v1 with: {', '.join(model.name for model in settings.models)}\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}\n\n"
+        "Ctrl-C stops it."
+    )
+
+
+def _warn(message: str) -> None:
+    print(f"beamsplit: warning: {message}", file=sys.stderr)

@@ -1,0 +1,131 @@
+"""Reads a Serve config file, and finds the mistakes that Serve would let pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import (
+    DeploymentSchema,
+    HTTPOptionsSchema,
+    ServeApplicationSchema,
+    ServeDeploySchema,
+)
+
+from beamsplit.errors import ConfigError
+from beamsplit.settings import Settings, describe, parse_settings, suggestion
+
+IMPORT_PATH = "graphs.app:build"
+DEFAULT_CONFIG = Path(str(files("graphs") / "default.yaml"))
+SCALING_KEYS = ("min_replicas", "max_replicas", "target_ongoing_requests")
+
+Yaml = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    schema: ServeDeploySchema
+    settings: Settings
+
+    @property
+    def application(self) -> ServeApplicationSchema:
+        return next(app for app in self.schema.applications if app.import_path == IMPORT_PATH)
+
+    @property
+    def overrides(self) -> dict[str, Yaml]:
+        """What the file sets for each deployment, by name."""
+        blocks = self.application.deployments
+        return {block.name: block.model_dump(exclude_unset=True) for block in blocks}
+
+    def traps(self) -> Iterator[str]:
+        """Settings that Serve accepts, and then does something else with than was meant."""
+        for name, block in self.overrides.items():
+            scaling = block.get("autoscaling_config")
+            if scaling and (missing := [key for key in SCALING_KEYS if key not in scaling]):
+                yield (
+                    f"deployment {name!r}: autoscaling_config lacks {' and '.join(missing)}. "
+                    "Serve replaces the block whole and would use its own defaults; state them"
+                )
+            if "num_replicas" in block:
+                yield (
+                    f"deployment {name!r}: every deployment autoscales, so num_replicas does not "
+                    "apply; set min_replicas and max_replicas in autoscaling_config"
+                )
+            if "ray_actor_options" in block:
+                yield (
+                    f"deployment {name!r}: ray_actor_options replaces its resources whole, GPUs "
+                    "included; use `resources` under args"
+                )
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is set twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Yaml:
+    try:
+        with path.open("rb") as file:
+            document = yaml.load(file, _StrictLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid UTF-8 YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must be a Serve config, with `applications` at its top")
+    return document
+
+
+def application_of(document: Yaml) -> Yaml:
+    _known_keys(document, ServeDeploySchema, "the top level")
+    applications = document.get("applications")
+    for application in applications if isinstance(applications, list) else []:
+        _known_keys(application, ServeApplicationSchema, "applications")
+        if isinstance(application, dict) and application.get("import_path") == IMPORT_PATH:
+            return application
+    raise ConfigError(f"`applications` must list one whose import_path is {IMPORT_PATH}")
+
+
+def parse_config(document: Yaml) -> Config:
+    application = application_of(document)
+    settings = parse_settings(application.get("args") or {})
+    try:
+        config = Config(ServeDeploySchema.model_validate(document), settings)
+    except ValidationError as error:
+        raise ConfigError(describe(error, "")) from None
+    _known_keys(document.get("http_options"), HTTPOptionsSchema, "http_options")
+    names = ["ingress", "media", *(model.name for model in settings.models)]
+    for block in application.get("deployments", []):
+        _check_deployment(block, names)
+    return config
+
+
+def _check_deployment(block: Yaml, names: list[str]) -> None:
+    name = block["name"]
+    if name not in names:
+        raise ConfigError(f"deployments: nothing is named {name!r}; {suggestion(name, names)}")
+    _known_keys(block, DeploymentSchema, f"deployments.{name}")
+    place, scaling = f"deployments.{name}.autoscaling_config", block.get("autoscaling_config")
+    _known_keys(scaling, AutoscalingConfig, place)
+    try:
+        AutoscalingConfig(**(scaling or {}))
+    except ValidationError as error:
+        raise ConfigError(describe(error, place)) from None
+
+
+def _known_keys(block: object, schema: type[BaseModel], place: str) -> None:
+    known = list(schema.model_fields)
+    for key in block if isinstance(block, dict) else ():
+        if key not in known:
+            raise ConfigError(f"{place}: unknown key {key!r}; {suggestion(str(key), known)}")

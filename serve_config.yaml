@@ -1,0 +1,81 @@
+# The GPU graph: three models, each on a 24 GB GPU of its own.
+#   serve run serve_config.yaml        on a machine or cluster with three GPUs
+#   serve deploy serve_config.yaml     to a running cluster
+# docs/configuration.md describes every key. Run `beamsplit check --config` after an edit.
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+
+applications:
+  - name: beamsplit
+    route_prefix: /
+    import_path: graphs.app:build
+
+    # A change under `args` replaces every replica.
+    args:
+      longest_stream_s: 600
+      ingress:
+        resources:
+          cpus: 1
+          # The cluster files label their GPU nodes. A node with no such label matches too.
+          node_labels: {beamsplit/node: "!gpu"}
+      media:
+        resources:
+          cpus: 1
+          node_labels: {beamsplit/node: "!gpu"}
+      models:
+        - name: text
+          source: Qwen/Qwen2.5-7B-Instruct
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 16384, max_num_seqs: 128}
+        - name: qwen2-vl
+          source: Qwen/Qwen2-VL-2B-Instruct
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 32768, max_num_seqs: 64}
+        - name: llava
+          source: llava-hf/llava-v1.6-mistral-7b-hf
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 16384, max_num_seqs: 16}
+
+    # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
+    # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
+    deployments:
+      - name: ingress
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          target_ongoing_requests: 128
+          upscale_delay_s: 10
+          downscale_delay_s: 600
+      - name: media
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 16
+          target_ongoing_requests: 2
+          upscale_delay_s: 5
+          downscale_delay_s: 300
+      - name: text
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 4
+          target_ongoing_requests: 76
+          upscale_delay_s: 20
+          downscale_delay_s: 600
+      - name: qwen2-vl
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 38
+          upscale_delay_s: 20
+          downscale_delay_s: 600
+      - name: llava
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 9
+          upscale_delay_s: 20
+          downscale_delay_s: 600

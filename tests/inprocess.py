@@ -1,0 +1,79 @@
+"""The real HTTP application, media service and engines in one process, with no Ray between."""
+
+import threading
+from collections import defaultdict
+from contextlib import aclosing, contextmanager
+
+import uvicorn
+
+from beamsplit.api.app import create_app
+from beamsplit.api.backend import ModelState
+from beamsplit.api.gateway import Gateway
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import load_engine
+from beamsplit.media.service import MediaService
+from beamsplit.metrics import Metrics
+from beamsplit.settings import parse_settings
+from tests.servers import Endpoint, eventually, free_port
+
+
+class LocalBackend:
+    def __init__(self, settings):
+        self.models = {model.name: model for model in settings.models}
+        self.media = MediaService(settings.media)
+        self.checkpoints, self.engines = {}, {}
+        self.generations = []
+
+    def checkpoint(self, model):
+        if model not in self.checkpoints:
+            self.checkpoints[model] = Checkpoint(self.models[model])
+        return self.checkpoints[model]
+
+    async def prepare(self, model, part, room, siblings):
+        return await self.media.prepare(part, self.checkpoint(model), room, siblings)
+
+    async def generate(self, model, generation, *, stream, affinity):
+        if model not in self.engines:
+            self.engines[model] = load_engine(self.checkpoint(model))
+        self.generations.append(generation)
+        async with aclosing(self.engines[model].generate(generation)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def states(self):
+        return {name: ModelState("ready", 1) for name in self.models}
+
+
+def recording_metrics(records):
+    """Metrics that append each (value, tags) to `records[name]`."""
+
+    class Recorder:
+        def __init__(self, name, *_, **__):
+            self.name = name
+
+        def inc(self, value, tags):
+            records[self.name].append((value, tags))
+
+        observe = inc
+
+    return Metrics(Recorder, Recorder)
+
+
+@contextmanager
+def serving(args, backend=LocalBackend):
+    """Yields an `Endpoint` that also has `backend` and `metrics`, for the given config `args`."""
+    settings, port = parse_settings(args), free_port()
+    endpoint = Endpoint(f"http://127.0.0.1:{port}")
+    endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
+    app = create_app(Gateway(settings, endpoint.backend, recording_metrics(endpoint.metrics)))
+    server = uvicorn.Server(
+        uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)
+    )
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    eventually(lambda: server.started)
+    try:
+        yield endpoint
+    finally:
+        server.should_exit = True
+        thread.join()

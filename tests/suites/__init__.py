@@ -1,0 +1,1 @@
+"""Promises that hold on every engine. A test module subclasses them and gives the fixtures."""

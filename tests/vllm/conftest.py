@@ -1,0 +1,41 @@
+"""serve_config.yaml under the real `serve run`, on real vLLM, with small models on the CPU."""
+
+import pytest
+import yaml
+
+from tests.servers import BIN, ROOT, SMOLLM, VLLM_ON_CPU, Endpoint, downloaded, free_port, started
+from tests.tiny import tiny_checkpoint
+
+ON_CPU = {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
+
+
+@pytest.fixture(scope="session")
+def endpoint(tmp_path_factory):
+    sources = {
+        "text": downloaded(SMOLLM),
+        "qwen2-vl": tiny_checkpoint("qwen2-vl"),
+        "llava": tiny_checkpoint("llava-next"),
+    }
+    config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+    config["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
+    args = config["applications"][0]["args"]
+    for tier in ("ingress", "media"):
+        args[tier]["resources"]["cpus"] = 0
+    for model in args["models"]:
+        model["source"] = str(sources[model["name"]])
+        model["resources"] = {"gpus": 0, "cpus": 0}
+        model["engine_args"] |= {**ON_CPU, "max_model_len": 8192}
+    path = tmp_path_factory.mktemp("graph") / "serve_config.yaml"
+    path.write_text(yaml.safe_dump(config))
+
+    with started([BIN / "serve", "run", "--address", "local", path], **VLLM_ON_CPU) as process:
+        server = Endpoint(f"http://127.0.0.1:{port}")
+        server.process = process
+
+        def ready():
+            states = [model["state"] for model in server.states().values()]
+            assert "failed" not in states, server.states()
+            return states == ["ready"] * 3
+
+        process.wait_until(ready, 800)
+        yield server
