@@ -17,6 +17,7 @@ To call one, reply in exactly this format, with the right name and arguments and
 {rule}"""
 OPTIONAL = "If no tool is needed, or you already have its result, answer in plain words instead."
 FORCED = "You must make a call now."
+AFTER_RESULTS = "Use this result to answer me in plain words, unless you need a different call."
 EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": "value2"}')
 
 
@@ -24,7 +25,8 @@ def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversa
     messages: list[Message] = []
     for role, group in groupby(conversation.messages, lambda message: message.role):
         if role == "tool":
-            messages.append(merged([_result(message) for message in group], "user", gap="\n"))
+            results = [*map(_result, group), Message("user", (AFTER_RESULTS,))]
+            messages.append(merged(results, "user", gap="\n"))
         else:
             messages += (_calls(message, dialect) for message in group)
     if conversation.tools:
