@@ -7,6 +7,7 @@ from beamsplit.conversation import ToolCall
 from beamsplit.errors import ConfigError, InvalidRequest
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.dialects import dialect_for
+from beamsplit.prompts.generic import AFTER_RESULTS
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
 from tests.unit.prompts.models import (
     DIALECTS,
@@ -184,7 +185,8 @@ def test_tools_reach_a_model_whose_template_ignores_them():
         '<|im_start|>assistant\n<tool_call>[{"name": "tide", "arguments": {"port": "Oban"}}, '
         '{"name": "ping", "arguments": {}}]</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>\n4 m\n</tool_response>\n"
-        "<tool_response>\npong\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+        "<tool_response>\npong\n</tool_response>\n"
+        f"{AFTER_RESULTS}<|im_end|>\n<|im_start|>assistant\n"
     )
 
 
