@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 import openai
 import pytest
 from pydantic import BaseModel, Field
+from transformers import AutoTokenizer
 
 from tests.pictures import asking, image_part, scene
+from tests.servers import SMOLLM
 
 # Every field is bounded, so that even random weights finish.
 Word = Annotated[str, Field(pattern=r"^[A-Za-z]{1,10}$")]
@@ -102,9 +104,12 @@ class ToolContract:
         assert again.usage.completion_tokens > 0
 
     def test_a_recursive_schema_gives_a_valid_value(self, endpoint):
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
         reply = endpoint.client.chat.completions.parse(
             messages=[{"role": "user", "content": "One leaf; next is null."}],
             response_format=Branch,
+            # Left alone, so small a model nests for ever.
+            logit_bias={str(id_): 100 for id_ in tokenizer.encode("null null")},
             **GREEDY,
         )
         assert isinstance(reply.choices[0].message.parsed, Branch)

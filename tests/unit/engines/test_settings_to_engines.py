@@ -1,0 +1,74 @@
+import importlib.util
+import json
+
+import pytest
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import load_engine
+from beamsplit.engines.vllm_args import engine_arguments
+from beamsplit.errors import ConfigError
+from beamsplit.settings import ModelSettings
+from tests.tiny import tiny_checkpoint
+
+KNOWN = ["tensor_parallel_size", "gpu_memory_utilization", "quantization", "model"]
+
+
+def checkpoint(kind="text", **settings):
+    return Checkpoint(ModelSettings(name="m", source=str(tiny_checkpoint(kind)), **settings))
+
+
+def arguments(kind="text", **settings):
+    return engine_arguments(checkpoint(kind, **settings), KNOWN)
+
+
+def test_engine_args_pass_through_to_vllm():
+    assert arguments(engine_args={"quantization": "awq"})["quantization"] == "awq"
+
+
+def test_a_share_of_a_gpu_bounds_vllms_memory_unless_that_is_set():
+    assert arguments()["gpu_memory_utilization"] == 0.9
+    assert arguments(resources={"gpus": 0.3})["gpu_memory_utilization"] == 0.27
+    stated = arguments(resources={"gpus": 0.3}, engine_args={"gpu_memory_utilization": "0.2"})
+    assert stated["gpu_memory_utilization"] == 0.2
+
+
+def test_tensor_parallelism_stays_inside_the_replica():
+    assert "distributed_executor_backend" not in arguments()
+    sharded = arguments(engine_args={"tensor_parallel_size": 2})
+    assert sharded["distributed_executor_backend"] == "mp"
+
+
+def test_media_budgets_reach_vllm():
+    vision = arguments("qwen2-vl", media={"max_images": 3, "max_video_tokens": 5000})
+    assert vision["limit_mm_per_prompt"]["image"] == 3
+    assert vision["max_num_batched_tokens"] == 5000
+
+
+@pytest.mark.parametrize(
+    ("key", "words"), [("quantisation", "did you mean 'quantization'"), ("model", "source")]
+)
+def test_a_wrong_engine_arg_is_named_with_its_fix(key, words):
+    with pytest.raises(ConfigError, match=words):
+        arguments(engine_args={key: "x"})
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_choosing_vllm_without_it_gives_the_install_command():
+    with pytest.raises(ConfigError, match=r"pip install '\.\[vllm\]'"):
+        load_engine(checkpoint(engine="vllm"))
+
+
+def test_an_engine_that_cannot_be_imported_is_named():
+    with pytest.raises(ConfigError, match="'nowhere:Engine' cannot be imported"):
+        load_engine(checkpoint(engine="nowhere:Engine"))
+
+
+def test_a_device_that_is_absent_is_named():
+    with pytest.raises(ConfigError, match=r"engine_args\.device is 'cuda:99'"):
+        load_engine(checkpoint(engine="transformers", engine_args={"device": "cuda:99"}))
+
+
+def test_an_adapter_only_folder_is_refused_with_how_to_merge_it(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    with pytest.raises(ConfigError, match="merge_and_unload"):
+        Checkpoint(ModelSettings(name="m", source=str(tmp_path)))

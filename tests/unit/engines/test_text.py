@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from beamsplit.engines.text import Detokenizer, StopStrings
+from beamsplit.generation import Generation, Sampling
+from tests.tiny import tiny_checkpoint
+
+letters = st.text("abc", min_size=1, max_size=4)
+
+
+@given(st.lists(letters, max_size=8), letters)
+def test_any_chunking_is_cut_just_before_the_stop_string(pieces, stop):
+    stops, sent = StopStrings([stop]), ""
+    for piece in pieces:
+        sent += stops.feed(piece)
+        if stops.found:
+            break
+    assert sent + stops.finish() == "".join(pieces).partition(stop)[0]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(tiny_checkpoint("text"))
+
+
+def reply(tokenizer, text, visible=(), **sampling):
+    generation = Generation("id", (1,), Sampling(99, **sampling), visible_token_ids=set(visible))
+    return Detokenizer(tokenizer).start(generation).feed(tokenizer.encode(text))
+
+
+def test_special_tokens_are_hidden_unless_asked_for(tokenizer):
+    assert reply(tokenizer, "a<|im_start|>b").text == "ab"
+    assert reply(tokenizer, "a<|im_start|>b", visible=[1]).text == "a<|im_start|>b"
+
+
+def test_tokens_after_the_end_are_not_counted(tokenizer):
+    delta = reply(tokenizer, "one two three four", stop=(" two",))
+    assert (delta.text, len(delta.token_ids), delta.finish_reason) == ("one", 2, "stop")
+
+
+def test_stop_strings_wait_for_min_tokens(tokenizer):
+    assert reply(tokenizer, "one. two. three.", stop=(".",), min_tokens=3).text == "one. two"

@@ -1,0 +1,136 @@
+"""Config files, through `beamsplit check`."""
+
+import os
+import re
+import socket
+from unittest import mock
+
+import pytest
+
+from graphs.app import build
+from graphs.cli import main
+from graphs.config import parse_config, read_yaml
+from graphs.plan import needs, plan
+from tests.servers import ROOT
+from tests.tiny import tiny_checkpoint
+
+CONFIG = """\
+applications:
+  - name: beamsplit
+    import_path: graphs.app:build
+    args:
+      models:
+        - name: chat
+          source: /no/such/folder
+          engine_args:
+            tensor_parallel_size: 2
+            max_num_seqs: 10
+    deployments:
+      - name: chat
+        autoscaling_config:
+          min_replicas: 0
+          max_replicas: 3
+          target_ongoing_requests: 6
+"""
+
+
+@pytest.fixture
+def beamsplit(capsys):
+    """Runs the command, and returns what it printed or why it failed."""
+
+    def run(*arguments):
+        with mock.patch.dict(os.environ):
+            try:
+                main([str(argument) for argument in arguments])
+            except SystemExit as stop:
+                return f"FAILED {stop.code}"
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def check(beamsplit, tmp_path):
+    def run(content):
+        path = tmp_path / "config.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return beamsplit("check", "--config", path)
+
+    return run
+
+
+def test_check_prints_each_deployments_resources_and_range(check):
+    rows = [line.split() for line in check(CONFIG).splitlines()]
+    assert [row[0] for row in rows[1:4]] == ["ingress", "media", "chat"]
+    assert rows[3][1:5] == ["0-3", "1", "2", "6/10"]
+    assert rows[4][2:] == ["2-5", "0-6"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CONFIG.replace("\n", "\r\n"),
+        "\ufeff" + CONFIG,
+        CONFIG.encode("utf-16"),
+        re.sub(r": (\d+)", r': "\1"', CONFIG),
+        f"---\n# Café\n{CONFIG}\n\n",
+        CONFIG.replace("      models:", "      media:\n      models:"),
+    ],
+    ids=["crlf", "bom", "utf-16", "quoted numbers", "comments", "an empty block"],
+)
+def test_a_file_as_people_save_it_gives_the_same_graph(check, saved):
+    assert check(saved) == check(CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("source:", "sorce:", "args.models[0]: unknown key 'sorce'; did you mean 'source'?"),
+        ("engine_args:", "engine: vlm\n          engine_args:", "did you mean 'vllm'?"),
+        ("seqs: 10", "seqs: many", "args.models[0].engine_args.max_num_seqs: Input should be"),
+        ("engine_args:", "resources: {gpus: 1}\n          engine_args:", "remove resources.gpus"),
+        ("name: chat\n          s", "name: media\n          s", "'media' is reserved"),
+        ("name: chat\n        a", "name: chats\n        a", "did you mean 'chat'?"),
+        ("max_replicas", "max_replica", "did you mean 'max_replicas'?"),
+        ("min_replicas: 0", "min_replicas: 9", "max_replicas (3) must be greater"),
+        ("          target_ongoing_requests: 6\n", "", "lacks target_ongoing_requests"),
+        ("autoscaling_config:", "ray_actor_options: {}\n        autoscaling_config:", "GPUs"),
+        ("    deployments:", "    deployment:", "did you mean 'deployments'?"),
+        ("applications:", "stray: 1\napplications:", "unknown key 'stray'"),
+        ("seqs: 10", "seqs: 10\n            max_num_seqs: 20", "'max_num_seqs' is set twice"),
+        ("      models:", "\tmodels:", "line 5"),
+        ("graphs.app:build", "other:app", "graphs.app:build"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(check, old, new, words):
+    result = check(CONFIG.replace(old, new))
+    assert result.startswith("FAILED")
+    assert words in result
+
+
+@pytest.mark.parametrize(("path", "gpus"), [("serve_config.yaml", 3), ("examples/one_gpu.yaml", 1)])
+def test_the_shipped_configs_are_sound(path, gpus):
+    config = parse_config(read_yaml(ROOT / path))
+    with mock.patch("beamsplit.hub.snapshot_download", side_effect=OSError):
+        assert needs(plan(config), "gpus") == pytest.approx(gpus)
+    assert list(config.traps()) == []
+
+
+def test_the_family_comes_from_config_json_and_never_from_the_name():
+    kinds = {"llava": "text", "text": "qwen2.5-vl", "qwen2-vl": "llava-next"}
+    models = [{"name": name, "source": str(tiny_checkpoint(kind))} for name, kind in kinds.items()]
+    _, _, bound = build({"models": models})._bound_deployment.init_args
+    classes = {name: app._bound_deployment.func_or_class.__name__ for name, app in bound.items()}
+    assert classes == {"llava": "TextModel", "text": "Qwen2VLModel", "qwen2-vl": "LlavaModel"}
+
+
+def test_model_says_which_engine_it_took(beamsplit):
+    with mock.patch("torch.cuda.device_count", return_value=0):
+        printed = beamsplit("check", "--model", tiny_checkpoint("text"))
+    assert "Using the transformers engine: no GPU was found." in printed
+
+
+def test_serve_fails_at_once_when_the_port_is_taken(beamsplit):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in beamsplit("serve", "--port", port)
