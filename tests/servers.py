@@ -68,11 +68,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(condition, timeout_s=60, what="the condition"):
+def eventually(condition, timeout_s=60, what="the condition", pause_s=0.1):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
+        time.sleep(pause_s)
     return result
 
 
