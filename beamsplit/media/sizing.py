@@ -3,6 +3,7 @@
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
+from beamsplit.legacy.namo_geometry import Edges
 from beamsplit.media import limits
 from beamsplit.media.geometry import Patches, Square, Tiles
 from beamsplit.media.plans import Header, Plan, Size, Wish
@@ -71,11 +72,13 @@ class Sizer:
             raise InvalidRequest(f"min_pixels is {part.min_pixels}, above {limit} of {ceiling}")
 
 
-def _layout(checkpoint: Checkpoint) -> Patches | Square | Tiles | Probe:
+def _layout(checkpoint: Checkpoint) -> Patches | Square | Tiles | Edges | Probe:
     geometry, processor = checkpoint.family.geometry, checkpoint.processor
     if geometry is None or type(processor).__name__ not in geometry.processors:
         return Probe(checkpoint)
     config = checkpoint.model_config
+    if geometry.layout == "edges":
+        return Edges(config.image_cell, *config.image_edges)
     vision = config.vision_config
     if geometry.layout == "patches":
         cell, least = limits.cell_side(checkpoint), limits.min_image_tokens(checkpoint)

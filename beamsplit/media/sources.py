@@ -1,7 +1,6 @@
 """Reads a client's string as inline data, a URL or a file that the operator has shared."""
 
 import binascii
-import hashlib
 import io
 import os
 import re
@@ -12,6 +11,7 @@ from typing import IO
 from urllib.parse import unquote, unquote_to_bytes
 
 import pybase64
+from blake3 import blake3
 
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
 
@@ -117,7 +117,7 @@ def _local_file(name: str, folders: Sequence[Path]) -> LocalFile:
 
 
 def _hash(text: str) -> str:
-    digest = hashlib.sha256()
+    digest = blake3()  # This is most of what a repeat costs, and SHA-256 takes twice as long.
     for start in range(0, len(text), HASHED_AT_ONCE):  # In pieces that stay in the CPU's cache.
         digest.update(text[start : start + HASHED_AT_ONCE].encode(errors="surrogatepass"))
     return digest.hexdigest()
