@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -34,7 +35,7 @@ def cluster() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="beamsplit-") as home:
         try:
             with _home_without_metadata(home):
-                context = ray.init(
+                context: Any = ray.init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=min(OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),

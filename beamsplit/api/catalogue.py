@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import EngineSpec, engine_spec
-from beamsplit.errors import InvalidRequest, NotFound, Unavailable, quoted
+from beamsplit.errors import ApiError, InvalidRequest, NotFound, Unavailable, quoted
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings, Settings
@@ -75,7 +75,7 @@ class Catalogue:
     async def pick(self, requested: str, parts: list[MediaPart]) -> Model:
         """The named model or, for `auto`, the first that can take the request's content."""
         names = self.settings if requested == "auto" else [self.name_of(requested)]
-        faults = []
+        faults: list[ApiError] = []
         for name in names:
             model = await self._loaded(name)
             if isinstance(model, Unavailable):
