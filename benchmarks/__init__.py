@@ -1,0 +1,1 @@
+"""Beamsplit measured beside its peers. docs/performance.md has the method and the results."""

@@ -1,0 +1,133 @@
+"""Real engines behind Beamsplit, beside the same engines behind its peers."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import footprint, servers, workloads
+from benchmarks.load import closed_loop
+from benchmarks.results import Row
+from benchmarks.servers import MAIN, NO_CPUS, PEERS, SHIPPED, VLLM, Server, running
+from tests.servers import SMOLLM, downloaded
+
+TOKENS = 64
+CLIENTS = {"1 client": 1, "16 clients": 16}
+PHOTO_CLIENTS = 4
+PHOTO_TOKENS = 4
+VISION = {"llava": "LLaVA-1.5", "qwen2-vl": "Qwen2-VL"}
+
+
+def text(row: Row) -> None:
+    """SmolLM2-135M on vLLM, beside bare vLLM and both modes of Ray Serve LLM."""
+    row.versions = servers.versions(PEERS)
+    model = servers.vllm_model("text", downloaded(SMOLLM))
+    with running(
+        beamsplit=servers.beamsplit(PEERS, [model], SHIPPED),
+        vllm=servers.bare_vllm(PEERS, model),
+        ray_default=servers.ray_serve_llm(model, servers.DEFAULTS),
+        ray_direct=servers.ray_serve_llm(model, servers.DIRECT_STREAMING),
+    ) as up:
+        compare_text(row, up, "text")
+    for peer, label, targets in [
+        ("vllm", "bare vLLM's", ("≥ 0.9", "≥ 0.9")),
+        ("ray_default", "Ray Serve LLM's", ("", "≥ 1.3")),
+        ("ray_direct", "its direct streaming's", ("≥ 1", "≥ 1")),
+    ]:
+        for load, target in zip(CLIENTS, targets, strict=True):
+            ratio = row.ratio(f"beamsplit, {load}: tokens/s", f"{peer}, {load}: tokens/s")
+            row.check(f"vLLM, {load}: tokens/s over {label}", ratio, "x", target)
+
+
+def photos(row: Row) -> None:
+    """Distinct 12 MP photos on tiny vision models, beside bare vLLM."""
+    row.versions = servers.versions(VLLM)
+    for kind, label in VISION.items():
+        model = servers.vllm_model(kind, servers.tiny(VLLM, kind))
+        with running(
+            beamsplit=servers.beamsplit(VLLM, [model], SHIPPED),
+            vllm=servers.bare_vllm(VLLM, model),
+        ) as up:
+            compare_photos(row, up, kind)
+            footprint.record(row, up["beamsplit"], f"{kind} graph")
+        ratio = row.ratio(f"beamsplit, {kind}: requests/s", f"vllm, {kind}: requests/s")
+        target = "≥ 2" if kind == "llava" else ""
+        row.check(f"Photos on tiny {label}: requests/s over bare vLLM's", ratio, "x", target)
+
+
+def transformers(row: Row) -> None:
+    """SmolLM2-135M on the transformers engine, beside plain `generate`."""
+    row.versions = servers.versions(MAIN)
+    tokens = row.size(TOKENS, 4)
+    model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers", **NO_CPUS}
+    with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
+        server, generate = up["beamsplit"], _plain_generate()
+        generate(4)
+        closed_loop(server.url, workloads.texts("text", 2, 4), 1)
+        for order in row.turns(["generate", "1 client", "8 clients"]):
+            for name in order:
+                if name == "generate":
+                    row.add("generate: tokens/s", generate(tokens))
+                    continue
+                clients = int(name.split()[0])
+                bodies = workloads.texts("text", clients, tokens)
+                run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
+                rates = [reply.tokens / (reply.ended - reply.asked) for reply in run.replies]
+                row.add(f"{name}: tokens/s", run.tokens_per_s)
+                row.add(f"{name}: slowest stream", min(rates) / max(rates))
+    alone = row.ratio("1 client: tokens/s", "generate: tokens/s")
+    row.check("transformers, 1 client: tokens/s over plain generate's", alone, "x", "≥ 0.9")
+    crowd = row.ratio("8 clients: tokens/s", "1 client: tokens/s")
+    row.check("transformers, 8 clients: total rate over 1 client's", crowd, "x", "≥ 1")
+    slowest = row.samples["8 clients: slowest stream"]
+    row.check("transformers, 8 clients: slowest stream over the fastest", slowest, "x")
+
+
+def compare_text(row: Row, up: dict[str, Server], model: str) -> None:
+    tokens = row.size(TOKENS, 4)
+    for server in up.values():
+        closed_loop(server.url, workloads.texts(model, 4, 4), 4)
+    for order in row.turns(list(up)):
+        for load, clients in CLIENTS.items():
+            bodies = workloads.texts(model, max(clients, 2), tokens)
+            for contender in order:
+                name, server = f"{contender}, {load}", up[contender]
+                run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
+                row.add(f"{name}: tokens/s", run.tokens_per_s)
+                row.add(f"{name}: first token", run.first_token_ms)
+
+
+def compare_photos(row: Row, up: dict[str, Server], model: str) -> None:
+    first = workloads.photos(model, PHOTO_CLIENTS, PHOTO_TOKENS)
+    for server in up.values():
+        closed_loop(server.url, first, PHOTO_CLIENTS)
+    for order in row.turns(list(up)):
+        bodies = workloads.photos(model, PHOTO_CLIENTS * row.size(6, 1), PHOTO_TOKENS)
+        for contender in order:
+            name, server = f"{contender}, {model}", up[contender]
+            load = partial(closed_loop, server.url, bodies, PHOTO_CLIENTS)
+            run = row.profiled(name, server, load)
+            row.add(f"{name}: requests/s", len(bodies) / run.seconds)
+            read = statistics.mean(reply.usage["prompt_tokens"] for reply in run.replies)
+            row.add(f"{name}: prompt tokens", read)
+
+
+def _plain_generate() -> Callable[[int], float]:
+    """Returns a function from a reply's length to tokens/s, with the engine's dtype and threads."""
+    torch.set_num_threads(psutil.cpu_count(logical=False))
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+
+    def generate(tokens: int) -> float:
+        start = time.perf_counter()
+        inputs = tokenizer.apply_chat_template(
+            workloads.question(), add_generation_prompt=True, return_tensors="pt"
+        )
+        model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+        return tokens / (time.perf_counter() - start)
+
+    return generate

@@ -1,0 +1,123 @@
+"""Repeats, their medians and spreads, and the file that keeps them."""
+
+import json
+import operator
+import platform
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks.load import Json, Run
+from benchmarks.servers import Server
+
+BOUNDS = {"≥": operator.ge, "≤": operator.le}
+
+
+@dataclass
+class Row:
+    """One comparison: what was measured in each repeat, and how that stands against targets."""
+
+    repeats: int
+    smoke: bool = False
+    """Tiny sizes, to see that everything runs."""
+    versions: dict[str, str] = field(default_factory=dict)
+    samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    checks: list[Json] = field(default_factory=list)
+
+    def size(self, full: int, smoke: int) -> int:
+        return smoke if self.smoke else full
+
+    def turns(self, names: Sequence[str]) -> Iterator[list[str]]:
+        """Who runs in each repeat. A different contender goes first each time."""
+        for repeat in range(self.repeats):
+            first = repeat % len(names)
+            yield [*names[first:], *names[:first]]
+
+    def add(self, name: str, value: float) -> None:
+        self.samples[name].append(value)
+        print(f"  {name}: {value:.4g}", flush=True)
+
+    def profiled(self, name: str, server: Server, load: Callable[[], Run]) -> Run:
+        """Run a load, and record where the CPU went meanwhile."""
+        before, own = server.cpu_s(), time.process_time()
+        machine = psutil.cpu_times()
+        run = load()
+        own, busy = time.process_time() - own, _busy_s(psutil.cpu_times()) - _busy_s(machine)
+        spent = server.cpu_s()
+        spent.subtract(before)
+        spent["load generator"] = own
+        spent["rest of the machine"] = max(0, busy - spent.total())
+        costs = {role: 1000 * seconds / len(run.replies) for role, seconds in spent.items()}
+        for role, ms in costs.items():
+            self.samples[f"{name}: CPU ms a request, {role}"].append(ms)
+        print(f"  {name}: CPU ms a request:", {role: round(ms, 1) for role, ms in costs.items()})
+        return run
+
+    def ratio(self, top: str, bottom: str) -> list[float]:
+        """Repeat by repeat, so that a slow spell of the machine cancels out."""
+        return [a / b for a, b in zip(self.samples[top], self.samples[bottom], strict=True)]
+
+    def check(self, label: str, values: list[float], unit: str, target: str = "") -> None:
+        """`target` is a bound, such as "≥ 0.9". A figure that is only reported has none."""
+        check = {"label": label, "unit": unit, **_spread(values)}
+        if target:
+            bound, limit = target.split()
+            met = BOUNDS[bound](statistics.median(values), float(limit))
+            check |= {"bound": bound, "target": float(limit), "met": met}
+        self.checks.append(check)
+
+    def result(self) -> Json:
+        return {
+            "machine": _machine(),
+            "versions": self.versions,
+            "checks": self.checks,
+            "figures": {name: _spread(values) for name, values in self.samples.items()},
+        }
+
+
+def merged_into(path: Path, name: str, result: Json) -> Json:
+    """Replace one row of the results file, and return them all."""
+    results = (json.loads(path.read_text()) if path.exists() else {}) | {name: result}
+    text = json.dumps(results, indent=1, ensure_ascii=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(re.sub(r"\{[^{}]*\}", lambda leaf: " ".join(leaf[0].split()), text) + "\n")
+    return results
+
+
+def table(checks: list[Json]) -> str:
+    lines = ["| Figure | Median | Range | Target | Met |", "|---|---|---|---|---|"]
+    for check in checks:
+        spread = f"{check['min']:.3g} to {check['max']:.3g}"
+        met = {True: "yes", False: "**no**", None: ""}[check.get("met")]
+        lines.append(f"| {check['label']} | {median(check)} | {spread} | {target(check)} | {met} |")
+    return "\n".join(lines)
+
+
+def median(check: Json) -> str:
+    return f"{check['median']:.3g}{check['unit']}"
+
+
+def target(check: Json) -> str:
+    return f"{check['bound']} {check['target']:g}{check['unit']}" if "bound" in check else ""
+
+
+def _spread(values: list[float]) -> Json:
+    figures = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+    return {name: float(f"{value:.4g}") for name, value in figures.items()} | {"n": len(values)}
+
+
+def _busy_s(times: Json) -> float:
+    return times.user + times.nice + times.system
+
+
+def _machine() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    cpu = names[0] if names else platform.machine()
+    return f"{psutil.cpu_count()} cores of {cpu}, {psutil.virtual_memory().total / 2**30:.0f} GiB"
