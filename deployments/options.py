@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from ray.serve.config import RequestRouterConfig
-
 from beamsplit.settings import Resources, Settings
 from deployments.router import AffinityRouter
 
@@ -33,8 +31,6 @@ def worker_options(
     """For the tiers behind the ingress. Each ingress replica queues `queue` requests at most."""
     return common_options(settings, resources, capacity) | {
         "max_queued_requests": queue,
-        "request_router_config": RequestRouterConfig(
-            request_router_class=AffinityRouter, max_backoff_s=0.1
-        ),
+        "request_router_config": {"request_router_class": AffinityRouter, "max_backoff_s": 0.1},
         "logging_config": {"enable_access_log": False},
     }
