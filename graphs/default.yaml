@@ -19,4 +19,4 @@ applications:
           resources: {cpus: 0}
           engine_args:
             # One 512 px tile. The model's default of 17 takes half a minute on a CPU.
-            mm_processor_kwargs: {do_image_splitting: false}
+            mm_processor_kwargs: {do_image_splitting: false, size: {longest_edge: 512}}

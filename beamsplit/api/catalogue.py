@@ -15,6 +15,7 @@ from beamsplit.settings import ModelSettings, Settings
 logger = logging.getLogger(__name__)
 
 LOAD_WAIT_S = 30
+WARM_WAIT_S = 120
 RELOAD_AFTER_S = 2
 
 
@@ -60,7 +61,7 @@ class Catalogue:
 
     async def warm(self) -> None:
         """Try to load every model's files. A failure is that model's alone, and is tried again."""
-        await asyncio.gather(*(self._loaded(name) for name in self.settings))
+        await asyncio.gather(*(self._loaded(name, WARM_WAIT_S) for name in self.settings))
 
     def name_of(self, requested: str) -> str:
         if name := self._names.get(requested, self._fallback):
@@ -86,9 +87,9 @@ class Catalogue:
                 return model
         raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
 
-    async def fault(self, name: str) -> str | None:
-        model = await self._loaded(name, wait_s=0.1)
-        return model.message if isinstance(model, Unavailable) else None
+    async def fault(self, name: str) -> Unavailable | None:
+        model = await self._loaded(name, wait_s=1)
+        return model if isinstance(model, Unavailable) else None
 
     async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> Model | Unavailable:
         started, load = self._loads.get(name, (0, None))
@@ -99,7 +100,7 @@ class Catalogue:
         if not load.done():
             await asyncio.wait([load], timeout=wait_s)
         if not load.done():
-            return Unavailable(f"Model {name!r} is still fetching its tokenizer.", "model")
+            return Unavailable(f"Model {name!r} is still loading its tokenizer.", "model")
         return load.result()
 
     async def _load(self, name: str) -> Model | Unavailable:
@@ -107,4 +108,4 @@ class Catalogue:
             return await asyncio.to_thread(Model.load, self.settings[name])
         except Exception as error:
             logger.warning("Model %r cannot be loaded: %s", name, error)
-            return Unavailable(f"Model {name!r} cannot be loaded: {error}", "model")
+            return Unavailable(f"Model {name!r} cannot be loaded: {error}", "model", "model_failed")

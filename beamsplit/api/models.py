@@ -54,7 +54,10 @@ async def status(gateway: CurrentGateway) -> Status:
     states = dict(await gateway.backend.states())
     for name, state in states.items():
         if fault := await gateway.catalogue.fault(name):
-            states[name] = ModelState("failed", state.replicas, fault)
+            failed = fault.code == "model_failed"
+            states[name] = ModelState(
+                "failed" if failed else "starting", state.replicas, fault.message
+            )
     return Status(models=states)
 
 

@@ -12,6 +12,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import TokensPrompt
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
@@ -21,7 +22,7 @@ from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm_args import engine_arguments
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
-from beamsplit.media.limits import video_metadata
+from beamsplit.media.limits import encoder_tokens, video_metadata
 
 ENGINE_DIED = "vLLM's engine process died."
 
@@ -33,8 +34,16 @@ class VllmEngine:
         grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
         args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
-        self._llm = AsyncLLM.from_engine_args(
-            args, stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger]
+        # As a server, vLLM picks batch sizes to suit the GPU.
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        # vLLM refuses a clip that is larger than its encoder cache.
+        scheduler, clip = config.scheduler_config, encoder_tokens(checkpoint)
+        scheduler.encoder_cache_size = max(scheduler.encoder_cache_size, clip)
+        scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, clip)
+        self._llm = AsyncLLM.from_vllm_config(
+            config,
+            disable_log_stats=args.disable_log_stats,
+            stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:

@@ -4,12 +4,11 @@ from typing import Any
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
-from beamsplit.media.limits import encoder_tokens, limit_mm_per_prompt, processor_kwargs
+from beamsplit.media.limits import limit_mm_per_prompt, processor_kwargs
 from beamsplit.settings import suggestion
 
 # The rest of a GPU share is left for the CUDA context and for spikes.
 USABLE_MEMORY = 0.9
-SMALLEST_BATCH = 2048
 # The ingress and the media tier must agree with the engine on these, so they are set elsewhere.
 MODEL_KEYS = {
     "model": "source",
@@ -40,9 +39,6 @@ def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]
     if settings.shards > 1:
         # The replica owns all its GPUs. Left alone, vLLM would ask Ray for as many again.
         arguments["distributed_executor_backend"] = "mp"
-    if clip := encoder_tokens(checkpoint):
-        # vLLM sizes its encoder cache from this, and refuses a clip that is larger.
-        arguments["max_num_batched_tokens"] = max(clip, SMALLEST_BATCH)
     arguments |= settings.engine_args
     arguments["structured_outputs_config"] = {
         **settings.engine_args.get("structured_outputs_config", {}),

@@ -90,7 +90,8 @@ class Tiles:
     def image(self, size: Size, wish: Wish) -> Plan:
         tile = Size(self.side, self.side)
         if self.lone_image_tiles and not wish.alone:
-            return replace(self._plan(size.within(tile)), tokens=self.features**2 + 1)
+            # The processor pads and then scales, so leave it the detail to blend the edge from.
+            return replace(self._plan(size.within(tile.scaled(2))), tokens=self.features**2 + 1)
         natural = self._natural(size)
         if natural.tokens <= wish.tokens:
             return natural

@@ -22,7 +22,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def endpoint(tmp_path_factory, running):
-    one_tile = {"do_image_splitting": False}
+    one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     models = [
         on_transformers("text", downloaded(SMOLLM)),
         on_transformers("vision", downloaded(SMOLVLM), mm_processor_kwargs=one_tile),

@@ -39,9 +39,9 @@ def test_tensor_parallelism_stays_inside_the_replica():
 
 
 def test_media_budgets_reach_vllm():
-    vision = arguments("qwen2-vl", media={"max_images": 3, "max_video_tokens": 5000})
+    vision = arguments("qwen2-vl", media={"max_images": 3, "max_image_tokens": 500})
     assert vision["limit_mm_per_prompt"]["image"] == 3
-    assert vision["max_num_batched_tokens"] == 5000
+    assert vision["mm_processor_kwargs"]["size"]["longest_edge"] == 500 * 28 * 28
 
 
 @pytest.mark.parametrize(
