@@ -7,14 +7,15 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from beamsplit.api import chat, faults, models
+from beamsplit.api import chat, completions, faults, models, pages, responses
 from beamsplit.api.auth import KeyMiddleware, read_keys
 from beamsplit.api.exchange import ExchangeMiddleware
 from beamsplit.api.gateway import Gateway
+from beamsplit.api.openapi import DescribedApp
 
 
 def create_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(
+    app = DescribedApp(
         title="Beamsplit",
         summary="Text and vision models behind one OpenAI-compatible endpoint.",
         version=version("beamsplit"),
@@ -25,7 +26,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         },
     )
     app.state.gateway = gateway
-    for routes in (chat, models):
+    for routes in (chat, responses, completions, models, pages):
         app.include_router(routes.router)
 
     # The last one added is the outermost.

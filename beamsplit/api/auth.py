@@ -50,7 +50,7 @@ class KeyMiddleware:
         await app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+        if (scope["path"].removeprefix(scope.get("root_path", "")) or "/") in OPEN_PATHS:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests have one length, and every key is tried, so timing shows nothing.

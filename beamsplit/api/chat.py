@@ -8,6 +8,7 @@ from beamsplit.api.chat_reply import ChatWriter
 from beamsplit.api.chat_request import ChatRequest
 from beamsplit.api.exchange import CurrentExchange
 from beamsplit.api.gateway import CurrentGateway
+from beamsplit.api.shapes import ChatCompletion, whole_or_streamed
 from beamsplit.api.sse import EventStream, JsonReply
 from beamsplit.api.token_text import TokenText
 
@@ -16,7 +17,7 @@ router = APIRouter(route_class=BodyRoute)
 
 # PaddleMIX's documented client puts the route in its base URL as well.
 @router.post("/v1/chat/completions/chat/completions", include_in_schema=False)
-@router.post("/v1/chat/completions")
+@router.post("/v1/chat/completions", responses=whole_or_streamed(ChatCompletion))
 async def chat(
     request: ChatRequest, gateway: CurrentGateway, exchange: CurrentExchange
 ) -> Response:

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
 from typing import Any
 
 from beamsplit.api.chat_request import ChatRequest
 from beamsplit.api.reply import Choice, Finish, Reply, Update, new_id
-from beamsplit.api.sse import DONE, event
+from beamsplit.api.sse import chunk_events
 from beamsplit.api.token_text import TokenText
 from beamsplit.generation import Logprob
 from beamsplit.prompts.parser import CallArguments, CallStart, Content, Event, Reasoning
@@ -39,20 +38,11 @@ class ChatWriter:
             "usage": reply.usage(),
         }
 
-    async def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
-        head: Json = {**self._head, "object": "chat.completion.chunk"}
-        if self._include_usage:
-            head["usage"] = None
-        opened: set[int] = set()
-        async with aclosing(reply.updates) as updates:
-            async for update in updates:
-                choices = self._chunks(update, opening=update.choice not in opened)
-                opened.add(update.choice)
-                yield b"".join([event({**head, "choices": [choice]}) for choice in choices])
-        usage = {**head, "choices": [], "usage": reply.usage()}
-        yield event(usage) + DONE if self._include_usage else DONE
+    def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
+        head = {**self._head, "object": "chat.completion.chunk"}
+        return chunk_events(reply, head, self._chunks, self._include_usage)
 
-    def _chunks(self, update: Update, *, opening: bool) -> Iterator[Json]:
+    def _chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         def chunk(delta: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
             return {
                 "index": update.choice,

@@ -1,14 +1,26 @@
 """The body of `POST /v1/chat/completions`, and the conversation that it describes."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from beamsplit.api.messages import ChatMessage
-from beamsplit.api.tools import FunctionSpec, JsonSchemaSpec, offer_tools
-from beamsplit.api.wire import MAX_TOP_LOGPROBS, Count, GenerationRequest, Wire
+from beamsplit.api.tools import AllowedTools, FunctionSpec, JsonSchemaSpec, NamedChoice, offer_tools
+from beamsplit.api.wire import (
+    MAX_TOP_LOGPROBS,
+    Count,
+    Effort,
+    GenerationRequest,
+    Unsupported,
+    Wire,
+    refuse,
+    template_options,
+)
 from beamsplit.conversation import Conversation, OutputFormat, ToolChoice
 from beamsplit.errors import InvalidRequest
+
+TEXT_ONLY = "replies are text only"
+NO_SEARCH = "this server runs no tools; offer your own search as a function"
 
 
 class ChatTool(Wire):
@@ -16,8 +28,8 @@ class ChatTool(Wire):
     function: FunctionSpec | None = None
 
 
-class NamedChoice(Wire):
-    function: FunctionSpec
+class AllowedChoice(Wire):
+    allowed_tools: AllowedTools
 
 
 class ResponseFormat(Wire):
@@ -32,13 +44,17 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[ChatTool] = []
-    tool_choice: ToolChoice | NamedChoice = "auto"
+    tool_choice: ToolChoice | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[FunctionSpec] = Field(default=[], description="The older form of `tools`.")
     function_call: ToolChoice | FunctionSpec = "auto"
     response_format: ResponseFormat = ResponseFormat(type="text")
     regex: str | None = Field(default=None, description="A pattern for the whole reply.")
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    modalities: Annotated[Unsupported, refuse(TEXT_ONLY, unless=([], ["text"]))] = None
+    audio: Annotated[Unsupported, refuse(TEXT_ONLY)] = None
+    web_search_options: Annotated[Unsupported, refuse(NO_SEARCH)] = None
 
     def token_limit(self) -> tuple[str, int | None]:
         for field in ("max_completion_tokens", "max_tokens", "max_new_tokens"):
@@ -58,11 +74,13 @@ class ChatRequest(GenerationRequest):
             # The older shape has room for one call.
             parallel_calls=self.parallel_tool_calls and not self.functions,
             output=self._output(),
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=template_options(self.chat_template_kwargs, self.reasoning_effort),
         )
         choice = self.tool_choice
         if self.function_call != "auto" and choice == "auto":
             return offer_tools(conversation, self._specs(), self.function_call, "function_call")
+        if isinstance(choice, AllowedChoice):
+            return offer_tools(conversation, self._specs(), choice.allowed_tools, "tool_choice")
         named = choice.function if isinstance(choice, NamedChoice) else choice
         return offer_tools(conversation, self._specs(), named, "tool_choice")
 

@@ -21,6 +21,11 @@ class Exchange:
     streamed: bool = False
     status: int | None = None
     """Set where the HTTP status is not the outcome, as when a stream fails midway."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    """Shared code names a field as chat does. These are the route's own names, for its errors."""
+
+    def spelt(self, param: str) -> str:
+        return ".".join(self.spellings.get(step, step) for step in param.split("."))
 
 
 async def _current(request: Request) -> Exchange:

@@ -56,6 +56,8 @@ class FaultMiddleware:
             if scope["type"] != "http":
                 raise
             fault = reportable(error, scope["exchange"].request_id)
+            if fault.param:
+                fault.param = scope["exchange"].spelt(fault.param)
             await error_response(fault)(scope, receive, send)
 
 

@@ -31,6 +31,8 @@ INLINE_CHARACTERS = 4000
 INLINE_MESSAGES = 16
 # Images shrink to leave this much of the context for a reply of unstated length.
 REPLY_SHARE = 1 / 8
+# Raw prompts that share this many first tokens go to one replica.
+RAW_OPENING_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,15 @@ class Gateway:
         sampling.check_request(request, model, prompt)
         media = await self._media(model, prompt, request.token_limit()[1])
         return Input(prompt, media, _affinity(conversation))
+
+    def prepare_raw(self, model: Model, raw: str | list[int], request: GenerationRequest) -> Input:
+        """Take text or token ids as they are, with no template. This blocks."""
+        if not isinstance(raw, str) and not model.engine.takes_token_ids:
+            raise InvalidRequest(f"Model {model.name!r} takes a prompt only as text.", "prompt")
+        prompt = model.prompter.raw(raw)
+        sampling.check_token_ids(prompt.token_ids, model, "prompt")
+        sampling.check_request(request, model, prompt)
+        return Input(prompt, affinity=str(hash(prompt.token_ids[:RAW_OPENING_TOKENS])))
 
     def generate(
         self, model: Model, inputs: Sequence[Input], request: GenerationRequest, exchange: Exchange
@@ -177,6 +188,7 @@ def _generation(
         media=item.media,
         grammar=prompt.grammar,
         visible_token_ids=prompt.visible_token_ids,
+        continues_prompt=prompt.raw,
     )
 
 

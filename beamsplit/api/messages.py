@@ -34,10 +34,9 @@ class MediaUrl(MediaOptions):
     url: str
 
 
-class Part(MediaOptions):
-    """Its content is in the field that `type` names."""
+class PartFields(MediaOptions):
+    """What a part may hold, whichever API's name for its type it has."""
 
-    type: Literal["text", "refusal", "image_url", "image", "video_url", "video"]
     text: str | None = None
     refusal: str | None = None
     image_url: MediaUrl | str | None = None
@@ -47,14 +46,14 @@ class Part(MediaOptions):
         default=None, description="A clip, or its frames."
     )
 
-    def content(self, param: str) -> str | MediaPart:
-        value = getattr(self, self.type)
+    def read(self, name: str, param: str) -> str | MediaPart:
+        value = getattr(self, name)
         if value is None:
-            field = f"{param}.{self.type}"
+            field = f"{param}.{name}"
             raise InvalidRequest(f"{field} is required in a part of that type.", field)
-        if self.type in ("text", "refusal"):
+        if name in ("text", "refusal"):
             return str(value)
-        kind: MediaKind = "image" if self.type.startswith("image") else "video"
+        kind: MediaKind = "image" if name.startswith("image") else "video"
         inner = value if isinstance(value, MediaUrl) else self
         source = value.url if isinstance(value, MediaUrl) else value
         stated = inner.detail or self.detail or "auto"
@@ -69,6 +68,15 @@ class Part(MediaOptions):
             fps=inner.fps or self.fps,
             max_frames=inner.max_frames or self.max_frames,
         )
+
+
+class Part(PartFields):
+    """Its content is in the field that `type` names."""
+
+    type: Literal["text", "refusal", "image_url", "image", "video_url", "video"]
+
+    def content(self, param: str) -> str | MediaPart:
+        return self.read(self.type, param)
 
 
 class FunctionCall(Wire):

@@ -1,6 +1,6 @@
 """Server-sent events, and JSON replies, both written with orjson."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from beamsplit.api.faults import envelope, reportable
+from beamsplit.api.reply import Reply, Update
 from beamsplit.errors import ApiError
 
 DONE = b"data: [DONE]\n\n"
@@ -25,6 +26,25 @@ def event(data: dict[str, Any]) -> bytes:
 
 def error_event(error: ApiError) -> bytes:
     return event(envelope(error)) + DONE
+
+
+async def chunk_events(
+    reply: Reply,
+    head: dict[str, Any],
+    choices: Callable[[Update, bool], Iterable[dict[str, Any]]],
+    include_usage: bool,
+) -> AsyncGenerator[bytes]:
+    """The stream of chat and completions. `choices` is told whether an update opens its choice."""
+    if include_usage:
+        head = {**head, "usage": None}
+    opened: set[int] = set()
+    async with aclosing(reply.updates) as updates:
+        async for update in updates:
+            written = choices(update, update.choice not in opened)
+            opened.add(update.choice)
+            yield b"".join([event({**head, "choices": [choice]}) for choice in written])
+    usage = {**head, "choices": [], "usage": reply.usage()}
+    yield event(usage) + DONE if include_usage else DONE
 
 
 class JsonReply(Response):

@@ -1,7 +1,7 @@
 """Tools and output schemas as they arrive, and the checks that need no model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,19 @@ class FunctionSpec(Wire):
         return Tool(self.name, self.description, self.parameters, self.strict, param)
 
 
+class NamedChoice(Wire):
+    function: FunctionSpec
+
+
+class AllowedTools(Wire):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice | FunctionSpec]
+
+    @property
+    def names(self) -> list[str]:
+        return [t.function.name if isinstance(t, NamedChoice) else t.name for t in self.tools]
+
+
 class JsonSchemaSpec(Wire):
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
@@ -33,7 +46,7 @@ class JsonSchemaSpec(Wire):
 def offer_tools(
     conversation: Conversation,
     specs: dict[str, FunctionSpec],
-    choice: ToolChoice | FunctionSpec,
+    choice: ToolChoice | FunctionSpec | AllowedTools,
     choice_param: str,
 ) -> Conversation:
     """Add the tools that `choice` leaves open. `specs` are keyed by their place in the request."""
@@ -43,6 +56,9 @@ def offer_tools(
             raise InvalidRequest(f"{param}: two tools are named {quoted(spec.name)}.", param)
         tools[spec.name] = spec.tool(param)
 
+    if isinstance(choice, AllowedTools):
+        tools = {name: _named(tools, name, choice_param) for name in choice.names}
+        conversation, choice = replace(conversation, code_interpreter=False), choice.mode
     if isinstance(choice, str):
         if choice == "required" and not (tools or conversation.code_interpreter):
             raise InvalidRequest(
@@ -53,12 +69,7 @@ def offer_tools(
         return replace(conversation, tool_choice="required")
     # Functionary's clients may define the tool in the choice itself.
     defined = choice.description or choice.parameters is not None
-    tool = choice.tool(choice_param) if defined else tools.get(choice.name)
-    if tool is None:
-        known = quoted(list(tools), 400)
-        raise InvalidRequest(
-            f"{choice_param} names {quoted(choice.name)}; the tools are {known}.", choice_param
-        )
+    tool = choice.tool(choice_param) if defined else _named(tools, choice.name, choice_param)
     return replace(
         conversation,
         tools=(tool,),
@@ -66,3 +77,10 @@ def offer_tools(
         tool_choice="required",
         parallel_calls=False,
     )
+
+
+def _named(tools: dict[str, Tool], name: str, param: str) -> Tool:
+    if name not in tools:
+        known = quoted(list(tools), 400)
+        raise InvalidRequest(f"{param} names {quoted(name)}; the tools are {known}.", param)
+    return tools[name]

@@ -1,15 +1,38 @@
 """What request bodies share: how null is read, and the fields that steer sampling."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import PydanticCustomError
 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 StopString = Annotated[str, StringConstraints(max_length=1000)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+# A field of OpenAI's that is declared only to be refused, because ignoring it would mislead.
+Unsupported = SkipJsonSchema[Any]
+
+
+def refuse(advice: str, *, unless: tuple[Any, ...] = ()) -> BeforeValidator:
+    """Answers any value but those in `unless` with `advice` on what to send instead."""
+
+    def check(value: Any) -> Any:
+        if value not in unless:
+            raise PydanticCustomError("unsupported", advice)
+        return value
+
+    return BeforeValidator(check)
 
 
 class Wire(BaseModel):
@@ -52,6 +75,7 @@ class GenerationRequest(Wire):
     stop_token_ids: list[TokenId] = Field(default=[], max_length=128)
     ignore_eos: bool = False
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
+    moderation: Annotated[Unsupported, refuse("this server has no moderation model")] = None
 
     def token_limit(self) -> tuple[str, int | None]:
         """The most tokens that the client wants, and the field that says so."""
@@ -60,3 +84,11 @@ class GenerationRequest(Wire):
     def alternatives(self) -> int | None:
         """How many alternatives to report beside each token, or None for no logprobs."""
         return None
+
+
+def template_options(stated: dict[str, Any], reasoning_effort: Effort | None) -> dict[str, Any]:
+    """Only a chat template can act on an effort, and it knows it by one of two names."""
+    if reasoning_effort is None:
+        return stated
+    thinking = reasoning_effort != "none"
+    return {"reasoning_effort": reasoning_effort, "enable_thinking": thinking, **stated}

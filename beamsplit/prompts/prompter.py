@@ -40,6 +40,8 @@ class Prompt:
     typed_control_token: str | None
     """A control token that client text spelt out. Only `token_ids` keeps it as text."""
     expected: Expected
+    raw: bool = False
+    """No template closed it, so the reply is more of the same text."""
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.expected)
@@ -88,6 +90,33 @@ class Prompter:
         """A raw prompt, in which control tokens mean what they say."""
         check_unicode(text, "prompt")
         return tuple(self._tokens.encode(text, add_special_tokens=True))
+
+    def count(self, text: str) -> int:
+        return len(self._tokens.encode(text))
+
+    def raw(self, prompt: str | Sequence[int]) -> Prompt:
+        """Text or token ids to be continued as they are, with nothing parsed out of the reply."""
+        ids = self.encode(prompt) if isinstance(prompt, str) else tuple(prompt)
+        if not ids:
+            raise InvalidRequest("prompt must hold at least one token", "prompt")
+        if placeholders := self._kinds.keys() & ids:
+            kind = self._kinds[min(placeholders)]
+            raise InvalidRequest(
+                f"prompt holds the {kind} placeholder {self._placeholders[kind]!r}, but a raw "
+                f"prompt has no {kind}; send one to /v1/chat/completions",
+                "prompt",
+            )
+        return Prompt(
+            text=prompt if isinstance(prompt, str) else self._tokens.decode(ids),
+            token_ids=ids,
+            media_parts=(),
+            grammar=None,
+            stop_token_ids=self._stops,
+            visible_token_ids=self._visible_with_tools,
+            typed_control_token=None,
+            expected=Expected(thinking="never"),
+            raw=True,
+        )
 
     def build(self, conversation: Conversation) -> Prompt:
         if conversation.tool_choice == "none":

@@ -92,6 +92,9 @@ class Tokens:
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
         return _encode(self._backend, text, add_special_tokens)
 
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
     def encode_shielded(self, shielded: str) -> list[int]:
         if (typed := self.typed_control(shielded)) is None:
             return self.encode(unmarked(shielded))

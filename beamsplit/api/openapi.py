@@ -1,0 +1,99 @@
+"""Adds what FastAPI cannot see to the OpenAPI document: the API key, and requests to try."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from beamsplit.api.auth import OPEN_PATHS
+
+RED_SQUARE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAIAAAACCAIAAAD91JpzAAAAFklEQVR4nGP8z8DAwMDAxMDAwMDAAAAN"
+    "HQEDasKb6QAAAABJRU5ErkJggg=="
+)
+CAPITAL = "What is the capital of France?"
+COLOUR = "What colour is this?"
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 40}},
+    "required": ["city"],
+}
+WEATHER = {"name": "get_weather", "description": "Get a city's weather.", "parameters": CITY}
+CITY_FORMAT = {"name": "city", "schema": CITY}
+
+
+def _chat(content: Any, **fields: Any) -> dict[str, Any]:
+    messages = [{"role": "user", "content": content}]
+    return {"model": "auto", "messages": messages, "max_tokens": 48, **fields}
+
+
+def _response(content: Any, **fields: Any) -> dict[str, Any]:
+    items = [{"role": "user", "content": content}]
+    return {"model": "auto", "input": items, "max_output_tokens": 48, **fields}
+
+
+PICTURE_CHAT = _chat(
+    [{"type": "image_url", "image_url": {"url": RED_SQUARE}}, {"type": "text", "text": COLOUR}]
+)
+EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
+    "/v1/chat/completions": {
+        "Text": _chat(CAPITAL),
+        "Streamed": _chat(CAPITAL, stream=True, stream_options={"include_usage": True}),
+        "An image": PICTURE_CHAT,
+        "A tool call": _chat(
+            "What is the weather in Paris?",
+            tools=[{"type": "function", "function": WEATHER}],
+            tool_choice="required",
+        ),
+        "JSON that fits a schema": _chat(
+            CAPITAL, response_format={"type": "json_schema", "json_schema": CITY_FORMAT}
+        ),
+    },
+    "/v1/responses": {
+        "Text": _response(CAPITAL, instructions="Answer in one sentence."),
+        "Streamed": _response(CAPITAL, stream=True),
+        "An image": _response(
+            [
+                {"type": "input_image", "image_url": RED_SQUARE},
+                {"type": "input_text", "text": COLOUR},
+            ]
+        ),
+        "A tool call": _response(
+            "What is the weather in Paris?",
+            tools=[{"type": "function", **WEATHER}],
+            tool_choice="required",
+        ),
+        "JSON that fits a schema": _response(
+            CAPITAL, text={"format": {"type": "json_schema", **CITY_FORMAT}}
+        ),
+    },
+    "/v1/completions": {
+        "Text": {"model": "auto", "prompt": "The capital of France is", "max_tokens": 8},
+        "Two prompts, with logprobs": {
+            "model": "auto",
+            "prompt": ["One, two,", "Monday, Tuesday,"],
+            "max_tokens": 2,
+            "logprobs": 2,
+        },
+    },
+    "/tokenize": {"Text": _chat(CAPITAL), "An image": PICTURE_CHAT},
+}
+BEARER = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "Needed only when the server has API keys configured.",
+}
+
+
+class DescribedApp(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"bearer": BEARER}
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                if path not in OPEN_PATHS:
+                    operation["security"] = [{"bearer": []}]
+                if examples := EXAMPLES.get(path):
+                    body = operation["requestBody"]["content"]["application/json"]
+                    body["examples"] = {name: {"value": value} for name, value in examples.items()}
+        return document

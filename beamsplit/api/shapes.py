@@ -1,0 +1,138 @@
+"""The shapes of whole replies, for the OpenAPI document. The writers build plain dicts."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+
+def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    return {
+        200: {
+            "description": "The whole reply or, with `stream`, OpenAI's server-sent events.",
+            "model": shape,
+            "content": {"text/event-stream": {}},
+        }
+    }
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Alternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ScoredToken]
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ChatCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str = ""
+    tool_calls: list[ChatCall] = []
+    function_call: CalledFunction | None = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class CompletionChoice(BaseModel):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+class Completion(BaseModel):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+class OutputPart(BaseModel):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    logprobs: list[ScoredToken] = []
+
+
+class OutputText(BaseModel):
+    id: str
+    type: Literal["message", "reasoning"]
+    status: Literal["completed", "incomplete"]
+    content: list[OutputPart]
+
+
+class OutputCall(CalledFunction):
+    id: str
+    type: Literal["function_call"]
+    status: Literal["completed", "incomplete"]
+    call_id: str
+
+
+class IncompleteDetails(BaseModel):
+    reason: Literal["max_output_tokens"]
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class Response(BaseModel):
+    """It also repeats the request's instructions, tools, format and sampling fields."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: IncompleteDetails | None
+    output: list[OutputText | OutputCall]
+    usage: ResponseUsage
