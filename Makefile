@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
+IMAGE ?= beamsplit:latest
 # Ray starts many processes, and each would otherwise compile torch and transformers again.
 INSTALL := $(UV) pip install --compile-bytecode
 
-.PHONY: install run test test-vllm test-slow lint pins bench
+.PHONY: install run test test-cluster test-vllm test-slow lint pins image manifests bench
 
 install: $(VENV)/installed
 
@@ -14,6 +15,9 @@ run: install
 
 test: install
 	$(BIN)/pytest tests/unit tests/graph $(ARGS)
+
+test-cluster: install
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
@@ -29,6 +33,12 @@ lint: install $(VENV)/vllm-source/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PYTHONPATH=$(VENV)/vllm-source $(BIN)/mypy
+
+image:
+	docker build --platform linux/amd64 --tag $(IMAGE) .
+
+manifests: install
+	$(BIN)/python kuberay/generate.py
 
 pins: $(UV)
 	$(UV) pip compile -q --universal --no-header --no-annotate --python-version 3.11 \

@@ -43,6 +43,8 @@ applications:
 
     # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
     # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
+    # With a surge, an update starts a model's new replica before it stops the old, and waits for
+    # a spare GPU to do so. Where none will come, set max_surge_percent to 0.
     deployments:
       - name: ingress
         autoscaling_config:
@@ -59,6 +61,7 @@ applications:
           upscale_delay_s: 5
           downscale_delay_s: 300
       - name: text
+        max_surge_percent: 25
         autoscaling_config:
           min_replicas: 1
           max_replicas: 4
@@ -66,6 +69,7 @@ applications:
           upscale_delay_s: 20
           downscale_delay_s: 600
       - name: qwen2-vl
+        max_surge_percent: 25
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
@@ -73,6 +77,7 @@ applications:
           upscale_delay_s: 20
           downscale_delay_s: 600
       - name: llava
+        max_surge_percent: 25
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2

@@ -19,7 +19,11 @@ class MediaReplica:
     @staticmethod
     def options(settings: Settings) -> dict[str, Any]:
         options = worker_options(settings, settings.media.resources, CAPACITY, QUEUE)
-        return options | {"name": "media", "autoscaling_config": {"target_ongoing_requests": 2}}
+        return options | {
+            "name": "media",
+            "autoscaling_config": {"target_ongoing_requests": 2},
+            "max_surge_percent": 100,
+        }
 
     def __init__(self, settings: Settings) -> None:
         # Imported here, so that building the graph loads no codecs.

@@ -1,0 +1,27 @@
+# One image for every node. CUDA 13 comes with the wheels, so GPU hosts need only driver 580+.
+# The full Python image has the compiler that vLLM's kernels need, and wget for KubeRay's probes.
+FROM python:3.11-bookworm
+
+ENV UV_SYSTEM_PYTHON=1 UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+WORKDIR /opt/beamsplit
+
+# The dependencies are many gigabytes, so they get a layer that an edit to the code leaves alone.
+COPY pyproject.toml requirements/constraints.txt ./
+RUN pip install uv && uv pip install -r pyproject.toml --extra vllm -c constraints.txt
+COPY . .
+RUN uv pip install --no-deps .
+
+# Ray reads these as it is imported. docs/deployment.md explains each.
+ENV RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \
+    RAY_SERVE_ENABLE_HA_PROXY=1 \
+    RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=600 \
+    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=600 \
+    RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE=1 \
+    RAY_USAGE_STATS_ENABLED=0 \
+    VLLM_NO_USAGE_STATS=1
+
+RUN useradd --create-home --uid 1000 ray && install -d -o ray /models
+ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /home/ray
+CMD ["serve", "run", "/opt/beamsplit/serve_config.yaml"]

@@ -1,0 +1,56 @@
+"""Brings the cluster files into line with serve_config.yaml. `make manifests` runs it."""
+
+import math
+import re
+from pathlib import Path
+from textwrap import indent
+
+from graphs.config import parse_config, read_yaml
+
+ROOT = Path(__file__).parent.parent
+RAY_CLUSTER = "kuberay/raycluster/raycluster.yaml"
+RAY_SERVICE = "kuberay/rayservice/rayservice.yaml"
+# Ray needs a moment to stop after its drain, before Kubernetes kills the pod.
+EXIT_S = 30
+
+SERVICE = """\
+# Written by `make manifests`. Edit serve_config.yaml or ../raycluster/raycluster.yaml instead.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: beamsplit
+spec:
+  # After an upgrade, the old cluster stays until its last stream has ended.
+  rayClusterDeletionDelaySeconds: {drain_s}
+  excludeHeadPodFromServeSvc: true
+
+  serveConfigV2: |
+{serve_config}
+  rayClusterConfig:
+{cluster}"""
+
+
+def generated(root: Path = ROOT) -> dict[str, str]:
+    """What each file should hold, by its path from `root`."""
+    source = root / "serve_config.yaml"
+    drain_s = math.ceil(parse_config(read_yaml(source)).settings.longest_stream_s)
+    files = {
+        name: _with_drain((root / name).read_text("utf-8"), drain_s)
+        for name in ("Dockerfile", "cluster.yaml", RAY_CLUSTER)
+    }
+    files[RAY_SERVICE] = SERVICE.format(
+        drain_s=drain_s,
+        serve_config=indent(source.read_text("utf-8"), "    "),
+        cluster=indent(files[RAY_CLUSTER].partition("\nspec:\n")[2], "  "),
+    )
+    return files
+
+
+def _with_drain(text: str, drain_s: int) -> str:
+    text = re.sub(r"(HARD_STOP_AFTER_S|DRAIN_TIMEOUT_S)=\d+", rf"\1={drain_s}", text)
+    return re.sub(r"(terminationGracePeriodSeconds): \d+", rf"\1: {drain_s + EXIT_S}", text)
+
+
+if __name__ == "__main__":
+    for path, content in generated().items():
+        (ROOT / path).write_text(content, "utf-8")

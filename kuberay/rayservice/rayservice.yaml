@@ -1,0 +1,193 @@
+# Written by `make manifests`. Edit serve_config.yaml or ../raycluster/raycluster.yaml instead.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: beamsplit
+spec:
+  # After an upgrade, the old cluster stays until its last stream has ended.
+  rayClusterDeletionDelaySeconds: 600
+  excludeHeadPodFromServeSvc: true
+
+  serveConfigV2: |
+    # The GPU graph: three models, each on a 24 GB GPU of its own.
+    #   serve run serve_config.yaml        on a machine or cluster with three GPUs
+    #   serve deploy serve_config.yaml     to a running cluster
+    # docs/configuration.md describes every key. Run `beamsplit check --config` after an edit.
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+
+    applications:
+      - name: beamsplit
+        route_prefix: /
+        import_path: graphs.app:build
+
+        # A change under `args` replaces every replica.
+        args:
+          longest_stream_s: 600
+          ingress:
+            resources:
+              cpus: 1
+              # The cluster files label their GPU nodes. A node with no such label matches too.
+              node_labels: {beamsplit/node: "!gpu"}
+          media:
+            resources:
+              cpus: 1
+              node_labels: {beamsplit/node: "!gpu"}
+          models:
+            - name: text
+              source: Qwen/Qwen2.5-7B-Instruct
+              engine: vllm
+              resources: {gpus: 1, cpus: 2}
+              engine_args: {max_model_len: 16384, max_num_seqs: 128}
+            - name: qwen2-vl
+              source: Qwen/Qwen2-VL-2B-Instruct
+              engine: vllm
+              resources: {gpus: 1, cpus: 2}
+              engine_args: {max_model_len: 32768, max_num_seqs: 64}
+            - name: llava
+              source: llava-hf/llava-v1.6-mistral-7b-hf
+              engine: vllm
+              resources: {gpus: 1, cpus: 2}
+              engine_args: {max_model_len: 16384, max_num_seqs: 16}
+
+        # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
+        # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
+        # With a surge, an update starts a model's new replica before it stops the old, and waits for
+        # a spare GPU to do so. Where none will come, set max_surge_percent to 0.
+        deployments:
+          - name: ingress
+            autoscaling_config:
+              min_replicas: 2
+              max_replicas: 8
+              target_ongoing_requests: 128
+              upscale_delay_s: 10
+              downscale_delay_s: 600
+          - name: media
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 16
+              target_ongoing_requests: 2
+              upscale_delay_s: 5
+              downscale_delay_s: 300
+          - name: text
+            max_surge_percent: 25
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 4
+              target_ongoing_requests: 76
+              upscale_delay_s: 20
+              downscale_delay_s: 600
+          - name: qwen2-vl
+            max_surge_percent: 25
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 2
+              target_ongoing_requests: 38
+              upscale_delay_s: 20
+              downscale_delay_s: 600
+          - name: llava
+            max_surge_percent: 25
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 2
+              target_ongoing_requests: 9
+              upscale_delay_s: 20
+              downscale_delay_s: 600
+
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions: {mode: token, secretName: beamsplit}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+
+    headGroupSpec:
+      labels: {beamsplit/node: head}
+      # With no CPUs to offer, the head is given no replica.
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          restartPolicy: Never
+          securityContext: &user
+            runAsNonRoot: true
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+          containers:
+            - name: ray
+              image: beamsplit
+              resources:
+                limits: {cpu: 2, memory: 8Gi}
+              env: &secrets
+                - name: BEAMSPLIT_API_KEYS
+                  valueFrom:
+                    secretKeyRef: {name: beamsplit, key: api_keys}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: beamsplit, key: hf_token, optional: true}
+              livenessProbe: &alive
+                httpGet: {path: /api/healthz, port: 52365}
+                initialDelaySeconds: 30
+                timeoutSeconds: 5
+                failureThreshold: 30
+              readinessProbe: *alive
+              volumeMounts: &mounts
+                - {name: models, mountPath: /models}
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes: &volumes
+            - name: models
+              persistentVolumeClaim: {claimName: beamsplit-models}
+            - name: shared-memory
+              emptyDir: {medium: Memory}
+
+    workerGroupSpecs:
+      - groupName: cpu
+        labels: {beamsplit/node: cpu}
+        minReplicas: 2
+        maxReplicas: 6
+        template:
+          spec:
+            restartPolicy: Never
+            terminationGracePeriodSeconds: 630
+            securityContext: *user
+            containers:
+              - name: ray
+                image: beamsplit
+                resources:
+                  limits: {cpu: 8, memory: 24Gi}
+                env: *secrets
+                livenessProbe: *alive
+                readinessProbe:
+                  httpGet: {path: /-/healthz, port: 8000}
+                  periodSeconds: 5
+                  timeoutSeconds: 2
+                  failureThreshold: 1
+                volumeMounts: *mounts
+            volumes: *volumes
+
+      - groupName: gpu
+        labels: {beamsplit/node: gpu}
+        minReplicas: 0
+        # Every model at its max_replicas, and one more of each during an update.
+        maxReplicas: 11
+        template:
+          spec:
+            restartPolicy: Never
+            terminationGracePeriodSeconds: 630
+            securityContext: *user
+            # Nothing opens this gate, so no client connects through a GPU pod's proxy. A stream
+            # that did would die with the pod instead of moving to another replica.
+            readinessGates:
+              - conditionType: beamsplit/takes-clients
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray
+                image: beamsplit
+                resources:
+                  limits: {cpu: 6, memory: 26Gi, nvidia.com/gpu: 1}
+                env: *secrets
+                livenessProbe: *alive
+                readinessProbe: *alive
+                volumeMounts: *mounts
+            volumes: *volumes

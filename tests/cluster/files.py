@@ -1,0 +1,41 @@
+"""Reads the files that describe a cluster."""
+
+import json
+import re
+
+import yaml
+
+from tests.servers import ROOT
+
+DASHBOARD = ROOT / "grafana" / "beamsplit.json"
+
+
+def shipped(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+def dockerfile(*instructions):
+    """The (instruction, arguments) of those kinds, in order."""
+    lines = (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
+    steps = [line.partition(" ")[::2] for line in lines]
+    return [step for step in steps if step[0] in instructions]
+
+
+def ray_flags(text):
+    return dict(re.findall(r"\b((?:RAY|VLLM)_[A-Z_]+)=(\w+)", text))
+
+
+def image_flags():
+    return ray_flags(" ".join(arguments for _, arguments in dockerfile("ENV")))
+
+
+def dashboard_series():
+    """Each metric that the dashboard queries, with the labels that it filters or groups by."""
+    series = {}
+    for panel in json.loads(DASHBOARD.read_text())["panels"]:
+        for query in (target["expr"] for target in panel.get("targets", [])):
+            labels = re.findall(r"(\w+)[=!]~?\"", query)
+            labels += re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
+            for name in re.findall(r"\bray_\w+", query):
+                series.setdefault(name, set()).update(labels)
+    return series
