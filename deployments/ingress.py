@@ -1,6 +1,7 @@
 """The CPU deployment that speaks HTTP."""
 
 import asyncio
+import logging
 from typing import Any
 
 from fastapi import FastAPI
@@ -40,8 +41,13 @@ class IngressReplica:
     async def __serve_build_asgi_app__(self) -> FastAPI:
         # Imported here, so that building the graph loads no tokenizer library.
         from beamsplit.api.app import create_app
+        from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
         from beamsplit.api.gateway import Gateway
 
+        if not read_keys(self._settings.ingress):
+            logging.getLogger(__name__).warning(
+                "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
+            )
         self._watch = asyncio.create_task(self._backend.status.watch())
         gateway = Gateway(self._settings, self._backend, self._metrics)
         app = create_app(gateway)
