@@ -22,7 +22,7 @@ test-cluster: install
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
-test-slow: install .venv-vllm/installed
+test-slow: $(VENV)/slow-installed .venv-vllm/installed
 	$(BIN)/pytest tests/slow $(ARGS)
 
 bench: $(VENV)/bench-installed .venv-vllm/installed .venv-peers/installed
@@ -72,8 +72,8 @@ $(VENV)/installed: pyproject.toml requirements/dev.txt | $(UV)
 	$(INSTALL) --python .venv-peers --no-deps -r requirements/peers.txt -e .
 	touch $@
 
-$(VENV)/bench-installed: $(VENV)/installed
-	$(INSTALL) --python $(VENV) -c requirements/dev.txt --group bench
+$(VENV)/bench-installed $(VENV)/slow-installed: $(VENV)/%-installed: $(VENV)/installed
+	$(INSTALL) --python $(VENV) -c requirements/dev.txt --group $*
 	touch $@
 
 $(VENV)/vllm-source/installed: requirements/constraints.txt | $(UV)
