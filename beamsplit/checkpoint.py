@@ -1,6 +1,8 @@
 """A model's small files: its config, tokenizer and processor, never its weights."""
 
+import importlib
 import json
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,12 +11,14 @@ from beamsplit import hub
 from beamsplit.errors import ConfigError
 from beamsplit.families import family_of
 from beamsplit.generation import MediaKind
+from beamsplit.legacy.formats import conversion_for
 from beamsplit.settings import ModelSettings
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+_IMPORTING = threading.Lock()
 
 
 class Checkpoint:
@@ -22,40 +26,43 @@ class Checkpoint:
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
-        self.folder = hub.small_files(settings.source, settings.revision)
-        self.config = self._read_config()
-        self.family = family_of(self.config)
+        self._source = hub.small_files(settings.source, settings.revision)
+        config = self._read_config()
+        self.conversion = conversion_for(settings, self._source, config)
+        self.family = self.conversion.family if self.conversion else family_of(config)
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.conversion.small_files() if self.conversion else self._source
 
     def weights_folder(self) -> Path:
         """The folder for an engine to load, downloading the weights first if need be."""
+        if self.conversion:
+            return self.conversion.all_files()
         return hub.all_files(self.settings.source, self.settings.revision)
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        return hub.small_files(self.settings.tokenizer) if self.settings.tokenizer else self.folder
+        if self.settings.tokenizer and not self.conversion:
+            return hub.small_files(self.settings.tokenizer)
+        return self.folder
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(
+        return _auto_class("AutoTokenizer").from_pretrained(
             self.tokenizer_folder, trust_remote_code=self.settings.trust_remote_code
         )
 
     @cached_property
     def processor(self) -> Any:
-        from transformers import AutoProcessor
-
-        return AutoProcessor.from_pretrained(
+        return _auto_class("AutoProcessor").from_pretrained(
             self.folder, trust_remote_code=self.settings.trust_remote_code
         )
 
     @cached_property
     def model_config(self) -> Any:
         """transformers' reading of config.json, which fills in the keys that the file omits."""
-        from transformers import AutoConfig
-
-        return AutoConfig.from_pretrained(
+        return _auto_class("AutoConfig").from_pretrained(
             self.folder, trust_remote_code=self.settings.trust_remote_code
         )
 
@@ -104,15 +111,21 @@ class Checkpoint:
 
     def _read_config(self) -> dict[str, Any]:
         source = self.settings.source
-        if (self.folder / "config.json").exists():
-            return _read_json(self.folder / "config.json")
-        if (self.folder / "adapter_config.json").exists():
+        if (self._source / "config.json").exists():
+            return _read_json(self._source / "config.json")
+        if (self._source / "adapter_config.json").exists():
             raise ConfigError(
                 f"{source} holds only a LoRA adapter. Merge it into its base model with "
                 "peft's `merge_and_unload()`, save the result with its tokenizer, and serve that "
                 "folder (docs/configuration.md has the script)"
             )
         raise ConfigError(f"{source} has no config.json; `source` must be a transformers model")
+
+
+def _auto_class(name: str) -> Any:
+    # transformers replaces its own module while it is imported, which a second thread can miss.
+    with _IMPORTING:
+        return getattr(importlib.import_module("transformers"), name)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

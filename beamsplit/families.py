@@ -9,7 +9,7 @@ from typing import Any, Literal
 class Geometry:
     """How a family turns pixels into tokens. The checkpoint supplies the sizes."""
 
-    layout: Literal["patches", "square", "tiles"]
+    layout: Literal["patches", "square", "tiles", "edges"]
     processors: tuple[str, ...]
     """The processor classes that work this way. Any other one sizes images itself."""
     image_tokens: int = 4096
@@ -49,6 +49,7 @@ LLAVA_ONEVISION = Family(
     video=True,
     geometry=Geometry("tiles", ("LlavaOnevisionProcessor",), lone_image_tiles=True),
 )
+NAMO = Family("namo", geometry=Geometry("edges", ("LlavaProcessor",)))
 
 FAMILIES = (QWEN2_VL, LLAVA, LLAVA_NEXT, LLAVA_ONEVISION)
 

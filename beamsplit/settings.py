@@ -5,6 +5,7 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -112,10 +113,42 @@ class TransformersArgs(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     attn_implementation: str | None = None
+    load_in_8bit: bool = False
     threads: PositiveInt | None = None
 
 
-ENGINE_ARGS: dict[str, type[BaseModel]] = {"transformers": TransformersArgs}
+class TgiArgs(Section):
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt | None = None
+    endpoint: str = "http://127.0.0.1:8080"
+    api_key_env: str | None = None
+    timeout_s: PositiveFloat = 300
+    """The longest that TGI may stay silent during a reply."""
+    startup_timeout_s: PositiveFloat = 600
+    launch: bool = False
+    image: str = "ghcr.io/huggingface/text-generation-inference:2.0.4"
+    model_cache: str = "~/data"
+
+    @field_validator("endpoint")
+    @classmethod
+    def _plain_url(cls, endpoint: str) -> str:
+        url = urlsplit(endpoint)
+        if not re.fullmatch(r"https?://[^\s@?#]+", endpoint) or not url.hostname or url.port == 0:
+            raise ValueError("it must be a URL with no user or query, such as http://tgi:8080")
+        return endpoint.rstrip("/")
+
+    @model_validator(mode="after")
+    def _launched_here(self) -> Self:
+        here = r"http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
+        if self.launch and not re.fullmatch(here, self.endpoint):
+            raise ValueError(
+                f"launch starts TGI on this machine, but endpoint is {quoted(self.endpoint)}; "
+                "use one such as http://127.0.0.1:8080"
+            )
+        return self
+
+
+ENGINE_ARGS: dict[str, type[BaseModel]] = {"transformers": TransformersArgs, "tgi": TgiArgs}
 
 
 class ModelSettings(Section):

@@ -6,11 +6,13 @@ import json
 import shlex
 import socket
 import sys
+from contextlib import ExitStack
 
 from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import require_installed
+from beamsplit.engines.protocol import engine_spec, require_installed
 from beamsplit.errors import ConfigError
+from beamsplit.legacy.tgi_container import tgi_running
 from beamsplit.settings import Settings
 from graphs import local
 from graphs.plan import plan, table
@@ -30,9 +32,12 @@ def serve(flags: argparse.Namespace) -> None:
     if not _claim(host, port).is_loopback and not keys:
         _warn(f"anyone who can reach {host} can use this server; set {DEFAULT_VARIABLE}")
 
-    with local.cluster() as logs:
+    with local.cluster() as logs, ExitStack() as servers:
         local.require_resources(plan(config))
         _fetch(settings)
+        for model in settings.models:
+            if model.engine == "tgi":
+                servers.enter_context(tgi_running(model, _warn))
         print(f"Loading the models. Logs are in {logs}")
         url = local.deploy(config, host, port, keys)
         print(_welcome(url, settings, bool(keys)), flush=True)
@@ -56,7 +61,9 @@ def _fetch(settings: Settings) -> None:
     for model in settings.models:
         print(f"{model.name}: {model.source}", flush=True)
         checkpoint = Checkpoint(model)
-        _ = checkpoint.tokenizer_folder, checkpoint.weights_folder()
+        _ = checkpoint.tokenizer_folder
+        if engine_spec(model.engine).loads_weights:
+            checkpoint.weights_folder()
 
 
 def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

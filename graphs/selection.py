@@ -3,13 +3,68 @@
 import argparse
 import importlib.util
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from beamsplit.settings import RESERVED_NAMES, ToolFormat
+from beamsplit.errors import ConfigError
+from beamsplit.settings import BUILT_IN_ENGINES, RESERVED_NAMES, ToolFormat
 from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
 
-MODEL_FLAGS = ("engine", "tool_format")
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    key: str
+    """What it sets, under `args`. A key under `models` is set for every model."""
+    help: str
+    options: dict[str, Any] = field(default_factory=dict)
+    engines: tuple[str, ...] = ()
+    """The built-in engines that take it, if not all do."""
+
+
+def _engine_flag(name: str, key: str, engines: str, help: str, **options: Any) -> Flag:
+    help = f"{engines}: {help}"
+    return Flag(name, f"models.engine_args.{key}", help, options, tuple(engines.split(", ")))
+
+
+SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
+COUNT, NUMBER = {"type": int, "metavar": "N"}, {"type": float, "metavar": "X"}
+FLAGS = (
+    Flag("--engine", "models.engine", "vllm, transformers, tgi or module:Class"),
+    Flag(
+        "--tool-format",
+        "models.tool_format",
+        "default: detected",
+        {"choices": get_args(ToolFormat)},
+    ),
+    Flag("--trust-remote-code", "models.trust_remote_code", "run a checkpoint's own code", SWITCH),
+    Flag("--max-model-len", "models.engine_args.max_model_len", "prompt plus reply", COUNT),
+    Flag("--max-image-tokens", "models.media.max_image_tokens", "for one image", COUNT),
+    Flag("--temperature", "models.sampling.temperature", "where a request has none", NUMBER),
+    Flag("--top-p", "models.sampling.top_p", "where a request has none", NUMBER),
+    Flag("--max-tokens", "models.sampling.max_tokens", "where a request has none", COUNT),
+    Flag(
+        "--allow-folder",
+        "media.allowed_folders",
+        "let clients name files in it; may be repeated",
+        {"action": "append", "type": lambda text: str(Path(text).expanduser().resolve())},
+    ),
+    Flag(
+        "--allow-host",
+        "media.fetch.allow",
+        "fetch images from this private host or network; may be repeated",
+        {"action": "append"},
+    ),
+    _engine_flag("--dtype", "dtype", "transformers, vllm", "auto, float32, float16 or bfloat16"),
+    _engine_flag("--device", "device", "transformers", "auto, cpu, cuda, cuda:N or mps"),
+    _engine_flag("--attention", "attn_implementation", "transformers", "such as sdpa or eager"),
+    _engine_flag("--load-in-8bit", "load_in_8bit", "transformers", "8-bit weights", **SWITCH),
+    _engine_flag("--endpoint", "endpoint", "tgi", "default: http://127.0.0.1:8080"),
+    _engine_flag("--launch", "launch", "tgi", "start it in Docker unless it is up", **SWITCH),
+    _engine_flag("--model-cache", "model_cache", "tgi", "its downloads (default: ~/data)"),
+    _engine_flag("--startup-timeout", "startup_timeout_s", "tgi", "default: 600 s", **NUMBER),
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,36 +73,75 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="FILE", help="a Serve config (default: two small models)"
     )
     choice.add_argument("--model", metavar="SOURCE", help="one model: a hub id or a folder")
-    parser.add_argument("--engine", help="vllm, transformers, tgi or module:Class")
-    parser.add_argument("--tool-format", choices=get_args(ToolFormat), help="default: detected")
+    for flag in FLAGS:
+        parser.add_argument(flag.name, help=flag.help, **flag.options)
 
 
 def select(flags: argparse.Namespace) -> Config:
     document = read_yaml(flags.config or DEFAULT_CONFIG)
     application = application_of(document)
     if flags.model:
-        application["args"]["models"] = [_one_model(flags.model, flags.engine)]
-    if chosen := {key: value for key in MODEL_FLAGS if (value := getattr(flags, key))}:
+        application["args"]["models"] = [_one_model(flags)]
+    if given := _given(flags):
         # Check the file's shape before editing it.
         parse_config(document)
-        for model in application["args"]["models"]:
-            model |= chosen
+        for flag, value in given:
+            _apply(flag, value, application["args"])
     return parse_config(document)
 
 
-def _one_model(source: str, engine: str | None) -> Yaml:
+def _given(flags: argparse.Namespace) -> list[tuple[Flag, object]]:
+    values = [getattr(flags, flag.name[2:].replace("-", "_")) for flag in FLAGS]
+    return [(flag, value) for flag, value in zip(FLAGS, values, strict=True) if value is not None]
+
+
+def _apply(flag: Flag, value: object, args: Yaml) -> None:
+    path = flag.key.split(".")
+    if path[0] != "models":
+        _set(args, path, value)
+        return
+    for model in args["models"]:
+        engine = model.get("engine") or "vllm"
+        if flag.engines and engine in BUILT_IN_ENGINES and engine not in flag.engines:
+            raise ConfigError(
+                f"{flag.name} needs --engine {' or '.join(flag.engines)}, "
+                f"and model {model['name']!r} runs on {engine}"
+            )
+        _set(model, path[1:], value)
+
+
+def _set(block: Yaml, path: list[str], value: object) -> None:
+    for key in path[:-1]:
+        block[key] = block.get(key) or {}
+        block = block[key]
+    block[path[-1]] = value
+
+
+def _one_model(flags: argparse.Namespace) -> Yaml:
     import torch
 
-    gpu = torch.cuda.device_count() > 0
-    if engine is None:
-        vllm = importlib.util.find_spec("vllm") is not None
-        engine = "vllm" if vllm and gpu else "transformers"
-        why = "no GPU was found" if not gpu else f"vLLM is {'' if vllm else 'not '}installed"
-        print(f"Using the {engine} engine: {why}.")
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(source).resolve().name).strip("_.-")
+    gpus = torch.cuda.device_count()
+    engine = flags.engine or _engine(flags, gpus)
+    if engine == "tgi" or flags.device in ("cpu", "mps"):
+        gpus = 0
+    elif flags.device in (None, "cuda"):
+        # Otherwise it takes them all: `auto` spreads over them, and `cuda:N` counts among them.
+        gpus = min(gpus, 1)
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(flags.model).resolve().name).strip("_.-")
     return {
         "name": name if name not in ("", *RESERVED_NAMES) else "model",
-        "source": source,
+        "source": flags.model,
         "engine": engine,
-        "resources": {"cpus": 0, "gpus": int(gpu and engine != "tgi")},
+        "resources": {"cpus": 0, "gpus": gpus},
     }
+
+
+def _engine(flags: argparse.Namespace, gpus: int) -> str:
+    vllm = importlib.util.find_spec("vllm") is not None
+    engine = "vllm" if vllm and gpus else "transformers"
+    why = "no GPU was found" if not gpus else f"vLLM is {'' if vllm else 'not '}installed"
+    for flag, _ in _given(flags):
+        if len(flag.engines) == 1:
+            engine, why = flag.engines[0], f"{flag.name} needs it"
+    print(f"Using the {engine} engine: {why}.")
+    return engine

@@ -30,6 +30,11 @@ def check_request(request: GenerationRequest, model: Model, prompt: Prompt) -> N
                 f"{field} cannot be used with tools or a format, which decide where a reply ends.",
                 field,
             )
+    if request.best_of > 1 and request.stream:
+        raise InvalidRequest("best_of compares whole replies, so it cannot be streamed.", "best_of")
+    if prompt.media_parts and not model.engine.takes_token_ids:
+        param = prompt.media_parts[0].param
+        raise InvalidRequest(f"{param}: the engine of model {model.name!r} takes only text.", param)
     if prompt.typed_control_token and not model.engine.takes_token_ids:
         raise InvalidRequest(
             f"The text holds the control token {prompt.typed_control_token!r}, which model "

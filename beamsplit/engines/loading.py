@@ -1,35 +1,71 @@
 """Loads a checkpoint's weights for the transformers engine."""
 
+import logging
+from importlib.util import find_spec
 from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.utils.logging import disable_progress_bar
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
+from beamsplit.families import NAMO
 from beamsplit.settings import TransformersArgs
 
 
 def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:
     disable_progress_bar()
     device = _device(args.device)
-    loader = AutoModelForImageTextToText if checkpoint.family.images else AutoModelForCausalLM
-    return loader.from_pretrained(
-        checkpoint.weights_folder(),
-        device_map=device,
-        # Most CPUs emulate 16-bit arithmetic, slowly.
-        dtype="float32" if args.dtype == "auto" and device == "cpu" else args.dtype,
-        attn_implementation=args.attn_implementation,
-        trust_remote_code=checkpoint.settings.trust_remote_code,
-    )
+    options = _eight_bit() if args.load_in_8bit else {}
+    folder, settings = checkpoint.weights_folder(), checkpoint.settings
+    try:
+        model, report = _loader(checkpoint).from_pretrained(
+            folder,
+            device_map=device,
+            # Most CPUs emulate 16-bit arithmetic, slowly.
+            dtype="float32" if args.dtype == "auto" and device == "cpu" else args.dtype,
+            attn_implementation=args.attn_implementation,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    except (ValueError, ImportError) as error:
+        raise ConfigError(
+            f"{settings.source} cannot be loaded with engine_args {settings.engine_args}: {error}"
+        ) from error
+    # transformers would make up what is missing, and the model would talk nonsense.
+    if checkpoint.conversion and (missing := sorted(report["missing_keys"])):
+        raise ConfigError(
+            f"{settings.source} lacks {len(missing)} of its weights, such as the one "
+            f"for {missing[0]}; check that every shard is there"
+        )
+    return model
 
 
 def thread_count(checkpoint: Checkpoint, args: TransformersArgs) -> int:
     """Ray would leave a replica that reserves no CPU with one thread; give it the machine."""
     reserved = int(checkpoint.settings.resources.cpus)
     return args.threads or reserved or psutil.cpu_count(logical=False) or 1
+
+
+def _loader(checkpoint: Checkpoint) -> Any:
+    if checkpoint.family == NAMO:
+        from beamsplit.legacy.namo_model import NamoModel
+
+        return NamoModel
+    return AutoModelForImageTextToText if checkpoint.family.images else AutoModelForCausalLM
+
+
+def _eight_bit() -> dict[str, Any]:
+    if find_spec("bitsandbytes") is None:
+        raise ConfigError(
+            "engine_args.load_in_8bit needs `pip install '.[bitsandbytes]'` in Beamsplit's checkout"
+        )
+    # It would warn of a cast for every layer of every token.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
 
 
 def _device(wanted: str) -> str:

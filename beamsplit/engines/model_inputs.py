@@ -6,6 +6,7 @@ import torch
 from transformers import BatchFeature
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.families import NAMO
 from beamsplit.generation import Generation
 from beamsplit.media.limits import processor_inputs, processor_kwargs
 
@@ -16,6 +17,10 @@ def model_inputs(checkpoint: Checkpoint, generation: Generation) -> Any:
     ids = torch.tensor([generation.context_ids])
     if not generation.media:
         return BatchFeature({"input_ids": ids})
+    if checkpoint.family == NAMO:
+        from beamsplit.legacy.namo_model import namo_inputs
+
+        return namo_inputs(checkpoint, generation)
 
     placeholders = [checkpoint.placeholder_id(item.kind) for item in generation.media]
     inputs = _processed(checkpoint, generation, placeholders)

@@ -30,6 +30,7 @@ class EngineSpec:
     unsupported: frozenset[str] = frozenset({"best_of"})
     """Request fields that get a 400."""
     takes_token_ids: bool = True
+    loads_weights: bool = True
     capacity: int | None = None
     """Replies that a replica runs at once, where the engine rather than the GPU bounds it."""
 
@@ -37,6 +38,12 @@ class EngineSpec:
 BUILT_IN = {
     "vllm": EngineSpec("beamsplit.engines.vllm:VllmEngine", extra="vllm"),
     "transformers": EngineSpec("beamsplit.engines.transformers:TransformersEngine", capacity=8),
+    "tgi": EngineSpec(
+        "beamsplit.engines.tgi:TgiEngine",
+        unsupported=frozenset({"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}),
+        takes_token_ids=False,
+        loads_weights=False,
+    ),
 }
 
 

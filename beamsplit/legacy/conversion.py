@@ -1,0 +1,132 @@
+"""Converts a checkpoint of a format that no engine reads, once, into a cache.
+
+The small files and the weights are separate steps, because the ingress needs only the first.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+from huggingface_hub import constants
+
+from beamsplit import hub
+from beamsplit.errors import ConfigError, quoted
+from beamsplit.families import Family
+from beamsplit.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from beamsplit.legacy.shards import Shard
+
+# Raise it when a conversion's output changes, so that older ones are not used.
+FORMAT = 1
+
+
+class Conversion(ABC):
+    """Construction only checks the config: it neither downloads nor imports torch."""
+
+    family: Family
+
+    def __init__(self, settings: ModelSettings, source: Path, config: dict[str, Any]) -> None:
+        self.settings, self.source, self.config = settings, source, config
+
+    def small_files(self) -> Path:
+        return self._built("files", self._write_small_files)
+
+    def all_files(self) -> Path:
+        return self._built("weights", self._write_all_files)
+
+    @abstractmethod
+    def _write_small_files(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def _shards(self, converted: dict[str, Any]) -> Iterator["Shard"]:
+        """The weights under their new names. `converted` is the new config.json."""
+
+    def _inputs(self) -> list[Path]:
+        """Every folder that the result depends on."""
+        return [self.source, self._tokenizer_folder]
+
+    def _source_shards(self, source: str, folder: Path) -> Iterator["Shard"]:
+        from beamsplit.legacy.shards import read_shards
+
+        # A snapshot is named after its commit, so these weights match the small files.
+        return read_shards(hub.all_files(source, revision=folder.name))
+
+    def _tokenizer(self, text_config: Any) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(
+            self._tokenizer_folder,
+            config=text_config,
+            trust_remote_code=self.settings.trust_remote_code,
+        )
+
+    def _require(self, key: str, value: object, *known: object) -> None:
+        if value not in known:
+            raise ConfigError(
+                f"{self.settings.source} cannot be converted: its {key} is {quoted(value)}, "
+                f"and only {' or '.join(map(repr, known))} is supported"
+            )
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
+        return hub.small_files(self.settings.tokenizer) if self.settings.tokenizer else self.source
+
+    @cached_property
+    def _home(self) -> Path:
+        versions = json.dumps([FORMAT, *map(_version, self._inputs())])
+        key = hashlib.sha256(versions.encode()).hexdigest()[:20]
+        return Path(constants.HF_ASSETS_CACHE) / "beamsplit" / key
+
+    def _write_all_files(self, folder: Path) -> None:
+        from beamsplit.legacy.shards import write_shards
+
+        shutil.copytree(self.small_files(), folder, dirs_exist_ok=True)
+        write_shards(self._shards(json.loads((folder / "config.json").read_bytes())), folder)
+
+    def _built(self, name: str, write: Callable[[Path], None]) -> Path:
+        """Only a finished folder has its final name. The lock dies with its process."""
+        folder, draft = self._home / name, self._home / f"{name}.draft"
+        if folder.exists():
+            return folder
+        try:
+            self._home.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._home / f"{name}.lock"):
+                if not folder.exists():
+                    _publish(write, draft, folder)
+        except hub.HubOutage:
+            raise
+        except OSError as error:
+            raise ConfigError(
+                f"{self.settings.source} could not be converted into {self._home}: {error}. "
+                "HF_ASSETS_CACHE sets that place"
+            ) from error
+        return folder
+
+
+def _publish(write: Callable[[Path], None], draft: Path, folder: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)  # What a killed process left.
+    draft.mkdir()
+    try:
+        write(draft)
+        for path in filter(Path.is_file, draft.iterdir()):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave the name without the data.
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _version(folder: Path) -> object:
+    """Changes whenever the folder's content does."""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.name
+    stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
+    return str(folder), [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]

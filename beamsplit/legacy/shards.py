@@ -1,0 +1,62 @@
+"""Reads and writes weights one file at a time, so that memory holds a shard and not a model."""
+
+import json
+import pickle
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from beamsplit.errors import ConfigError
+
+Shard = dict[str, torch.Tensor]
+
+
+def read_shards(folder: Path) -> Iterator[Shard]:
+    paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    if not paths:
+        raise ConfigError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin)")
+    for path in paths:
+        try:
+            if path.suffix == ".bin":
+                yield torch.load(path, map_location="cpu", weights_only=True)
+            else:
+                yield load_file(path)
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise ConfigError(f"{path} is damaged, or holds more than weights") from error
+
+
+def renamed(shard: Shard, names: Mapping[str, str | None]) -> Shard:
+    """The first pattern that matches the start of a name replaces it. None drops the weight."""
+    result = {}
+    for name, tensor in shard.items():
+        pattern = next((pattern for pattern in names if re.match(pattern, name)), None)
+        if pattern is None:
+            raise ConfigError(f"the checkpoint's weight {name!r} has no place in its architecture")
+        if (replacement := names[pattern]) is not None:
+            result[re.sub(pattern, replacement, name, count=1)] = tensor
+    return result
+
+
+def write_shards(shards: Iterable[Shard], folder: Path) -> None:
+    homes: dict[str, str] = {}
+    size = 0
+    for number, shard in enumerate(filter(None, shards), start=1):
+        file = f"model-{number:05}.safetensors"
+        save_file(_unshared(shard), folder / file, metadata={"format": "pt"})
+        homes |= dict.fromkeys(shard, file)
+        size += sum(tensor.nbytes for tensor in shard.values())
+    index = {"metadata": {"total_size": size}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _unshared(shard: Shard) -> Shard:
+    """safetensors refuses tensors that overlap, as tied weights do."""
+    result, seen = {}, set()
+    for name, tensor in shard.items():
+        result[name] = (tensor.clone() if tensor.data_ptr() in seen else tensor).contiguous()
+        seen.add(tensor.data_ptr())
+    return result

@@ -1,0 +1,17 @@
+import pytest
+from huggingface_hub import constants
+
+from tests import tiny_legacy
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Where this test's conversions go."""
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "assets"
+
+
+@pytest.fixture(scope="session")
+def functionary(tmp_path_factory):
+    return tiny_legacy.functionary(tmp_path_factory.mktemp("functionary"))
