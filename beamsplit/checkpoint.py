@@ -31,9 +31,12 @@ class Checkpoint:
         self.conversion = conversion_for(settings, self._source, config)
         self.family = self.conversion.family if self.conversion else family_of(config)
 
-    @cached_property
+    @property
     def folder(self) -> Path:
-        return self.conversion.small_files() if self.conversion else self._source
+        if self.conversion is None:
+            return self._source
+        _auto_class("AutoProcessor")  # Conversion imports transformers too, without the lock.
+        return self.conversion.small_files()
 
     def weights_folder(self) -> Path:
         """The folder for an engine to load, downloading the weights first if need be."""
