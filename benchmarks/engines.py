@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import footprint, servers, workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
-from benchmarks.servers import MAIN, NO_CPUS, PEERS, SHIPPED, VLLM, Server, running
+from benchmarks.servers import MAIN, NO_CPUS, PEERS, SHIPPED, VLLM, Server, run_only, running
 from tests.servers import SMOLLM, downloaded
 
 TOKENS = 64
@@ -70,6 +70,7 @@ def transformers(row: Row) -> None:
         closed_loop(server.url, workloads.texts("text", 2, 4), 1)
         for order in row.turns(["generate", "1 client", "8 clients"]):
             for name in order:
+                run_only(name if name == "generate" else "beamsplit", up)
                 if name == "generate":
                     row.add("generate: tokens/s", generate(tokens))
                     continue
@@ -92,11 +93,13 @@ def compare_text(row: Row, up: dict[str, Server], model: str) -> None:
     for server in up.values():
         closed_loop(server.url, workloads.texts(model, 4, 4), 4)
     for order in row.turns(list(up)):
-        for load, clients in CLIENTS.items():
-            bodies = workloads.texts(model, max(clients, 2), tokens)
-            for contender in order:
-                name, server = f"{contender}, {load}", up[contender]
-                run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
+        bodies = {n: workloads.texts(model, max(n, 2), tokens) for n in CLIENTS.values()}
+        for contender in order:
+            run_only(contender, up)
+            for label, clients in CLIENTS.items():
+                name, server = f"{contender}, {label}", up[contender]
+                load = partial(closed_loop, server.url, bodies[clients], clients)
+                run = row.profiled(name, server, load)
                 row.add(f"{name}: tokens/s", run.tokens_per_s)
                 row.add(f"{name}: first token", run.first_token_ms)
 
@@ -108,6 +111,7 @@ def compare_photos(row: Row, up: dict[str, Server], model: str) -> None:
     for order in row.turns(list(up)):
         bodies = workloads.photos(model, PHOTO_CLIENTS * row.size(6, 1), PHOTO_TOKENS)
         for contender in order:
+            run_only(contender, up)
             name, server = f"{contender}, {model}", up[contender]
             load = partial(closed_loop, server.url, bodies, PHOTO_CLIENTS)
             run = row.profiled(name, server, load)

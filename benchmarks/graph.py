@@ -7,7 +7,7 @@ from benchmarks import servers, workloads
 from benchmarks.clock import ENGINE, TICK_S
 from benchmarks.load import Json, Run, at_intervals, closed_loop, in_turn, timed
 from benchmarks.results import Row
-from benchmarks.servers import DEFAULTS, MAIN, NO_CPUS, SHIPPED, Server, running
+from benchmarks.servers import DEFAULTS, MAIN, NO_CPUS, SHIPPED, Server, run_only, running
 from tests.servers import SMOLLM, downloaded
 
 TOKENS = 200
@@ -57,13 +57,14 @@ def relay(row: Row) -> None:
             _warm(server)
         for order in row.turns(list(up)):
             for name in order:
+                run_only(name, up)
                 _crowd(row, name, up[name], 64, row.size(2, 1))
     ratio = row.ratio("beamsplit: tokens/s", "relay: tokens/s")
     row.check("Serve's default mode, 64 streams: rate over a plain relay's", ratio, "x", "≥ 3")
 
 
 def _clocked(name: str, source: str) -> Json:
-    args = {"max_model_len": 131072, "max_num_seqs": 256}
+    args = {"max_model_len": 131072, "max_num_seqs": 512}
     return {"name": name, "source": source, "engine": ENGINE, "engine_args": args, **NO_CPUS}
 
 

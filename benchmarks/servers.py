@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 import subprocess
 import tempfile
 import time
@@ -36,6 +37,8 @@ ON_CPU = {
     "max_num_seqs": 32,
 }
 
+CATCH_UP_S = 1
+
 _port_ranges = itertools.count(20000, 200)
 
 
@@ -59,6 +62,11 @@ class Server:
                 spent[role] += sum(process.cpu_times()[:2])
         return spent
 
+    def signal(self, number: int) -> None:
+        for _, process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
 
 Starting = AbstractContextManager[Server]
 
@@ -70,9 +78,17 @@ def running(**starting: Starting) -> Iterator[dict[str, Server]]:
         servers = {name: stack.enter_context(start) for name, start in starting.items()}
         began = time.monotonic()
         for name, server in servers.items():
+            stack.callback(server.signal, signal.SIGCONT)
             server.process.wait_until(lambda s=server: s.ready_line in s.process.output)
             print(f"  {name} is up after {time.monotonic() - began:.0f} s", flush=True)
         yield servers
+
+
+def run_only(name: str, servers: dict[str, Server]) -> None:
+    """Pause the other servers: an idle Ray cluster takes a tenth of a core."""
+    for other, server in servers.items():
+        server.signal(signal.SIGCONT if other == name else signal.SIGSTOP)
+    time.sleep(CATCH_UP_S)
 
 
 def vllm_model(name: str, source: str | Path) -> Json:

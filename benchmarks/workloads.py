@@ -30,7 +30,7 @@ _shifts = itertools.count(secrets.randbelow(2000))
 
 def chat(model: str, messages: list[Json], tokens: int, **fields: Any) -> bytes:
     """A greedy stream of exactly `tokens` tokens."""
-    sampling = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    sampling = {"max_tokens": tokens, "ignore_eos": "tools" not in fields, "temperature": 0}
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     return orjson.dumps({"model": model, "messages": messages, **sampling, **stream, **fields})
 
