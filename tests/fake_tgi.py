@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from tests.conftest import _with_nulls
-from tests.servers import SMOLLM
+from tests.servers import SMOLLM, eventually
 
 VERSIONS = {"2.0.4": "tgi-openapi-2.0.4.json", "3.3.7": "tgi-openapi.json"}
 STATUSES = {"validation": 422, "overloaded": 429, "generation": 424}
@@ -53,13 +53,13 @@ class FakeTgi:
     """The token ids that the model was given."""
     sent: list = field(default_factory=list)
     """Each reply's body, with the name of its schema."""
-    running: int = 0
+    running: set = field(default_factory=set)
     url: str = ""
 
     def __post_init__(self):
         self.tokenizer, self._model = _loaded(str(self.source))
         self.old = self.version.startswith("2")
-        self._lock = threading.Lock()
+        self._lock, self._dropping = threading.Lock(), False
         accepted = inspect.signature(self._model.forward).parameters
         self._cache_key = "cache" if "cache" in accepted else "past_key_values"
 
@@ -70,6 +70,12 @@ class FakeTgi:
         for name, body in self.sent:
             schema = {"$ref": f"#/components/schemas/{name}", "components": components}
             jsonschema.Draft202012Validator(schema).validate(body)
+
+    def drop_replies(self):
+        """Ends the replies in progress. Without Serve, nothing notices that a client has gone."""
+        self._dropping = True
+        eventually(lambda: not self.running)
+        self._dropping = False
 
     def info(self):
         info = {"model_id": str(self.source), "version": self.version, "max_best_of": 2}
@@ -173,7 +179,7 @@ class FakeTgi:
         random.manual_seed(wish.get("seed", random.seed()))
         matcher, steps = self._matcher(wish.get("grammar")), _processors(wish)
         seen, fresh, past = torch.tensor([ids]), torch.tensor([ids]), None
-        while True:
+        while not self._dropping:
             with self._lock, torch.no_grad():
                 output = self._model(fresh, logits_to_keep=1, **{self._cache_key: past})
             scores, past = output.logits[:, -1], getattr(output, self._cache_key)
@@ -254,12 +260,12 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/tokenize":
             return self._json(200, "TokenizeResponse", tgi.tokenize(body["inputs"]))
         tgi.requests.append(body)
-        tgi.running += 1
+        tgi.running.add(self)
         try:
             with suppress(ConnectionError):
                 return {"/generate": self._whole, "/generate_stream": self._stream}[self.path](body)
         finally:
-            tgi.running -= 1
+            tgi.running.remove(self)
 
     def _whole(self, body):
         try:
@@ -309,7 +315,10 @@ def fake_tgi(version, port=0, **options):
     server.tgi = tgi
     with listening(server) as address:
         tgi.url = f"http://{address}"
-        yield tgi
+        try:
+            yield tgi
+        finally:
+            tgi.drop_replies()
 
 
 def tgi_model(tgi, **engine_args):

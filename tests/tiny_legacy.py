@@ -1,4 +1,4 @@
-"""Tiny checkpoints in the old servers' formats. Their names are spelt out, not derived from ours."""
+"""Tiny checkpoints in the old servers' formats. They share no table with the converters."""
 
 import json
 
@@ -8,7 +8,6 @@ from tokenizers.processors import TemplateProcessing
 from transformers import (
     AutoTokenizer,
     CLIPConfig,
-    CLIPImageProcessor,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -16,7 +15,7 @@ from transformers import (
     Qwen2ForCausalLM,
 )
 
-from tests.tiny import CLIP_SIZES, TOKENIZER, tiny_checkpoint
+from tests.tiny import TOKENIZER, tiny_checkpoint
 
 BOS, CALL = "<|begin_of_text|>", "<|reserved_special_token_249|>"
 IMAGE = "<|reserved_special_token_250|>"
@@ -66,7 +65,8 @@ def original_llava(folder, twin="llava-next", functionary=False, **changes):
     weights = load_file(tiny_checkpoint(twin) / "model.safetensors")
     tower = folder.with_name(f"{folder.name}-clip")
     CLIPConfig(vision_config=config["vision_config"]).save_pretrained(tower)
-    CLIPImageProcessor(**CLIP_SIZES).save_pretrained(tower)
+    images = {"feature_extractor_type": "CLIPFeatureExtractor", "size": 336, "crop_size": 336}
+    (tower / "preprocessor_config.json").write_text(json.dumps(images))
     if functionary:
         tokenizer, rows = llama3_tokenizer("v3.llava_llama"), config["text_config"]["vocab_size"]
     else:
@@ -146,7 +146,7 @@ def namo(folder, **changes):
 
 
 def _namo_shapes(width, inner, text):
-    tower, connector = "namo.ve.vision_tower.", "namo.conn_ve_llm.layers.0.linear_proj."
+    tower, connector = "namo.ve.vision_tower.", "namo.conn_ve_llm.layers.linear_proj."
     block = {
         "attn.qkv": (3 * width, width),
         "attn.proj": (width, width),

@@ -121,7 +121,7 @@ class OriginalLlava(Conversion):
         known = {*LlamaConfig().to_dict(), "rope_theta", "rope_scaling", "torch_dtype"}
         kept = {key: self.config[key] for key in (known - {"model_type"}) & self.config.keys()}
         own = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
-        return LlamaConfig(**kept | own)
+        return LlamaConfig.from_dict(kept | own)
 
     def _vision_config(self) -> Any:
         from transformers import CLIPVisionConfig

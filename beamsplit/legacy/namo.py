@@ -23,7 +23,8 @@ TOWER_KEYS = (
 
 TOWER = r"namo\.ve\.vision_tower\."
 BLOCK, LAYER = TOWER + r"trunk\.blocks\.(\d+)\.", r"tower.encoder.layers.\1."
-CONNECTOR = r"namo\.conn_ve_llm\.layers\.0\.linear_proj\."
+# Namo's releases differ on the 0.
+CONNECTOR = r"namo\.conn_ve_llm\.layers\.(?:0\.)?linear_proj\."
 NAMES = {
     r"namo\.llm\.": "model.",
     r"lm_head\.": "lm_head.",
@@ -63,6 +64,8 @@ class Namo(Conversion):
         if settings.engine in ("vllm", "tgi"):
             raise ConfigError(f"{settings.engine} cannot run Namo; use the transformers engine")
         self._require("tower", self._vision.get("model_type"), "aimv2")
+        for key in ("qkv_bias", "use_bias"):
+            self._require(key, self._vision.get(key, False), False)
         self._require("language model", self._text.get("model_type"), "qwen2")
         self._require("conn_ve_llm_type", config.get("conn_ve_llm_type"), "pixelshuffle_2x")
         strategy = config.get("vision_feature_select_strategy", "same")

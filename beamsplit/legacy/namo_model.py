@@ -38,10 +38,10 @@ class NamoModel(Qwen2ForCausalLM):
         super().__init__(config)
         tower = Aimv2VisionConfig(**config.tower, is_native=True, use_head=False)
         tower._attn_implementation = config._attn_implementation
-        self.tower: Any = Aimv2VisionModel(tower)
-        self.tower.rms_norm = nn.Identity()  # Namo reads a block's output as it is.
+        self.tower = Aimv2VisionModel(tower)
+        self.tower.set_submodule("rms_norm", nn.Identity())  # Namo reads a block's output as it is.
         self.connector = Connector(tower.hidden_size, config.hidden_size)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     @wraps(Qwen2ForCausalLM.forward)  # The engine reads which options it takes.
     def forward(

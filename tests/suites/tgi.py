@@ -27,6 +27,11 @@ class TgiContract(EngineContract):
         with serving({"models": [tgi_model(tgi)]}) as endpoint:
             yield endpoint
 
+    @pytest.fixture(autouse=True)
+    def _no_reply_outlives_its_test(self, tgi):
+        yield
+        tgi.drop_replies()
+
     def test_a_schema_is_followed(self, endpoint):
         reply = endpoint.client.chat.completions.parse(
             messages=WEATHER, response_format=Forecast, **GREEDY

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.loading import load_model
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
-from beamsplit.legacy.namo_model import Connector
 from beamsplit.media.plans import Size, Wish
-from beamsplit.settings import ModelSettings
+from beamsplit.settings import ModelSettings, TransformersArgs
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.vision import greedy_text
@@ -31,11 +33,46 @@ def test_images_are_sized_by_namos_rule_within_the_budget(size, budget, sized, t
     assert (plan.canvas, plan.tokens) == (sized, tokens)
 
 
-def test_each_token_is_a_square_of_four_patches_in_reading_order():
-    connector, merged = Connector(1, 8), []
-    connector.merge.register_forward_pre_hook(lambda _, args: merged.extend(args[0].tolist()))
-    connector(torch.arange(8.0).reshape(2, 4, 1))
-    assert merged == [[0, 1, 4, 5], [2, 3, 6, 7]]
+def described_features(weights, image):
+    """Namo's tower and connector as formulas, on the original weights, for 2 by 4 patches."""
+
+    def weight(ending):
+        (found,) = (tensor for name, tensor in weights.items() if name.endswith(ending))
+        return found
+
+    def linear(x, name):
+        return x @ weight(f"{name}.weight").T
+
+    def norm(x, name):
+        return F.rms_norm(x, [32], weight(f"{name}.weight"), 1e-5)
+
+    x = F.conv2d(image, weight("patchifier.proj.weight"), weight("patchifier.proj.bias"), 14)
+    rates = 10000 ** -(torch.arange(8) / 8)
+    column, row = (torch.arange(8) % 4).outer(rates), (torch.arange(8) // 4).outer(rates)
+    x = norm(x[0].flatten(1).T, "patchifier.norm")
+    x = x + torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], 1)
+    for block in ("blocks.0", "blocks.1"):
+        fused = linear(norm(x, f"{block}.norm_1"), f"{block}.attn.qkv")
+        attended = F.scaled_dot_product_attention(*fused.view(8, 3, 2, 16).permute(1, 2, 0, 3))
+        x = x + linear(attended.transpose(0, 1).flatten(1), f"{block}.attn.proj")
+        y = norm(x, f"{block}.norm_2")
+        y = F.silu(linear(y, f"{block}.mlp.fc1")) * linear(y, f"{block}.mlp.fc3")
+        x = x + linear(y, f"{block}.mlp.fc2")
+    x = linear(x[torch.tensor([[0, 1, 4, 5], [2, 3, 6, 7]])].flatten(1), "linear_proj")
+    x = F.gelu(F.layer_norm(x, [64], weight("norm1.weight"), weight("norm1.bias")))
+    x = F.silu(linear(x, "linear_proj.gate_proj")) * linear(x, "dense_h_to_4h")
+    return linear(x, "dense_4h_to_h")
+
+
+@torch.no_grad()
+def test_the_language_model_is_given_the_features_that_namo_computes(tmp_path):
+    source, image = namo(tmp_path / "v1"), torch.linspace(-40, 40, 4704).sin().view(1, 3, 28, 56)
+    settings = ModelSettings(name="m", source=str(source), engine="transformers")
+    model = load_model(Checkpoint(settings), TransformersArgs(device="cpu"))
+    ids = torch.tensor([[7, *[model.config.image_token_id] * 2, 8]])
+    given = model(ids, [image], output_hidden_states=True).hidden_states[0][0, 1:3]
+    expected = described_features(load_file(source / "model.safetensors"), image)
+    torch.testing.assert_close(given, expected, atol=1e-5, rtol=1e-4)
 
 
 def test_it_serves_text_and_images_of_different_sizes(tmp_path):

@@ -93,6 +93,12 @@ def test_a_forced_call_is_valid_even_from_random_weights(tgi, ask, choice):
     assert Forecast.model_validate_json(call["function"]["arguments"])
 
 
+def test_a_raw_prompt_is_continued_with_one_bos(pair, tgi):
+    reply = pair[1].send("/v1/completions", {"prompt": "All is"}).json
+    assert reply["choices"][0]["text"] == "Fine."
+    assert tgi.prompts[-1] == tgi.tokenizer.encode("All is")
+
+
 def test_characters_split_over_tokens_arrive_whole(tgi, ask):
     tgi.script = ["灯台 🌊", END]
     pieces = [c["choices"][0]["delta"].get("content", "") for c in ask(stream=True).events[:-1]]
@@ -180,7 +186,7 @@ async def test_closing_a_reply_cancels_the_work_in_tgi(tgi):
     deltas = client.generate(Generation("r", (5,), Sampling(500, temperature=0), prompt="Hi"))
     await anext(deltas)
     await deltas.aclose()
-    await asyncio.to_thread(eventually, lambda: tgi.running == 0)
+    await asyncio.to_thread(eventually, lambda: not tgi.running)
     assert not any(event["details"] for _, event in tgi.sent[before:])
 
 
