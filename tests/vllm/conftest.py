@@ -28,7 +28,9 @@ def endpoint(tmp_path_factory):
     path = tmp_path_factory.mktemp("graph") / "serve_config.yaml"
     path.write_text(yaml.safe_dump(config))
 
-    with started([BIN / "serve", "run", "--address", "local", path], **VLLM_ON_CPU) as process:
+    # Even in eager mode vLLM would spend a minute compiling its sampler.
+    variables = {**VLLM_ON_CPU, "TORCHDYNAMO_DISABLE": "1"}
+    with started([BIN / "serve", "run", "--address", "local", path], **variables) as process:
         server = Endpoint(f"http://127.0.0.1:{port}")
         server.process = process
 
