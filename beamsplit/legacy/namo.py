@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 PLACEHOLDER = "<image>"
 LONGEST_EDGE, SHORTEST_EDGE = 714, 28
 SHORTEST_EDGE_UNDER_A_STATED_LONGEST = 42
-TOWER_KEYS = (
-    *("hidden_size", "intermediate_size", "num_attention_heads"),
-    *("patch_size", "rms_norm_eps"),
-)
+TOWER_SIZES = {
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_attention_heads": 8,
+    "patch_size": 14,
+    "rms_norm_eps": 1e-5,
+}
 
 TOWER = r"namo\.ve\.vision_tower\."
 BLOCK, LAYER = TOWER + r"trunk\.blocks\.(\d+)\.", r"tower.encoder.layers.\1."
@@ -78,7 +81,7 @@ class Namo(Conversion):
         tokenizer = self._tokenizer(config)
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
         images = self._read("preprocessor_config.json")
-        tower = {key: self._vision[key] for key in TOWER_KEYS if key in self._vision}
+        tower = {key: self._vision.get(key, usual) for key, usual in TOWER_SIZES.items()}
         # The blocks after the one whose output is used are left out.
         blocks = range(1, self._vision.get("num_hidden_layers", 24) + 1)
         tower["num_hidden_layers"] = blocks[self.config.get("vision_feature_layer", -2)]
@@ -86,7 +89,7 @@ class Namo(Conversion):
             {
                 "tower": tower,
                 "image_token_id": tokenizer.convert_tokens_to_ids(PLACEHOLDER),
-                "image_cell": 2 * tower.get("patch_size", 14),
+                "image_cell": 2 * tower["patch_size"],
                 "image_edges": self._edges(images.get("size") or {}),
                 "dtype": self.config.get("dtype") or self.config.get("torch_dtype"),
             }

@@ -54,7 +54,7 @@ class NamoModel(Qwen2ForCausalLM):
         return super().forward(inputs_embeds=embeddings, **options)
 
     def _see(self, image: torch.Tensor) -> Any:
-        rows, columns = (side // self.tower.config.patch_size for side in image.shape[-2:])
+        rows, columns = (side // self.config.tower["patch_size"] for side in image.shape[-2:])
         patches = self.tower(image).last_hidden_state
         return self.connector(patches.reshape(rows, columns, -1))
 
