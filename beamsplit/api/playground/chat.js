@@ -110,6 +110,7 @@ class Reply {
   reasoning = element("div", { className: "reasoning" });
   text = element("div", { className: "text" });
   node = element("article", { className: "assistant", ariaBusy: "true" }, this.heading, this.reasoning, this.text);
+  content = "";
   calls = [];
   sent = performance.now();
 
@@ -121,12 +122,19 @@ class Reply {
     for (const { delta, finish_reason } of choices) {
       this.finish = finish_reason;
       if (delta.reasoning_content) this.reasoning.append(delta.reasoning_content);
-      if (delta.content) this.text.append(delta.content);
+      if (delta.content) this.say(delta.content);
       for (const call of delta.tool_calls ?? []) {
         this.calls[call.index] ??= this.openCall(call.id, call.function.name);
         this.calls[call.index].arguments.append(call.function.arguments);
       }
     }
+  }
+
+  // Some models open with a space, which belongs in the history but not on the page.
+  say(text) {
+    const shown = this.content.trim() ? text : text.trimStart();
+    if (shown) this.text.append(shown);
+    this.content += text;
   }
 
   openCall(id, name) {
@@ -148,7 +156,7 @@ class Reply {
     const tool_calls = this.calls.map(({ id, name, arguments: { textContent } }) => (
       { id, type: "function", function: { name, arguments: textContent } }
     ));
-    return { role: "assistant", content: this.text.textContent, ...(tool_calls.length && { tool_calls }) };
+    return { role: "assistant", content: this.content, ...(tool_calls.length && { tool_calls }) };
   }
 
   stats() {
@@ -270,7 +278,8 @@ async function copy(write) {
   const copied = await navigator.clipboard?.writeText(ui.snippet.value).then(() => true, () => false);
   ui.copied.textContent = `${copied ? "Copied" : "Copy this"}. Set BEAMSPLIT_API_KEY if the server needs a key.`;
   ui.dialog.showModal();
-  if (!copied) ui.snippet.select();
+  ui.snippet.setSelectionRange(0, copied ? 0 : ui.snippet.value.length);
+  ui.snippet.scrollTop = 0;
 }
 
 // Wiring
