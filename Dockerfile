@@ -14,6 +14,7 @@ RUN uv pip install --no-deps .
 # Ray reads these as it is imported. docs/deployment.md explains each.
 ENV RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \
+    RAY_SERVE_HAPROXY_BINARY_PATH=/opt/beamsplit/deployments/haproxy.py \
     RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=600 \
     RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=600 \
     RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE=1 \

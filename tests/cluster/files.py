@@ -22,7 +22,9 @@ def dockerfile(*instructions):
 
 
 def ray_flags(text):
-    return dict(re.findall(r"\b((?:RAY|VLLM)_[A-Z_]+)=(\w+)", text))
+    """With the paths that a node has turned into this checkout's."""
+    flags = re.findall(r"\b((?:RAY|VLLM)_[A-Z_]+)=(?:\S*/beamsplit(/))?([\w/.]+)", text)
+    return {name: str(ROOT / value) if is_path else value for name, is_path, value in flags}
 
 
 def image_flags():
