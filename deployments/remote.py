@@ -47,7 +47,7 @@ class RemoteBackend:
         )
         response: Any = handle.remote(model, part, room, siblings)
         try:
-            async with asyncio.timeout(self._wait_s):
+            async with self.status.waiting_for("media", self._wait_s):
                 result: Media | ApiError = await response
         except NOT_SERVED as error:
             raise await self._fault(error, "media") from None
@@ -68,7 +68,7 @@ class RemoteBackend:
         asked, taken, finished = time.monotonic(), False, False
         messages: Any = handle.remote(generation, stream)
         try:
-            async with asyncio.timeout(self._wait_s):
+            async with self.status.waiting_for(model, self._wait_s):
                 await anext(messages)
             taken = True
             self._metrics.queue.observe(time.monotonic() - asked, {"model": model})

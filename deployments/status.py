@@ -5,6 +5,8 @@ import logging
 import re
 import time
 from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import ray
 from ray import serve
@@ -61,6 +63,7 @@ class ClusterStatus:
         self._app = serve.get_replica_context().app_name
         self._read_at = 0.0
         self._reading: asyncio.Task[dict[str, ModelState]] | None = None
+        self._waits: dict[asyncio.Timeout, str] = {}
 
     async def states(self) -> dict[str, ModelState]:
         """However many ask, the controller is asked once a second at most."""
@@ -75,7 +78,32 @@ class ClusterStatus:
         unknown = ModelState("starting", 0, "Serve's controller gave no state.")
         return defaultdict(lambda: unknown, known)
 
+    @asynccontextmanager
+    async def waiting_for(self, name: str, wait_s: float) -> AsyncIterator[None]:
+        """Raises TimeoutError after `wait_s`, or sooner if Serve gives the deployment up."""
+        async with asyncio.timeout(wait_s) as deadline:
+            self._waits[deadline] = name
+            try:
+                yield
+            finally:
+                del self._waits[deadline]
+
     async def watch(self) -> None:
+        await asyncio.gather(self._end_hopeless_waits(), self._log_shortages())
+
+    async def _end_hopeless_waits(self) -> None:
+        """Serve refuses later calls to a failed deployment, but leaves queued ones to wait."""
+        while True:
+            earlier = set(self._waits)
+            await asyncio.sleep(FRESH_S)
+            if earlier.isdisjoint(self._waits):
+                continue
+            states = await self.states()
+            for deadline, name in self._waits.items():
+                if states[name].state == "failed" and not deadline.expired():
+                    deadline.reschedule(0)
+
+    async def _log_shortages(self) -> None:
         """Serve only says that a replica is slow to schedule; say why, and what to do."""
         while any(self._gpus.values()):
             details = {state.detail for state in (await self.states()).values()}
