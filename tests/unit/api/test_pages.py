@@ -1,16 +1,20 @@
 """The root, the playground's delivery and the OpenAPI document, on a server that has keys."""
 
+import re
+
 import jsonschema
 import pytest
 from starlette.testclient import TestClient
 
 from beamsplit.api.app import create_app
 from beamsplit.api.gateway import Gateway
+from beamsplit.engines.protocol import BUILT_IN
 from beamsplit.settings import parse_settings
 from tests.inprocess import recording_metrics, serving
 from tests.scripted import scripted_model
-from tests.servers import KEY, SMOLVLM, Endpoint
+from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
 
+MANUAL = (ROOT / "docs" / "api.md").read_text()
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
 
@@ -18,7 +22,9 @@ BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 def args(tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys") / "keys"
     keys.write_text(KEY)
-    return {"models": [scripted_model(source=SMOLVLM)], "ingress": {"api_keys_file": str(keys)}}
+    one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    model = scripted_model(source=SMOLVLM, engine_args=one_tile)
+    return {"models": [model], "ingress": {"api_keys_file": str(keys)}}
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +101,25 @@ def test_every_example_works_and_fits_the_document(document, server):
             assert answer.status == 200, answer.text
             if not example["value"].get("stream"):
                 check(answer.json, operation["responses"]["200"]["content"])
+
+
+def test_the_manual_has_every_route_and_request_field(document):
+    for path, operation in operations(document):
+        assert path.removesuffix("{model}") in MANUAL
+        if body := operation.get("requestBody"):
+            name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+            for field in document["components"]["schemas"][name]["properties"]:
+                assert re.search(rf"`{field}[`.:]", MANUAL), field
+
+
+def test_the_manuals_table_of_engines_is_what_they_declare():
+    table = MANUAL.partition("### What each engine honours")[2].partition("\n## ")[0]
+    (_, *engines), _, *rows = [
+        [cell.strip(" `") for cell in line.split("|")[1:-1]]
+        for line in table.splitlines()
+        if line.startswith("|")
+    ]
+    assert set(engines) == BUILT_IN.keys()
+    for column, engine in enumerate(engines, 1):
+        refused = {row[0] for row in rows if row[column] == "no" and row[0].isidentifier()}
+        assert refused == BUILT_IN[engine].unsupported, engine

@@ -9,7 +9,7 @@ import pytest
 from beamsplit.errors import Overloaded
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import data_url, disc, encoded
-from tests.scripted import scripted_model
+from tests.scripted import say, scripted_model
 from tests.servers import SMOLVLM
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -329,3 +329,17 @@ def test_fields_that_change_nothing_are_accepted(server):
     include = ["reasoning.encrypted_content"]
     answer = respond(server, previous_response_id=None, include=include, novel=1, **harmless)
     assert (answer.json["status"], answer.json["store"]) == ("completed", False)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("modalities", ["text", "audio"]),
+        ("audio", {}),
+        ("web_search_options", {}),
+        ("moderation", {}),
+    ],
+)
+def test_chat_too_refuses_what_it_cannot_honour(server, field, value):
+    answer = server.chat(messages=say("Hi"), **{"modalities": ["text"], field: value})
+    assert (answer.status, answer.error["param"]) == (400, field)
