@@ -28,10 +28,13 @@ class ClockEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         text, start = self._detokenizer.start(generation), time.monotonic()
-        for count, token_id in enumerate(self._script(generation), 1):
-            if (early_s := start + count * TICK_S - time.monotonic()) > 0:
-                await asyncio.sleep(early_s)
-            yield text.feed([token_id])
+        script, sent = self._script(generation), 0
+        while sent < len(script):
+            await asyncio.sleep(start + (sent + 1) * TICK_S - time.monotonic())
+            # As from vLLM, a reader that is late gets every token that is due.
+            due = max(sent + 1, int((time.monotonic() - start) / TICK_S))
+            yield text.feed(script[sent:due])
+            sent = due
 
     async def check_health(self) -> None:
         """It cannot fail."""

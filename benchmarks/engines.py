@@ -62,7 +62,7 @@ def photos(row: Row) -> None:
 def transformers(row: Row) -> None:
     """SmolLM2-135M on the transformers engine, beside plain `generate`."""
     row.versions = servers.versions(MAIN)
-    tokens = row.size(TOKENS, 4)
+    tokens = row.size(TOKENS // 2, 4)
     model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers", **NO_CPUS}
     with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
         server, generate = up["beamsplit"], _plain_generate()
