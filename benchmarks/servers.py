@@ -35,6 +35,7 @@ ON_CPU = {
     "distributed_executor_backend": "mp",
     "max_model_len": 4096,
     "max_num_seqs": 32,
+    "max_num_batched_tokens": 2048,
 }
 
 CATCH_UP_S = 1
