@@ -1,6 +1,7 @@
 """The CPU deployment that prepares images and video, so that a GPU never waits for one."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from beamsplit.checkpoint import Checkpoint
@@ -13,6 +14,7 @@ from deployments.options import worker_options
 # Most of a fetch is waiting, so a replica takes more than its cores could decode.
 CAPACITY = 16
 QUEUE = 512
+WARM_WAIT_S = 120
 
 
 class MediaReplica:
@@ -25,7 +27,7 @@ class MediaReplica:
             "max_surge_percent": 100,
         }
 
-    def __init__(self, settings: Settings) -> None:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         # Imported here, so that building the graph loads no codecs.
         from beamsplit.media.service import MediaService
 
@@ -33,6 +35,8 @@ class MediaReplica:
         self._service = MediaService(settings.media)
         self._models = {model.name: model for model in settings.models}
         self._checkpoints: dict[str, Checkpoint] = {}
+        self._warming = [asyncio.create_task(self._warm(name)) for name in self._models]
+        await asyncio.wait(self._warming, timeout=WARM_WAIT_S)
 
     async def prepare(
         self, model: str, part: MediaPart, room: int, siblings: int
@@ -42,6 +46,12 @@ class MediaReplica:
         except ApiError as fault:
             # Raised, it would be logged by Serve along with whatever it quotes.
             return fault
+
+    async def _warm(self, model: str) -> None:
+        """A processor takes seconds to load. One that fails is tried again when it is needed."""
+        with suppress(ApiError):
+            if (checkpoint := await self._checkpoint(model)).family.images:
+                await self._service.load(checkpoint)
 
     async def _checkpoint(self, model: str) -> Checkpoint:
         if model not in self._checkpoints:

@@ -74,12 +74,24 @@ class MediaService:
         """`room` is the most tokens that the part may take; `siblings` counts the images."""
         with _naming(part.param, part.param):
             sources = await asyncio.to_thread(self._identify, part)
-            sizer = self._sizers.get(checkpoint) or await asyncio.shield(self._load(checkpoint))
+            sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
             job = Job(part, sources, sizer, room, siblings)
             flight = (job.key, replace(part, source="", param=""), sizer, room, siblings)
             shared = flight in self._flights
             media = await self._flights.join(flight, lambda: self._recall_or_make(job))
             return replace(media, cached=True) if shared else media
+
+    async def load(self, checkpoint: Checkpoint) -> Sizer:
+        async with self._loading:
+            if checkpoint not in self._sizers:
+                try:
+                    self._sizers[checkpoint] = await asyncio.to_thread(Sizer, checkpoint)
+                except Exception as error:
+                    name = checkpoint.settings.name
+                    raise Unavailable(
+                        f"Model {name!r} cannot take images: {error}", "model"
+                    ) from error
+            return self._sizers[checkpoint]
 
     async def close(self) -> None:
         await self._fetcher.close()
@@ -99,18 +111,6 @@ class MediaService:
             with _naming(f"frame {index}"):
                 sources.append(identify(text, folders))
         return tuple(sources)
-
-    async def _load(self, checkpoint: Checkpoint) -> Sizer:
-        async with self._loading:
-            if checkpoint not in self._sizers:
-                try:
-                    self._sizers[checkpoint] = await asyncio.to_thread(Sizer, checkpoint)
-                except Exception as error:
-                    name = checkpoint.settings.name
-                    raise Unavailable(
-                        f"Model {name!r} cannot take images: {error}", "model"
-                    ) from error
-            return self._sizers[checkpoint]
 
     async def _recall_or_make(self, job: Job) -> Media:
         # The header is kept too: the plan follows from it, and so needs no download.
