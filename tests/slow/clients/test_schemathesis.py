@@ -16,7 +16,10 @@ MODES = list(schemathesis.GenerationMode)
 
 @pytest.fixture(scope="module")
 def schema(endpoint):
-    return schemathesis.openapi.from_url(f"{endpoint.url}/openapi.json")
+    schema = schemathesis.openapi.from_url(f"{endpoint.url}/openapi.json")
+    # Otherwise half of the bad requests have only a bad key, and get no further.
+    schema.config.generation.update(with_security_parameters=False)
+    return schema
 
 
 def status_of(case, endpoint):
@@ -26,6 +29,7 @@ def status_of(case, endpoint):
     checks = schemathesis.checks
     key = {"Authorization": f"Bearer {endpoint.key}"}
     response = case.call(base_url=endpoint.url, headers=key, timeout=120)
+    assert response.status_code != 401
     assert b'"server_error"' not in response.content, case.as_curl_command()
     case.validate_response(
         response,
