@@ -16,7 +16,7 @@ from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation
 from beamsplit.hub import HubOutage
 from beamsplit.settings import ModelSettings, Settings
-from deployments.logs import log_through_serve
+from deployments.logs import log_through_serve, serve_log_kept
 from deployments.options import worker_options
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,8 @@ def _load(model: ModelSettings) -> Engine:
     deadline = time.monotonic() + HUB_PATIENCE_S
     while True:
         try:
-            return load_engine(Checkpoint(model))
+            with serve_log_kept():
+                return load_engine(Checkpoint(model))
         except HubOutage as outage:
             if time.monotonic() > deadline:
                 raise
