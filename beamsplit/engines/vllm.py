@@ -38,7 +38,7 @@ class VllmEngine:
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         # vLLM refuses a clip that is larger than its encoder cache.
         scheduler, clip = config.scheduler_config, encoder_tokens(checkpoint)
-        scheduler.encoder_cache_size = max(scheduler.encoder_cache_size, clip)
+        scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, clip)
         scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, clip)
         self._llm = AsyncLLM.from_vllm_config(
             config,
