@@ -19,13 +19,15 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.vllm_args import engine_arguments
 from beamsplit.settings import ModelSettings
 from benchmarks.load import Json
+from tests.cluster.files import image_flags
 from tests.servers import ROOT, VLLM_ON_CPU, Process, free_port, started, write_config
 
 MAIN, VLLM, PEERS = (ROOT / name / "bin/python" for name in (".venv", ".venv-vllm", ".venv-peers"))
 
-SHIPPED = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
-DEFAULTS = dict.fromkeys(SHIPPED, "0")
-DIRECT_STREAMING = SHIPPED | {"RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
+FAST_PATH = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+SHIPPED = image_flags()
+DEFAULTS = dict.fromkeys(FAST_PATH, "0")
+DIRECT_STREAMING = FAST_PATH | {"RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
 
 NO_CPUS = {"resources": {"cpus": 0}}
 ON_CPU = {
