@@ -35,7 +35,7 @@ EXAMPLE = (
 )
 TEMPLATE = (
     "<|im_start|>system\n"
-    + INSTRUCTIONS.format(tools="{{ tools | tojson }}", example=EXAMPLE, rule=FORCED)
+    + INSTRUCTIONS.format(tools="{{ (tools or []) | tojson }}", example=EXAMPLE, rule=FORCED)
     + "<|im_end|>\n"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{{ '<|im_start|>assistant\\n' }}"
