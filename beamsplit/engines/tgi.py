@@ -4,6 +4,7 @@ TGI's own text drops tool-call markers and keeps stop strings, so only its token
 """
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -28,8 +29,6 @@ from beamsplit.settings import MIB, TgiArgs
 
 Json = dict[str, Any]
 
-# TGI sends null for a chance of zero; this is OpenAI's figure for one.
-IMPOSSIBLE = -9999.0
 FAULTS: dict[int | str, type[ApiError]] = {
     "validation": InvalidRequest,
     "overloaded": Overloaded,
@@ -125,7 +124,8 @@ def _as_stream(details: Json) -> list[Json]:
 
 
 def _scored(token: Json) -> tuple[int, float]:
-    return token["id"], IMPOSSIBLE if token["logprob"] is None else token["logprob"]
+    # TGI sends null for a chance of zero.
+    return token["id"], -math.inf if token["logprob"] is None else token["logprob"]
 
 
 async def _reason(response: aiohttp.ClientResponse) -> str:
