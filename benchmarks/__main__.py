@@ -16,6 +16,7 @@ ROWS = {
     for row in (
         graph.streams,
         engines.text,
+        engines.direct,
         engines.photos,
         graph.relay,
         engines.transformers,

@@ -1,5 +1,6 @@
 """Real engines behind Beamsplit, beside the same engines behind its peers."""
 
+import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import footprint, servers, workloads
-from benchmarks.load import closed_loop
+from benchmarks.load import Json, closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import MAIN, NO_CPUS, PEERS, SHIPPED, VLLM, Server, run_only, running
 from tests.servers import SMOLLM, downloaded
@@ -23,37 +24,33 @@ VISION = {"llava": "LLaVA-1.5", "qwen2-vl": "Qwen2-VL"}
 
 
 def text(row: Row) -> None:
-    """SmolLM2-135M on vLLM, beside bare vLLM and both modes of Ray Serve LLM."""
-    row.versions = servers.versions(PEERS)
+    """SmolLM2-135M on vLLM, beside bare vLLM and Ray Serve LLM."""
     model = servers.vllm_model("text", downloaded(SMOLLM))
-    with running(
-        beamsplit=servers.beamsplit(PEERS, [model], SHIPPED),
-        vllm=servers.bare_vllm(PEERS, model),
-        ray_default=servers.ray_serve_llm(model, servers.DEFAULTS),
-        ray_direct=servers.ray_serve_llm(model, servers.DIRECT_STREAMING),
-    ) as up:
-        compare_text(row, up, "text")
-    for peer, label, targets in [
-        ("vllm", "bare vLLM's", ("≥ 0.9", "≥ 0.9")),
-        ("ray_default", "Ray Serve LLM's", ("", "≥ 1.3")),
-        ("ray_direct", "its direct streaming's", ("≥ 1", "≥ 1")),
-    ]:
-        for load, target in zip(CLIENTS, targets, strict=True):
-            ratio = row.ratio(f"beamsplit, {load}: tokens/s", f"{peer}, {load}: tokens/s")
-            row.check(f"vLLM, {load}: tokens/s over {label}", ratio, "x", target)
+    ray = servers.ray_serve_llm(model, servers.DEFAULTS)
+    _text_beside(row, model, vllm=servers.bare_vllm(PEERS, model), ray_default=ray)
+    _check_text(row, "vllm", "bare vLLM's", ("≥ 0.9", "≥ 0.9"))
+    _check_text(row, "ray_default", "Ray Serve LLM's", ("", "≥ 1.3"))
+
+
+def direct(row: Row) -> None:
+    """The same, beside Ray Serve LLM's direct streaming. Four servers do not fit in 24 GB."""
+    model = servers.vllm_model("text", downloaded(SMOLLM))
+    _text_beside(row, model, ray_direct=servers.ray_serve_llm(model, servers.DIRECT_STREAMING))
+    _check_text(row, "ray_direct", "its direct streaming's", ("≥ 1", "≥ 1"))
 
 
 def photos(row: Row) -> None:
     """Distinct 12 MP photos on tiny vision models, beside bare vLLM."""
     row.versions = servers.versions(VLLM)
+    models = {kind: servers.vllm_model(kind, servers.tiny(VLLM, kind)) for kind in VISION}
+    bare = {kind: servers.bare_vllm(VLLM, model) for kind, model in models.items()}
+    with running(beamsplit=servers.beamsplit(VLLM, [*models.values()], SHIPPED), **bare) as up:
+        for kind in VISION:
+            run_only("beamsplit", up)
+            up[kind].signal(signal.SIGCONT)
+            compare_photos(row, {"beamsplit": up["beamsplit"], "vllm": up[kind]}, kind)
+        footprint.record(row, up["beamsplit"], "vLLM graph")
     for kind, label in VISION.items():
-        model = servers.vllm_model(kind, servers.tiny(VLLM, kind))
-        with running(
-            beamsplit=servers.beamsplit(VLLM, [model], SHIPPED),
-            vllm=servers.bare_vllm(VLLM, model),
-        ) as up:
-            compare_photos(row, up, kind)
-            footprint.record(row, up["beamsplit"], f"{kind} graph")
         ratio = row.ratio(f"beamsplit, {kind}: requests/s", f"vllm, {kind}: requests/s")
         target = "≥ 2" if kind == "llava" else ""
         row.check(f"Photos on tiny {label}: requests/s over bare vLLM's", ratio, "x", target)
@@ -118,6 +115,18 @@ def compare_photos(row: Row, up: dict[str, Server], model: str) -> None:
             row.add(f"{name}: requests/s", len(bodies) / run.seconds)
             read = statistics.mean(reply.usage["prompt_tokens"] for reply in run.replies)
             row.add(f"{name}: prompt tokens", read)
+
+
+def _text_beside(row: Row, model: Json, **peers: servers.Starting) -> None:
+    row.versions = servers.versions(PEERS)
+    with running(beamsplit=servers.beamsplit(PEERS, [model], SHIPPED), **peers) as up:
+        compare_text(row, up, "text")
+
+
+def _check_text(row: Row, peer: str, label: str, targets: tuple[str, str]) -> None:
+    for load, target in zip(CLIENTS, targets, strict=True):
+        ratio = row.ratio(f"beamsplit, {load}: tokens/s", f"{peer}, {load}: tokens/s")
+        row.check(f"vLLM, {load}: tokens/s over {label}", ratio, "x", target)
 
 
 def _plain_generate() -> Callable[[int], float]:

@@ -100,7 +100,10 @@ def table(checks: list[Json]) -> str:
 
 
 def median(check: Json) -> str:
-    return f"{check['median']:.3g}{check['unit']}"
+    """Never rounded onto a target that it missed."""
+    short = f"{check['median']:.3g}"
+    hides_miss = float(short) == check.get("target") and not check["met"]
+    return f"{check['median'] if hides_miss else short}{check['unit']}"
 
 
 def target(check: Json) -> str:
