@@ -17,16 +17,21 @@ To call one, reply in exactly this format, with the right name and arguments and
 {rule}"""
 OPTIONAL = "If no tool is needed, or you already have its result, answer in plain words instead."
 FORCED = "You must make a call now."
-AFTER_RESULTS = "Use this result to answer me in plain words, unless you need a different call."
+ANSWER_NOW = "Now tell me the answer in plain words."
+ANSWER_OR_CALL = "Use this result to answer me in plain words, unless you need a different call."
 EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": "value2"}')
 
 
 def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
     messages: list[Message] = []
+    unused = {tool.name for tool in conversation.tools}
     for role, group in groupby(conversation.messages, lambda message: message.role):
         if role == "tool":
-            results = [*map(_result, group), Message("user", (AFTER_RESULTS,))]
-            messages.append(merged(results, "user", gap="\n"))
+            results = list(group)
+            unused -= {result.name for result in results}
+            # Any mention of calling makes a small model repeat the call that it has just made.
+            nudge = Message("user", (ANSWER_OR_CALL if unused else ANSWER_NOW,))
+            messages.append(merged([*map(_result, results), nudge], "user", gap="\n"))
         else:
             messages += (_calls(message, dialect) for message in group)
     if conversation.tools:

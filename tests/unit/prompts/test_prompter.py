@@ -7,7 +7,7 @@ from beamsplit.conversation import ToolCall
 from beamsplit.errors import ConfigError, InvalidRequest
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.dialects import dialect_for
-from beamsplit.prompts.generic import AFTER_RESULTS
+from beamsplit.prompts.generic import ANSWER_NOW, ANSWER_OR_CALL
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
 from tests.unit.prompts.models import (
     DIALECTS,
@@ -186,8 +186,14 @@ def test_tools_reach_a_model_whose_template_ignores_them():
         '{"name": "ping", "arguments": {}}]</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>\n4 m\n</tool_response>\n"
         "<tool_response>\npong\n</tool_response>\n"
-        f"{AFTER_RESULTS}<|im_end|>\n<|im_start|>assistant\n"
+        f"{ANSWER_NOW}<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+def test_such_a_model_is_invited_to_call_again_only_while_a_tool_is_unused():
+    turns = [user("Hi"), assistant(calls=CALLS[:1]), result("4 m")]
+    assert ANSWER_OR_CALL in model("generic").build(*turns, tools=(TIDE, PING)).text
+    assert ANSWER_NOW in model("generic").build(*turns, tools=(TIDE,)).text
 
 
 def test_a_dialect_set_on_such_a_model_is_the_one_that_it_is_shown():
