@@ -21,7 +21,7 @@ class Place(pydantic.BaseModel):
 
 
 class Forecast(pydantic.BaseModel):
-    """Left to its own words after a tool result, so small a model only repeats its call."""
+    """What the weather is like."""
 
     weather: Literal["sunny", "raining", "snowing"]
 
