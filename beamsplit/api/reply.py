@@ -94,13 +94,11 @@ class Reply:
                 if delta.finish_reason:
                     events = [*events, *parser.finish()]
                 called = called or any(type(event) is CallStart for event in events)
-                finish = delta.finish_reason
-                yield Update(
-                    choice,
-                    events,
-                    delta.logprobs,
-                    "tool_calls" if called and finish == "stop" else finish,
-                )
+                finish: Finish | None = delta.finish_reason
+                if called and finish == "stop":
+                    # A stop string can cut a call, which must not then pass for a whole one.
+                    finish = "length" if parser.mid_call else "tool_calls"
+                yield Update(choice, events, delta.logprobs, finish)
 
 
 async def _interleaved(streams: list[AsyncGenerator[Update]]) -> AsyncGenerator[Update]:

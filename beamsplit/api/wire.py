@@ -72,7 +72,8 @@ class GenerationRequest(Wire):
         default={}, max_length=1024
     )
     stop: StopString | Annotated[list[StopString], Field(max_length=32)] = []
-    stop_token_ids: list[TokenId] = Field(default=[], max_length=128)
+    # With the model's own, more than 128 would kill a vLLM worker.
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=64)
     ignore_eos: bool = False
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
     moderation: Annotated[Unsupported, refuse("this server has no moderation model")] = None

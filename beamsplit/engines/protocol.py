@@ -10,6 +10,8 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Delta, Generation
 
+TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
+
 
 class Engine(Protocol):
     def __init__(self, checkpoint: Checkpoint) -> None:

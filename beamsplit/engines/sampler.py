@@ -4,6 +4,7 @@ import llguidance
 import llguidance.numpy
 import torch
 
+from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Logprob
 
@@ -32,7 +33,7 @@ class Sampler:
         self._seen.add(token_id)
         self._made.append(token_id)
         if self._matcher is not None and not self._matcher.consume_token(token_id):
-            raise InvalidRequest("The schema or pattern is too complex to follow; simplify it.")
+            raise InvalidRequest(TOO_COMPLEX)
         return token_id, self._logprob(raw, token_id)
 
     def _constrain(self, scores: torch.Tensor) -> None:

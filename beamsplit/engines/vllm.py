@@ -18,8 +18,9 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer
-from beamsplit.engines.vllm_args import engine_arguments
+from beamsplit.engines.vllm_args import engine_arguments, turn_on_gpu
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
 from beamsplit.media.limits import encoder_tokens, video_metadata
@@ -40,26 +41,22 @@ class VllmEngine:
         scheduler, clip = config.scheduler_config, encoder_tokens(checkpoint)
         scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, clip)
         scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, clip)
-        self._llm = AsyncLLM.from_vllm_config(
-            config,
-            disable_log_stats=args.disable_log_stats,
-            stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
-        )
+        with turn_on_gpu(checkpoint.settings.gpus):
+            self._llm = AsyncLLM.from_vllm_config(
+                config,
+                disable_log_stats=args.disable_log_stats,
+                stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
+            )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         text = self._detokenizer.start(generation)
         try:
-            (prompt,) = await self._llm.renderer.render_cmpl_async([_prompt(generation)])
-            outputs = self._llm.generate(prompt, _params(generation), uuid.uuid4().hex)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    made = output.outputs[0]
+            async with aclosing(self._outputs(generation)) as outputs:
+                async for made in outputs:
                     delta = text.feed(made.token_ids, _logprobs(made, generation))
                     yield delta
                     if delta.finish_reason:
                         return
-            if made.finish_reason not in ("stop", "length"):
-                raise ApiError(f"vLLM ended the reply early ({made.finish_reason}).")
             yield text.finish("length" if made.finish_reason == "length" else "stop")
         # vLLM's exceptions cannot be unpickled where it is not installed.
         except EngineDeadError:
@@ -72,6 +69,27 @@ class VllmEngine:
     async def check_health(self) -> None:
         if self._llm.errored:
             raise ReplicaLost(ENGINE_DIED)
+
+    async def _outputs(self, generation: Generation) -> AsyncGenerator[CompletionOutput]:
+        # A request that was abandoned early leaves its images marked as sent. The next one with
+        # those images fails before its first token, and that clears the mark.
+        for _ in range(2 if generation.media else 1):
+            begun = False
+            (prompt,) = await self._llm.renderer.render_cmpl_async([_prompt(generation)])
+            outputs = self._llm.generate(prompt, _params(generation), uuid.uuid4().hex)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    made = output.outputs[0]
+                    begun = begun or bool(made.token_ids)
+                    if made.finish_reason in (None, "stop", "length"):
+                        yield made
+            if made.finish_reason in ("stop", "length"):
+                return
+            if begun:
+                break
+        if begun and generation.grammar:
+            raise InvalidRequest(TOO_COMPLEX)
+        raise ApiError(f"vLLM ended the reply early ({made.finish_reason}).")
 
     def __del__(self) -> None:
         if hasattr(self, "_llm"):

@@ -1,6 +1,12 @@
-"""From a model's settings to vLLM's engine arguments. It needs no vLLM, so it is easy to test."""
+"""From a model's settings to how vLLM is started. It needs no vLLM, so it is easy to test."""
 
+import os
+import tempfile
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
@@ -48,3 +54,11 @@ def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]
         arguments["limit_mm_per_prompt"] = limit_mm_per_prompt(checkpoint)
         arguments["mm_processor_kwargs"] = processor_kwargs(checkpoint)
     return arguments
+
+
+def turn_on_gpu(share: float) -> AbstractContextManager[object]:
+    """vLLM counts all the memory that a GPU loses while it starts, so sharers start in turn."""
+    if not 0 < share < 1:
+        return nullcontext()
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    return FileLock(Path(tempfile.gettempdir()) / f"beamsplit-{os.getuid()}-gpu-{gpu}.lock")

@@ -51,6 +51,11 @@ class ReplyParser:
         self._state: Callable[[], bool] = starts[expected.thinking]
         self._aside.trim_start()
 
+    @property
+    def mid_call(self) -> bool:
+        """Whether the text so far ends inside a call's arguments."""
+        return self._state == self._arguments
+
     def feed(self, text: str) -> list[Event]:
         if self._passing:
             return [Content(text)] if text else []

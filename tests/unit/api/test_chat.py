@@ -298,6 +298,11 @@ def test_two_calls_stream_with_their_own_indexes_and_ids(server):
     )
 
 
+def test_a_call_that_a_stop_string_cuts_does_not_pass_for_a_whole_one(server):
+    reply = server.chat(messages=say(TIDE_CALL), tools=TOOLS, stop="beck").json
+    assert reply["choices"][0]["finish_reason"] == "length"
+
+
 def test_legacy_functions_are_answered_in_the_legacy_shape(server):
     body = {"messages": say(PING_CALL), "functions": [TIDE, {"name": "ping"}]}
     choice = server.chat(**body).json["choices"][0]

@@ -1,11 +1,12 @@
 import importlib.util
 import json
 
+import filelock
 import pytest
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
-from beamsplit.engines.vllm_args import engine_arguments
+from beamsplit.engines.vllm_args import engine_arguments, turn_on_gpu
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings
 from tests.tiny import tiny_checkpoint
@@ -30,6 +31,11 @@ def test_a_share_of_a_gpu_bounds_vllms_memory_unless_that_is_set():
     assert arguments(resources={"gpus": 0.3})["gpu_memory_utilization"] == 0.27
     stated = arguments(resources={"gpus": 0.3}, engine_args={"gpu_memory_utilization": "0.2"})
     assert stated["gpu_memory_utilization"] == 0.2
+
+
+def test_engines_that_share_a_gpu_start_in_turn():
+    with turn_on_gpu(0.3), turn_on_gpu(1), pytest.raises(filelock.Timeout):
+        turn_on_gpu(0.4).acquire(blocking=False)
 
 
 def test_tensor_parallelism_stays_inside_the_replica():
