@@ -36,4 +36,6 @@ for turn in range(5):
         print(f"{call.function.name}({call.function.arguments})")
         result = get_weather(**json.loads(call.function.arguments))
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    # A model that was trained on tools needs no such nudge. The default one may call again.
+    messages.append({"role": "user", "content": "Describe that weather in one sentence."})
 print(message.content)
