@@ -12,6 +12,7 @@ from beamsplit.api.auth import KeyMiddleware, read_keys
 from beamsplit.api.exchange import ExchangeMiddleware
 from beamsplit.api.gateway import Gateway
 from beamsplit.api.openapi import DescribedApp
+from beamsplit.api.turnstile import TurnstileMiddleware
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -31,6 +32,7 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
+    app.add_middleware(TurnstileMiddleware)
     app.add_middleware(faults.FaultMiddleware)
     if keys := read_keys(ingress):
         app.add_middleware(KeyMiddleware, keys=keys)

@@ -1,6 +1,5 @@
 """A reply in progress: every choice's deltas, parsed, as one stream of updates."""
 
-import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -16,6 +15,7 @@ from beamsplit.prompts.parser import (
     Reasoning,
     ReplyParser,
 )
+from beamsplit.streams import interleaved
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -67,7 +67,7 @@ class Reply:
         self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
         parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
-        self.updates = parsed[0] if len(parsed) == 1 else _interleaved(parsed)
+        self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
 
     async def whole(self) -> list[Choice]:
         folded = [Choice() for _ in range(self.choices)]
@@ -99,29 +99,6 @@ class Reply:
                     # A stop string can cut a call, which must not then pass for a whole one.
                     finish = "length" if parser.mid_call else "tool_calls"
                 yield Update(choice, events, delta.logprobs, finish)
-
-
-async def _interleaved(streams: list[AsyncGenerator[Update]]) -> AsyncGenerator[Update]:
-    arrivals: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
-
-    async def pump(stream: AsyncGenerator[Update]) -> None:
-        try:
-            async for update in stream:
-                arrivals.put_nowait(update)
-            arrivals.put_nowait(None)
-        except Exception as error:
-            arrivals.put_nowait(error)
-
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
-    try:
-        for _ in pumps:
-            while (arrival := await arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    finally:
-        for task in pumps:
-            task.cancel()
 
 
 def new_id(prefix: str) -> str:

@@ -38,13 +38,18 @@ async def chunk_events(
     if include_usage:
         head = {**head, "usage": None}
     opened: set[int] = set()
+    unfinished, events = reply.choices, b""
     async with aclosing(reply.updates) as updates:
         async for update in updates:
             written = choices(update, update.choice not in opened)
             opened.add(update.choice)
-            yield b"".join([event({**head, "choices": [choice]}) for choice in written])
-    usage = {**head, "choices": [], "usage": reply.usage()}
-    yield event(usage) + DONE if include_usage else DONE
+            events = b"".join([event({**head, "choices": [choice]}) for choice in written])
+            # The last events share one write with the ending.
+            if unfinished := unfinished - bool(update.finish):
+                yield events
+                events = b""
+    usage = event({**head, "choices": [], "usage": reply.usage()}) if include_usage else b""
+    yield events + usage + DONE
 
 
 class JsonReply(Response):
@@ -76,7 +81,9 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": first, "more_body": True})
             try:
                 async for body in self._events:
-                    if body:
+                    if body.endswith(DONE):
+                        ending = body
+                    elif body:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
             except Exception as error:
                 fault = reportable(error, exchange.request_id)

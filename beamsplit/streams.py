@@ -1,0 +1,31 @@
+"""Reads async generators from tasks of their own."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def interleaved(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
+    """Every stream's items as they come. The first fault, or closing this, ends them all."""
+    arrivals: asyncio.Queue[T | BaseException | None] = asyncio.Queue()
+
+    async def pump(stream: AsyncGenerator[T]) -> None:
+        try:
+            async for item in stream:
+                arrivals.put_nowait(item)
+            arrivals.put_nowait(None)
+        except (Exception, asyncio.CancelledError) as error:
+            arrivals.put_nowait(error)
+
+    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
+    try:
+        for _ in pumps:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, BaseException):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in pumps:
+            task.cancel()
