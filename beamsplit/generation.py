@@ -135,6 +135,10 @@ class Delta:
     logprobs: tuple[Logprob, ...] = ()
     finish_reason: FinishReason | None = None
 
+    def __reduce__(self) -> tuple[type["Delta"], tuple[object, ...]]:
+        # A frozen dataclass's own way looks up its fields anew for every message.
+        return Delta, (self.text, self.token_ids, self.logprobs, self.finish_reason)
+
 
 def merged(deltas: Sequence[Delta]) -> Delta:
     if len(deltas) == 1:

@@ -12,7 +12,9 @@ from beamsplit.metrics import Metrics
 from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
 from deployments.options import common_options
+from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.remote import Handle, RemoteBackend
+from deployments.wakeups import keep_grpc_flowing
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
@@ -34,6 +36,7 @@ class IngressReplica:
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
         log_through_serve()
+        reuse_large_buffers()
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
         self._backend = RemoteBackend(settings, media, models, self._metrics)
@@ -44,6 +47,7 @@ class IngressReplica:
         from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
         from beamsplit.api.gateway import Gateway
 
+        keep_grpc_flowing()
         if not read_keys(self._settings.ingress):
             logging.getLogger(__name__).warning(
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
@@ -52,4 +56,5 @@ class IngressReplica:
         gateway = Gateway(self._settings, self._backend, self._metrics)
         app = create_app(gateway)
         await gateway.catalogue.warm()
+        collect_garbage_seldom()
         return app

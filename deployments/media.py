@@ -10,6 +10,7 @@ from beamsplit.generation import Media, MediaPart
 from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
 from deployments.options import worker_options
+from deployments.process import reuse_large_buffers
 
 # Most of a fetch is waiting, so a replica takes more than its cores could decode.
 CAPACITY = 16
@@ -32,6 +33,7 @@ class MediaReplica:
         from beamsplit.media.service import MediaService
 
         log_through_serve()
+        reuse_large_buffers()
         self._service = MediaService(settings.media)
         self._models = {model.name: model for model in settings.models}
         self._checkpoints: dict[str, Checkpoint] = {}

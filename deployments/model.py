@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, NoReturn
 
+from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
+
 from beamsplit.api.faults import reportable
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.pacing import Pacer
@@ -16,8 +18,11 @@ from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation
 from beamsplit.hub import HubOutage
 from beamsplit.settings import ModelSettings, Settings
+from beamsplit.streams import interleaved
 from deployments.logs import log_through_serve, serve_log_kept
 from deployments.options import worker_options
+from deployments.process import collect_garbage_seldom
+from deployments.wakeups import keep_grpc_flowing
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +31,8 @@ HUB_PATIENCE_S = 900
 HUB_RETRY_S = 5
 QUEUED_PER_SLOT = 4
 SHORTEST_QUEUE = 64
+# In Serve's default mode a message is a Ray object on each of two hops, at several times the cost.
+ACTOR_MESSAGES_PER_S = 300
 
 Message = Delta | ApiError | None
 """What crosses to the ingress: None once the request is taken, then deltas or a fault."""
@@ -52,16 +59,22 @@ class ModelReplica:
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         log_through_serve()
+        keep_grpc_flowing()
         if model.engine == "vllm":
             engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
             model = model.model_copy(update={"engine_args": engine_args})
         self._engine = await asyncio.to_thread(_load, model)
-        self._pacer = Pacer()
+        self._pacer = (
+            Pacer() if RAY_SERVE_USE_GRPC_BY_DEFAULT else Pacer(per_s=ACTOR_MESSAGES_PER_S)
+        )
+        collect_garbage_seldom()
 
     async def generate(self, generation: Generation, stream: bool) -> AsyncGenerator[Message]:
         yield None
         try:
-            deltas = self._pacer.pace(self._engine.generate(generation), stream=stream)
+            paced = self._pacer.pace(self._engine.generate(generation), stream=stream)
+            # In a task of its own, so that a token that is held back wakes none of Serve's layers.
+            deltas = interleaved([paced])
             async with aclosing(deltas):
                 async for delta in deltas:
                     yield delta

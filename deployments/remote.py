@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from grpc.aio import AioRpcError
@@ -24,6 +25,10 @@ LOST = (RayActorError, ObjectLostError, AioRpcError)
 NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError)
 # Serve's fast transport refuses messages over 4 MiB; larger ones go through the object store.
 SMALL_MESSAGE = 500_000
+SMALL_PIXELS = 3_000_000
+BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
+# Serve's default, cloudpickle, builds a pickler for every message.
+PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
 
 
 class RemoteBackend:
@@ -61,7 +66,7 @@ class RemoteBackend:
     async def generate(
         self, model: str, generation: Generation, *, stream: bool, affinity: str
     ) -> AsyncGenerator[Delta]:
-        transport: dict[str, Any] = {"_by_reference": True} if _is_bulky(generation) else {}
+        transport = BY_REFERENCE if _is_bulky(generation) else PICKLED
         handle = self._models[model].options(
             method_name="generate", stream=True, session_id=affinity, **transport
         )
@@ -80,6 +85,8 @@ class RemoteBackend:
                 if isinstance(message, ApiError):
                     raise message
                 finished, patience_s = message.finish_reason is not None, max(self._wait_s, 60)
+                if finished and generation.media:
+                    await _read_to_the_end(messages)
                 yield message
         except (*NOT_SERVED, StopAsyncIteration) as error:
             raise await self._fault(error, model, taken) from None
@@ -100,7 +107,15 @@ class RemoteBackend:
         return Unavailable(f"{who} had no free replica for {self._wait_s:g} s. {why}")
 
 
+async def _read_to_the_end(messages: Any) -> None:
+    """An unfinished gRPC call is a reference cycle, which keeps its pixels until a collection."""
+    with suppress(*NOT_SERVED):
+        async with asyncio.timeout(1):
+            await anext(messages, None)
+
+
 def _is_bulky(generation: Generation) -> bool:
     grammar = generation.grammar.llguidance if generation.grammar else ""
-    size = len(generation.token_ids) + len(generation.prompt) + len(grammar)
-    return bool(generation.media) or bool(generation.sampling.logprobs) or size > SMALL_MESSAGE
+    size = len(generation.context_ids) + len(generation.prompt) + len(grammar)
+    pixels = sum(item.pixels.nbytes for item in generation.media)
+    return bool(generation.sampling.logprobs) or size / SMALL_MESSAGE + pixels / SMALL_PIXELS > 1

@@ -17,8 +17,11 @@ LONGEST_SILENCE = 8
 
 
 class Pacer:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, per_s: float = MESSAGES_PER_S
+    ) -> None:
         self._clock = clock
+        self._per_s = per_s
         self.active = 0
 
     async def pace(self, deltas: AsyncGenerator[Delta], *, stream: bool) -> AsyncGenerator[Delta]:
@@ -41,4 +44,4 @@ class Pacer:
             self.active -= 1
 
     def _gap_s(self) -> float:
-        return min((self.active - 1) / MESSAGES_PER_S, LONGEST_GAP_S)
+        return min((self.active - 1) / self._per_s, LONGEST_GAP_S)

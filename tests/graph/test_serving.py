@@ -20,6 +20,11 @@ COUNT = {"model": "scripted", "messages": [{"role": "user", "content": "Count"}]
 HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
 
 
+def logs(endpoint):
+    folder = Path(re.search(r"Logs are in (.+)", endpoint.process.output)[1])
+    return "".join(path.read_text() for path in folder.glob("*.log")) + endpoint.process.output
+
+
 def test_a_real_vision_model_reads_a_photo_streamed_and_whole(endpoint):
     def request(colour):
         messages = asking("What colour is the circle?", image_part(disc(colour), "JPEG"))
@@ -46,6 +51,13 @@ def test_a_five_megabyte_image_is_answered(endpoint):
     part = image_part(Image.fromarray(noise))
     assert len(part["image_url"]["url"]) > 7_000_000
     assert endpoint.chat(model="llava", messages=asking("Hi", part), max_tokens=1).status == 200
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_pixels_on_either_side_of_grpcs_limit_reach_the_model(endpoint, count):
+    messages = asking("Hi", *[image_part(disc("red", (980, 980)))] * count)
+    answer = endpoint.chat(model="qwen2-vl", messages=messages, max_tokens=1)
+    assert answer.json["usage"]["prompt_tokens"] > count * (980 // 28) ** 2
 
 
 def test_thirty_two_images_are_answered(endpoint):
@@ -88,14 +100,14 @@ def test_logs_hold_the_request_id_but_no_prompt_reply_or_key(endpoint):
     answer = endpoint.send("/v1/chat/completions", COUNT | {"messages": say("xyzzy")}, headers)
     assert answer.headers.get_all("x-request-id") == ["find-me-4711"]
     assert endpoint.send("/v1/nope").headers["x-request-id"]
-    folder = Path(re.search(r"Logs are in (.+)", endpoint.process.output)[1])
+    eventually(lambda: "find-me-4711" in logs(endpoint))
+    assert "xyzzy" not in logs(endpoint)
+    assert KEY not in logs(endpoint)
 
-    def logs():
-        return "".join(path.read_text() for path in folder.glob("*.log")) + endpoint.process.output
 
-    eventually(lambda: "find-me-4711" in logs())
-    assert "xyzzy" not in logs()
-    assert KEY not in logs()
+def test_every_replica_could_replace_grpcs_event_reader(endpoint):
+    assert "Finished initializing replica" in logs(endpoint)
+    assert "event reader could not be replaced" not in logs(endpoint)
 
 
 def test_the_api_is_on_loopback_and_rays_ports_need_a_token(endpoint):

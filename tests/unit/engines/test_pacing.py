@@ -4,10 +4,10 @@ from beamsplit.generation import Delta
 TOKENS = 100
 
 
-async def paced(others, stream=True):
+async def paced(others, stream=True, **budget):
     """The texts that cross the hop when a token comes every 10 ms, by a pretend clock."""
     now = 0.0
-    pacer = Pacer(lambda: now)
+    pacer = Pacer(lambda: now, **budget)
     pacer.active = others
 
     async def deltas():
@@ -30,6 +30,11 @@ async def test_a_busy_replica_merges_all_but_the_first_token():
     assert busy[0] == swamped[0] == "x"
     assert len(swamped) < len(busy) < TOKENS / 3
     assert max(map(len, swamped)) <= 25
+
+
+async def test_dearer_messages_are_fewer_but_an_idle_replica_still_merges_none():
+    assert len(await paced(others=31, per_s=300)) < len(await paced(others=31)) / 2
+    assert await paced(others=0, per_s=300) == ["x"] * TOKENS
 
 
 async def test_a_whole_reply_crosses_once():
