@@ -23,7 +23,7 @@ def dockerfile(*instructions):
 
 def ray_flags(text):
     """With the paths that a node has turned into this checkout's."""
-    flags = re.findall(r"\b((?:RAY|VLLM)_[A-Z_]+)=(?:\S*/beamsplit(/))?([\w/.]+)", text)
+    flags = re.findall(r"\b((?:RAY|VLLM)_\w+)=(?:\S*/beamsplit(/))?([\w/.]+)", text)
     return {name: str(ROOT / value) if is_path else value for name, is_path, value in flags}
 
 

@@ -86,6 +86,7 @@ def test_the_image_and_the_launcher_set_the_same_fast_path_flags():
     assert ray_flags(" ".join(launcher_config()["setup_commands"])) == image_flags()
     assert image_flags()["RAY_SERVE_THROUGHPUT_OPTIMIZED"] == "1"
     assert image_flags()["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
+    assert image_flags()["RAY_worker_niceness"] == "0"
 
 
 def test_every_drain_time_follows_the_longest_stream(tmp_path):
