@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import chart, engines, footprint, graph, scaling
-from benchmarks.results import Row, merged_into, table
+from benchmarks.results import Row, merged_into, table, with_table
 from benchmarks.servers import Server
 from tests.servers import ROOT
 
@@ -15,10 +15,10 @@ ROWS = {
     row.__name__: row
     for row in (
         graph.streams,
+        graph.relay,
         engines.text,
         engines.direct,
         engines.photos,
-        graph.relay,
         engines.transformers,
         scaling.scaling,
         footprint.footprint,
@@ -37,7 +37,7 @@ def main() -> None:
     failed = []
     for name in flags.rows:
         print(f"\n{name}", flush=True)
-        row = Row(flags.repeats, flags.smoke)
+        row = Row(flags.repeats, flags.smoke, profiles=flags.out / name if flags.profile else None)
         try:
             (partial(_by_url, flags, name) if flags.url else ROWS[name])(row)
         except Exception:
@@ -49,6 +49,8 @@ def main() -> None:
         if not flags.url:
             checks = [c for key in ROWS if key in results for c in results[key]["checks"]]
             chart.draw(checks, path.with_suffix(".png"))
+            if (page := path.with_suffix(".md")).exists():
+                page.write_text(with_table(page.read_text(), checks))
     if failed:
         sys.exit(f"These rows did not finish: {', '.join(failed)}")
     print(f"\nThe results are in {path}")
@@ -75,8 +77,9 @@ def _flags() -> argparse.Namespace:
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all, or text with --url")
     parser.add_argument("--repeats", type=int, default=3, help="default: 3")
+    parser.add_argument("--out", type=Path, help="default: docs; build with the next three flags")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it all runs")
-    parser.add_argument("--out", type=Path, help="default: docs, or build with --smoke or --url")
+    parser.add_argument("--profile", action="store_true", help="flame graphs of the replicas")
     parser.add_argument("--url", help="your own deployment; its key goes in BEAMSPLIT_BENCH_KEY")
     parser.add_argument("--peer-url", help="another server of the same model, to alternate with")
     parser.add_argument("--model", default="text", help="the model's name there; default: text")
@@ -89,7 +92,9 @@ def _flags() -> argparse.Namespace:
     if flags.peer_url and not flags.url:
         parser.error("--peer-url needs --url")
     flags.rows = flags.rows or (["text"] if flags.url else list(ROWS))
-    flags.out = flags.out or ROOT / ("build" if flags.smoke or flags.url else "docs")
+    flags.out = flags.out or ROOT / (
+        "build" if flags.smoke or flags.profile or flags.url else "docs"
+    )
     return flags
 
 

@@ -30,13 +30,15 @@ def text(row: Row) -> None:
     _text_beside(row, model, vllm=servers.bare_vllm(PEERS, model), ray_default=ray)
     _check_text(row, "vllm", "bare vLLM's", ("≥ 0.9", "≥ 0.9"))
     _check_text(row, "ray_default", "Ray Serve LLM's", ("", "≥ 1.3"))
+    ceiling = row.ratio("vllm, 16 clients: tokens/s", "ray_default, 16 clients: tokens/s")
+    row.check("vLLM, 16 clients: bare vLLM's own tokens/s over Ray Serve LLM's", ceiling, "x")
 
 
 def direct(row: Row) -> None:
     """The same, beside Ray Serve LLM's direct streaming. Four servers do not fit in 24 GB."""
     model = servers.vllm_model("text", downloaded(SMOLLM))
     _text_beside(row, model, ray_direct=servers.ray_serve_llm(model, servers.DIRECT_STREAMING))
-    _check_text(row, "ray_direct", "its direct streaming's", ("≥ 1", "≥ 1"))
+    _check_text(row, "ray_direct", "Ray Serve LLM's direct streaming", ("≥ 1", "≥ 1"))
 
 
 def photos(row: Row) -> None:

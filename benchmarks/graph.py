@@ -24,7 +24,7 @@ def streams(row: Row) -> None:
     models = [_clocked("text", downloaded(SMOLLM)), _clocked("llava", servers.tiny(MAIN, "llava"))]
     with running(beamsplit=servers.beamsplit(MAIN, models, SHIPPED)) as up:
         server = up["beamsplit"]
-        _warm(server)
+        _warm(server, 256)
         closed_loop(server.url, workloads.photos("llava", 2, 4), 1)
         closed_loop(server.url, workloads.texts("text", 2, 40, **FORCED_CALL), 1)
         for order in row.turns(["64 streams", "64 tool-call streams", "256 streams"]):
@@ -54,7 +54,7 @@ def relay(row: Row) -> None:
     ours = servers.beamsplit(MAIN, [_clocked("text", downloaded(SMOLLM))], DEFAULTS)
     with running(beamsplit=ours, relay=servers.relay()) as up:
         for server in up.values():
-            _warm(server)
+            _warm(server, 64)
         for order in row.turns(list(up)):
             for name in order:
                 run_only(name, up)
@@ -68,8 +68,9 @@ def _clocked(name: str, source: str) -> Json:
     return {"name": name, "source": source, "engine": ENGINE, "engine_args": args, **NO_CPUS}
 
 
-def _warm(server: Server) -> None:
-    closed_loop(server.url, workloads.texts("text", 128, 4), 32)
+def _warm(server: Server, clients: int) -> None:
+    """At the row's full width, so that no repeat pays for the first touch of its memory."""
+    closed_loop(server.url, workloads.texts("text", 2 * clients, TOKENS // 4), clients)
 
 
 def _alone(row: Row, server: Server) -> None:

@@ -13,10 +13,12 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import flames
 from benchmarks.load import Json, Run
 from benchmarks.servers import Server
 
 BOUNDS = {"≥": operator.ge, "≤": operator.le}
+HEADINGS = "| Figure | Median | Range | Target | Met |"
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Row:
     versions: dict[str, str] = field(default_factory=dict)
     samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     checks: list[Json] = field(default_factory=list)
+    profiles: Path | None = None
+    """Where flame graphs go, if any are wanted."""
 
     def size(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full
@@ -47,7 +51,8 @@ class Row:
         """Run a load, and record where the CPU went meanwhile."""
         before, own = server.cpu_s(), time.process_time()
         machine = psutil.cpu_times()
-        run = load()
+        with flames.recorded(name, server, self.profiles):
+            run = load()
         own, busy = time.process_time() - own, _busy_s(psutil.cpu_times()) - _busy_s(machine)
         spent = server.cpu_s()
         spent.subtract(before)
@@ -90,8 +95,13 @@ def merged_into(path: Path, name: str, result: Json) -> Json:
     return results
 
 
+def with_table(page: str, checks: list[Json]) -> str:
+    """The page, with its table of figures brought up to date."""
+    return re.sub(rf"{re.escape(HEADINGS)}(\n\|.*)*", lambda _: table(checks), page)
+
+
 def table(checks: list[Json]) -> str:
-    lines = ["| Figure | Median | Range | Target | Met |", "|---|---|---|---|---|"]
+    lines = [HEADINGS, "|---|---|---|---|---|"]
     for check in checks:
         spread = f"{check['min']:.3g} to {check['max']:.3g}"
         met = {True: "yes", False: "**no**", None: ""}[check.get("met")]

@@ -26,8 +26,11 @@ MAIN, VLLM, PEERS = (ROOT / name / "bin/python" for name in (".venv", ".venv-vll
 
 FAST_PATH = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
 SHIPPED = image_flags()
-DEFAULTS = dict.fromkeys(FAST_PATH, "0")
-DIRECT_STREAMING = FAST_PATH | {"RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
+DEFAULTS = dict.fromkeys(FAST_PATH, "0") | {"RAY_worker_niceness": "15"}
+DIRECT_STREAMING = FAST_PATH | {
+    "RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1",
+    "RAY_worker_niceness": SHIPPED["RAY_worker_niceness"],
+}
 
 NO_CPUS = {"resources": {"cpus": 0}}
 ON_CPU = {
