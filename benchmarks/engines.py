@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import footprint, servers, workloads
 from benchmarks.load import Json, closed_loop
 from benchmarks.results import Row
-from benchmarks.servers import MAIN, NO_CPUS, PEERS, SHIPPED, VLLM, Server, run_only, running
+from benchmarks.servers import MAIN, PEERS, SHIPPED, VLLM, Server, run_only, running
 from tests.servers import SMOLLM, downloaded
 
 TOKENS = 64
@@ -59,12 +59,14 @@ def photos(row: Row) -> None:
 
 
 def transformers(row: Row) -> None:
-    """SmolLM2-135M on the transformers engine, beside plain `generate`."""
+    """SmolLM2-135M on the transformers engine, beside plain `generate`. Both use a GPU if any."""
     row.versions = servers.versions(MAIN)
+    row.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
     tokens = row.size(TOKENS // 2, 4)
-    model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers", **NO_CPUS}
+    model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers"}
+    model["resources"] = {"cpus": 0, "gpus": 1 if row.gpu else 0}
     with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
-        server, generate = up["beamsplit"], _plain_generate()
+        server, generate = up["beamsplit"], _plain_generate("cuda" if row.gpu else "cpu")
         generate(4)
         closed_loop(server.url, workloads.texts("text", 2, 4), 1)
         for order in row.turns(["generate", "1 client", "8 clients"]):
@@ -131,18 +133,20 @@ def _check_text(row: Row, peer: str, label: str, targets: tuple[str, str]) -> No
         row.check(f"vLLM, {load}: tokens/s over {label}", ratio, "x", target)
 
 
-def _plain_generate() -> Callable[[int], float]:
+def _plain_generate(device: str) -> Callable[[int], float]:
     """Returns a function from a reply's length to tokens/s, with the engine's dtype and threads."""
     torch.set_num_threads(psutil.cpu_count(logical=False))
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    dtype = "float32" if device == "cpu" else "auto"
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype, device_map=device)
 
     def generate(tokens: int) -> float:
         start = time.perf_counter()
         inputs = tokenizer.apply_chat_template(
             workloads.question(), add_generation_prompt=True, return_tensors="pt"
-        )
-        model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+        ).to(device)
+        length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        model.generate(**inputs, **length, do_sample=False).cpu()
         return tokens / (time.perf_counter() - start)
 
     return generate

@@ -29,6 +29,8 @@ class Row:
     smoke: bool = False
     """Tiny sizes, to see that everything runs."""
     versions: dict[str, str] = field(default_factory=dict)
+    gpu: str = ""
+    """The card's name, if the row used one."""
     samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     checks: list[Json] = field(default_factory=list)
     profiles: Path | None = None
@@ -79,7 +81,7 @@ class Row:
 
     def result(self) -> Json:
         return {
-            "machine": _machine(),
+            "machine": f"{_machine()}, {self.gpu}" if self.gpu else _machine(),
             "versions": self.versions,
             "checks": self.checks,
             "figures": {name: _spread(values) for name, values in self.samples.items()},
