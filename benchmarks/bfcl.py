@@ -10,7 +10,7 @@ from typing import Any
 
 import jsonschema
 
-from beamsplit.prompts.generic import FORCED, INSTRUCTIONS
+from beamsplit.prompts.tools.generic import FORCED, INSTRUCTIONS
 from benchmarks import servers
 from benchmarks.load import Json
 from benchmarks.results import merged_into

@@ -9,7 +9,7 @@ from beamsplit.api.reply import Choice, Finish, Reply, Update, new_id
 from beamsplit.api.sse import chunk_events
 from beamsplit.api.token_text import TokenText
 from beamsplit.generation import Logprob
-from beamsplit.prompts.parser import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Event, Reasoning
 
 Json = dict[str, Any]
 

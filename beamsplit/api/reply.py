@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from beamsplit.generation import Delta, Logprob
-from beamsplit.prompts.parser import (
+from beamsplit.prompts.parsing.parser import (
     CallArguments,
     CallStart,
     Content,

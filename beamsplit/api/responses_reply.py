@@ -21,7 +21,7 @@ from beamsplit.api.responses_request import ResponsesRequest
 from beamsplit.api.sse import event
 from beamsplit.api.token_text import TokenText
 from beamsplit.errors import ApiError
-from beamsplit.prompts.parser import CallStart, Content, Reasoning
+from beamsplit.prompts.parsing.parser import CallStart, Content, Reasoning
 
 
 class ResponseWriter:

@@ -8,7 +8,7 @@ from typing import Any
 
 from beamsplit.conversation import Message
 from beamsplit.errors import InvalidRequest, quoted
-from beamsplit.prompts.dialects import CODE_TOOL
+from beamsplit.prompts.tools.dialects import CODE_TOOL
 
 
 def in_call_order(messages: Sequence[Message]) -> list[Message]:

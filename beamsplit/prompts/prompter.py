@@ -8,13 +8,15 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, Tool
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar, MediaKind, MediaPart
-from beamsplit.prompts import functionary, generic, schemas, turns
-from beamsplit.prompts.constraints import Constrainer, PrefixConstrainer, check_tools
-from beamsplit.prompts.dialects import END_THINK, GROUNDING_MARKERS, THINK, dialect_for
+from beamsplit.prompts import turns
+from beamsplit.prompts.grammar import schemas
+from beamsplit.prompts.grammar.constraints import Constrainer, PrefixConstrainer, check_tools
 from beamsplit.prompts.history import in_call_order
-from beamsplit.prompts.parser import Expected, ReplyParser, Thinking
+from beamsplit.prompts.parsing.parser import Expected, ReplyParser, Thinking
 from beamsplit.prompts.template import ChatTemplate, template_sources
 from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
+from beamsplit.prompts.tools import functionary, generic
+from beamsplit.prompts.tools.dialects import END_THINK, GROUNDING_MARKERS, THINK, dialect_for
 
 OPTIONS = "chat_template_kwargs"
 RESERVED_OPTIONS = frozenset(

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, Tool
-from beamsplit.prompts.parser import CallArguments, CallStart, Content, Reasoning
+from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Reasoning
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings
 from tests.tiny import TOKENIZER

@@ -6,8 +6,8 @@ import pytest
 from beamsplit.conversation import ToolCall
 from beamsplit.errors import ConfigError, InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.prompts.dialects import dialect_for
-from beamsplit.prompts.generic import ANSWER_NOW, ANSWER_OR_CALL
+from beamsplit.prompts.tools.dialects import dialect_for
+from beamsplit.prompts.tools.generic import ANSWER_NOW, ANSWER_OR_CALL
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
 from tests.unit.prompts.models import (
     DIALECTS,

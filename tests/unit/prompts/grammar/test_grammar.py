@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from beamsplit.conversation import OutputFormat, Tool
 from beamsplit.errors import InvalidRequest
-from beamsplit.prompts.dialects import DIALECTS as DESCRIPTIONS
+from beamsplit.prompts.tools.dialects import DIALECTS as DESCRIPTIONS
 from tests.unit.prompts.models import DIALECTS, PING, THINKER, TIDE, model, read
-from tests.unit.prompts.test_parser import (
+from tests.unit.prompts.parsing.test_parser import (
     OBAN,
     PING_CALL,
     TAGGED_PING,

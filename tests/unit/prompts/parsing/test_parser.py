@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beamsplit.conversation import OutputFormat, ToolCall
-from beamsplit.prompts.dialects import DIALECTS as DESCRIPTIONS
-from beamsplit.prompts.dialects import pieces
-from beamsplit.prompts.parser import CallArguments, CallStart, Content
+from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content
+from beamsplit.prompts.tools.dialects import DIALECTS as DESCRIPTIONS
+from beamsplit.prompts.tools.dialects import pieces
 from tests.unit.prompts.models import DIALECTS, PING, SEP, THINKER, TIDE, model, read
 
 OBAN = '{"port": "Oban"}'

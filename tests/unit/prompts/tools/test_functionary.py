@@ -3,8 +3,8 @@ import pytest
 from beamsplit.conversation import Tool, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.prompts.functionary import CHAT, PYTHON, V3_HEAD, V31_RULES
-from beamsplit.prompts.typescript import namespace
+from beamsplit.prompts.tools.functionary import CHAT, PYTHON, V3_HEAD, V31_RULES
+from beamsplit.prompts.tools.typescript import namespace
 from tests.tiny import tiny_checkpoint
 from tests.unit.prompts.models import (
     DIALECTS,

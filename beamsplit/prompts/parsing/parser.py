@@ -6,10 +6,10 @@ from typing import Literal
 
 import regex
 
-from beamsplit.prompts.dialects import CODE_TOOL, DIALECTS, END_THINK, THINK, Dialect
-from beamsplit.prompts.events import CallArguments, CallStart, Content, Event, Reasoning
-from beamsplit.prompts.patterns import patterns_of
-from beamsplit.prompts.scanners import ObjectScanner, Trimmer
+from beamsplit.prompts.grammar.patterns import patterns_of
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.prompts.parsing.scanners import ObjectScanner, Trimmer
+from beamsplit.prompts.tools.dialects import CODE_TOOL, DIALECTS, END_THINK, THINK, Dialect
 
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Reasoning", "ReplyParser"]
 

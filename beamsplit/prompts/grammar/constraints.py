@@ -11,11 +11,11 @@ from llguidance import LLMatcher
 from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, Tool
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar
-from beamsplit.prompts import schemas
-from beamsplit.prompts.dialects import ARGUMENTS, CODE_TOOL, END_THINK, NAME, Dialect, Form
-from beamsplit.prompts.lark import LarkWriter, Shape, pattern
-from beamsplit.prompts.parser import Expected, Thinking
+from beamsplit.prompts.grammar import schemas
+from beamsplit.prompts.grammar.lark import LarkWriter, Shape, pattern
+from beamsplit.prompts.parsing.parser import Expected, Thinking
 from beamsplit.prompts.tokens import check_unicode
+from beamsplit.prompts.tools.dialects import ARGUMENTS, CODE_TOOL, END_THINK, NAME, Dialect, Form
 
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 1024 * 1024

@@ -9,7 +9,7 @@ from functools import cache
 
 import regex
 
-from beamsplit.prompts.dialects import CALL_ID, Dialect, Form, pieces
+from beamsplit.prompts.tools.dialects import CALL_ID, Dialect, Form, pieces
 
 SPACE = r"\s{0,64}"
 NAME = r'(?P<name>[^\s"<>\[\]{}]{1,256})'

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from beamsplit.conversation import Conversation, Message, ToolCall
-from beamsplit.prompts.dialects import Dialect
+from beamsplit.prompts.tools.dialects import Dialect
 from beamsplit.prompts.turns import Glue, merged
 
 INSTRUCTIONS = """\

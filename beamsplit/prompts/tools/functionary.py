@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from beamsplit.conversation import Conversation, Message, Tool, ToolCall
 from beamsplit.generation import MediaKind
-from beamsplit.prompts.dialects import CODE_TOOL, Dialect
-from beamsplit.prompts.schemas import without_refs
-from beamsplit.prompts.typescript import namespace
+from beamsplit.prompts.grammar.schemas import without_refs
+from beamsplit.prompts.tools.dialects import CODE_TOOL, Dialect
+from beamsplit.prompts.tools.typescript import namespace
 
 CHAT = (
     "A chat between a curious user and an artificial intelligence assistant. The assistant gives "

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from beamsplit.prompts.dialects import (
+from beamsplit.prompts.grammar.patterns import loose
+from beamsplit.prompts.parsing.parser import Thinking
+from beamsplit.prompts.tools.dialects import (
     CODE_TOOL,
     END_THINK,
     GROUNDING_MARKERS,
@@ -16,8 +18,6 @@ from beamsplit.prompts.dialects import (
     Form,
     pieces,
 )
-from beamsplit.prompts.parser import Thinking
-from beamsplit.prompts.patterns import loose
 
 ANYTHING = "(?s:.*)"
 

@@ -1,0 +1,1 @@
+"""The grammars that hold a reply to its tools or its response format."""

@@ -1,0 +1,1 @@
+"""How models write tool calls, and the prompts for those whose templates do not show tools."""
