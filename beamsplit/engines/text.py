@@ -1,4 +1,4 @@
-"""From generated tokens to text that is safe to send: whole characters, no stop strings."""
+"""Decodes generated tokens into text that holds whole characters and no stop strings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 
 from beamsplit.generation import Delta, FinishReason, Generation, Logprob
 
-# Enough of a prompt's end to tell whether the next token starts a word.
+# This many tokens of the prompt tell the decoder whether the next token starts a word.
 PRIMER_TOKENS = 4
 
 

@@ -1,4 +1,4 @@
-"""A conversation to everything that one model needs in order to answer it."""
+"""Builds a prompt from a conversation: its tokens, its grammar and how to parse the reply."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,10 +40,10 @@ class Prompt:
     visible_token_ids: frozenset[int]
     """Special tokens that must stay in the reply's text."""
     typed_control_token: str | None
-    """A control token that client text spelt out. Only `token_ids` keeps it as text."""
+    """A control token that the client typed. Only `token_ids` can carry it as plain text."""
     expected: Expected
     raw: bool = False
-    """No template closed it, so the reply is more of the same text."""
+    """The prompt has no template, so the reply continues its text."""
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.expected)
@@ -235,5 +235,5 @@ class Prompter:
 def _placeholder_kinds(checkpoint: Checkpoint) -> dict[int, MediaKind]:
     kinds = get_args(MediaKind) if checkpoint.family.images else ()
     ids = {kind: checkpoint.placeholder_id(kind) for kind in kinds}
-    spelt = checkpoint.tokenizer.convert_ids_to_tokens
-    return {i: kind for kind, i in ids.items() if i is not None and i >= 0 and spelt(i)}
+    token_of = checkpoint.tokenizer.convert_ids_to_tokens
+    return {i: kind for kind, i in ids.items() if i is not None and i >= 0 and token_of(i)}

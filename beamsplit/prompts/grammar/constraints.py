@@ -46,7 +46,7 @@ class Constrainer:
         has_tools = bool(conversation.tools or conversation.code_interpreter)
         forced = has_tools and conversation.tool_choice == "required"
         prefix = dialect.opened if has_tools else ""
-        # A model may think unannounced, wherever nothing forbids it.
+        # A model may write a think block that its template never shows, if no grammar forbids it.
         is_free = not (prefix or forced or output)
         expected = Expected(
             dialect,
@@ -190,7 +190,7 @@ def _answer(output: OutputFormat) -> str:
             output.param,
         )
     expression = pattern(f"(?:{output.regex})")
-    # Alone first, so that an unbalanced pattern cannot close the group round it.
+    # Check the bare pattern too, since an unbalanced one could close the group around it.
     for candidate in (pattern(output.regex or "()"), expression):
         if error := schemas.grammar_error(f"start: {candidate}"):
             raise InvalidRequest(

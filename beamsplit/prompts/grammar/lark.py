@@ -41,7 +41,7 @@ def pattern(source: str) -> str:
 
 
 class LarkWriter:
-    """Writes one grammar. Markers that are added tokens go by id: a regex never matches those."""
+    """Writes one grammar. It names added tokens by id, because a regex never matches them."""
 
     def __init__(
         self, shape: Shape, dialect: Dialect, controls: Mapping[str, int], stops: Iterable[int]
@@ -60,8 +60,8 @@ class LarkWriter:
         if self._shape.thinking == "never":
             return ""
         self._rules["THOUGHT"] = _without(ANYTHING + END_THINK)
-        musing = _any_number(self._stretches("THOUGHT", self._dialect.markers))
-        thought = rf"{musing} {self._up_to(END_THINK, 'THOUGHT', 'thought')} /\n{{1,2}}/?"
+        earlier_text = _any_number(self._stretches("THOUGHT", self._dialect.markers))
+        thought = rf"{earlier_text} {self._up_to(END_THINK, 'THOUGHT', 'thought')} /\n{{1,2}}/?"
         if self._shape.thinking == "open":
             return thought
         if THINK in self._controls:
@@ -131,8 +131,8 @@ class LarkWriter:
         """Defines TEXT, which holds no marker. Returns what may come before its last stretch."""
         dialect = self._dialect
         markers = [*(form.open for form in dialect.forms), *filter(None, [dialect.code_marker])]
-        spelt = "|".join(dict.fromkeys(map(loose, markers)))
-        banned = (r"\s*" if dialect.calls_alone else ANYTHING) + f"(?:{spelt})"
+        any_marker = "|".join(dict.fromkeys(map(loose, markers)))
+        banned = (r"\s*" if dialect.calls_alone else ANYTHING) + f"(?:{any_marker})"
         if self._shape.thinking == "maybe":
             banned = f"(?:{banned}|{THINK})"
         self._rules["TEXT"] = _without(banned)

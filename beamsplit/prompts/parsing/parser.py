@@ -1,4 +1,4 @@
-"""A model's raw text to reasoning, content and tool calls, however the text is cut up."""
+"""Splits a model's text into reasoning, content and tool calls, however it is chunked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,14 +42,14 @@ class ReplyParser:
         self._patterns = patterns_of(expected.dialect)
         self._text, self._at, self._finished = expected.prefix, 0, False
         self._events: list[Event] = []
-        self._content, self._aside = Trimmer(), Trimmer()
+        self._content, self._other_text = Trimmer(), Trimmer()
         self._object = ObjectScanner()
         self._index, self._form = -1, 0
-        self._sink: Callable[[str], None] = self._say
+        self._sink: Callable[[str], None] = self._emit_content
         self._passing = False
         starts = {"never": self._reply, "maybe": self._maybe_thinking, "open": self._thinking}
         self._state: Callable[[], bool] = starts[expected.thinking]
-        self._aside.trim_start()
+        self._other_text.trim_start()
 
     @property
     def mid_call(self) -> bool:
@@ -82,10 +82,10 @@ class ReplyParser:
         return not match.partial and self._go(self._thinking, match.end())
 
     def _thinking(self) -> bool:
-        match = self._read_until(THINK_END, self._think)
+        match = self._read_until(THINK_END, self._emit_reasoning)
         if match is None:
             if self._finished:
-                self._think(self._rest())
+                self._emit_reasoning(self._rest())
             return False
         self._content.trim_start()
         return self._go(self._after_thinking, match.end())
@@ -105,10 +105,10 @@ class ReplyParser:
         return False
 
     def _first(self) -> bool:
-        """A call that can only open right here."""
+        """Looks for a call at the start of the reply, the only place where one may open."""
         start = self._at
         waiting = not self._skip_spaces()
-        self._say(self._text[start : self._at])
+        self._emit_content(self._text[start : self._at])
         if waiting:
             return False
         match = self._patterns.opening.match(self._text, self._at, partial=True)
@@ -138,7 +138,7 @@ class ReplyParser:
             self._object = ObjectScanner()
             return self._go(self._arguments)
         has_close = self._expected.dialect.forms[self._form].close
-        return self._raw_body(self._odd_arguments if has_close else self._prose)
+        return self._raw_body(self._malformed_arguments if has_close else self._prose)
 
     def _arguments(self) -> bool:
         end = self._object.end_in(self._text, self._at)
@@ -148,13 +148,13 @@ class ReplyParser:
             return False
         return self._go(self._after_arguments, end)
 
-    def _odd_arguments(self) -> bool:
-        """Not an object, which only a model without a grammar can write. It is passed on as is."""
+    def _malformed_arguments(self) -> bool:
+        """Passes on arguments that are not an object. Only an unconstrained model writes them."""
         match = self._read_until(self._patterns.closes[self._form], self._sink)
         return match is not None and self._go(self._after_arguments)
 
     def _after_arguments(self) -> bool:
-        self._sink = self._say
+        self._sink = self._emit_content
         join = self._patterns.joins[self._form].match(self._text, self._at, partial=True)
         if join and join.partial:
             return False
@@ -172,7 +172,7 @@ class ReplyParser:
     # Transitions
 
     def _open(self, match: regex.Match[str]) -> bool:
-        """Acts on a complete opening. False: it names nothing that was offered, so it is text."""
+        """Starts the call that `match` opens. Returns False if it names no declared tool."""
         groups = match.groupdict()
         if groups.get("nothing"):
             self._content.trim_start()
@@ -187,7 +187,7 @@ class ReplyParser:
     def _address(self, header: regex.Match[str]) -> bool:
         expected, name = self._expected, header["name"]
         if name == expected.dialect.text_recipient:
-            self._sink = self._say
+            self._sink = self._emit_content
             if not expected.dialect.ordinary_marker:  # decoding puts a space after a token
                 self._content.trim_start()
             return self._go(self._text_state, header.end())
@@ -209,8 +209,8 @@ class ReplyParser:
         self._events.append(CallStart(self._index, name))
 
     def _raw_body(self, state: Callable[[], bool]) -> bool:
-        self._aside = Trimmer()
-        self._aside.trim_start()
+        self._other_text = Trimmer()
+        self._other_text.trim_start()
         self._sink = self._pass_arguments
         return self._go(state)
 
@@ -253,14 +253,14 @@ class ReplyParser:
 
     # Sinks
 
-    def _say(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         if ready := self._content.take(text):
             self._events.append(Content(ready))
 
-    def _think(self, text: str) -> None:
-        if ready := self._aside.take(text):
+    def _emit_reasoning(self, text: str) -> None:
+        if ready := self._other_text.take(text):
             self._events.append(Reasoning(ready))
 
     def _pass_arguments(self, text: str) -> None:
-        if ready := self._aside.take(text):
+        if ready := self._other_text.take(text):
             self._events.append(CallArguments(self._index, ready))

@@ -15,7 +15,7 @@ class ObjectScanner:
         self._escaped = False
 
     def end_in(self, text: str, at: int) -> int | None:
-        """Reads `text` from `at`, which must hold a character. None: the object goes on."""
+        """Returns where the object ends, or None if it continues. `at` must be inside `text`."""
         at += self._escaped
         while match := (INSIDE_STRING if self._in_string else OUTSIDE_STRING).search(text, at):
             at = match.end()

@@ -42,7 +42,7 @@ class Form:
 class Dialect:
     name: ToolFormat
     forms: tuple[Form, ...]
-    """Any is accepted; the first is the one that Beamsplit writes."""
+    """The parser and the grammar accept every form. Beamsplit writes the first."""
     stops: tuple[str, ...] = ()
     text_recipient: str | None = None
     """Text is addressed to this name as if it were a call, and the prompt opens the first block."""
