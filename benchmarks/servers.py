@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.vllm_args import engine_arguments
+from beamsplit.engines.vllm.arguments import engine_arguments
 from beamsplit.settings import ModelSettings
 from benchmarks.load import Json
 from tests.cluster.files import image_flags

@@ -38,10 +38,12 @@ class EngineSpec:
 
 
 BUILT_IN = {
-    "vllm": EngineSpec("beamsplit.engines.vllm:VllmEngine", extra="vllm"),
-    "transformers": EngineSpec("beamsplit.engines.transformers:TransformersEngine", capacity=8),
+    "vllm": EngineSpec("beamsplit.engines.vllm.engine:VllmEngine", extra="vllm"),
+    "transformers": EngineSpec(
+        "beamsplit.engines.transformers.engine:TransformersEngine", capacity=8
+    ),
     "tgi": EngineSpec(
-        "beamsplit.engines.tgi:TgiEngine",
+        "beamsplit.engines.tgi.engine:TgiEngine",
         unsupported=frozenset({"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}),
         takes_token_ids=False,
         loads_weights=False,

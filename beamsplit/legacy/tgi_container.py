@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from huggingface_hub import get_token
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.tgi_server import is_healthy
+from beamsplit.engines.tgi.server import is_healthy
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings, TgiArgs
 

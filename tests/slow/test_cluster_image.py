@@ -14,7 +14,7 @@ from tests.servers import ROOT
 
 NODE_IMPORTS = """
 import torch, graphs.app, beamsplit.api.app, beamsplit.media.service
-import beamsplit.engines.vllm
+import beamsplit.engines.vllm.engine
 print(graphs.app.__file__, torch.version.cuda)
 """
 

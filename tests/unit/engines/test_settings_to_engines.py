@@ -6,7 +6,7 @@ import pytest
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
-from beamsplit.engines.vllm_args import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings
 from tests.tiny import tiny_checkpoint

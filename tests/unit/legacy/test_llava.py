@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.loading import load_model
+from beamsplit.engines.transformers.loading import load_model
 from beamsplit.errors import ConfigError
 from beamsplit.legacy import shards
 from beamsplit.settings import ModelSettings, TransformersArgs

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.loading import load_model
+from beamsplit.engines.transformers.loading import load_model
 from beamsplit.errors import ConfigError
 from beamsplit.settings import TransformersArgs
 from graphs import selection

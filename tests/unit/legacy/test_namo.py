@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.loading import load_model
+from beamsplit.engines.transformers.loading import load_model
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
 from beamsplit.media.plans import Size, Wish

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.tgi import TgiEngine
+from beamsplit.engines.tgi.engine import TgiEngine
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import ModelSettings

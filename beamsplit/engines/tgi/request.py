@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from beamsplit.engines.tgi_server import Server
+from beamsplit.engines.tgi.server import Server
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Sampling
 

@@ -10,10 +10,10 @@ import llguidance
 import torch
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.loading import load_model, thread_count
-from beamsplit.engines.model_inputs import model_inputs
-from beamsplit.engines.sampler import Sampler
 from beamsplit.engines.text import Detokenizer
+from beamsplit.engines.transformers.loading import load_model, thread_count
+from beamsplit.engines.transformers.model_inputs import model_inputs
+from beamsplit.engines.transformers.sampler import Sampler
 from beamsplit.errors import Overloaded
 from beamsplit.generation import Delta, Generation
 from beamsplit.settings import TransformersArgs

@@ -20,7 +20,7 @@ from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer
-from beamsplit.engines.vllm_args import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
 from beamsplit.media.limits import encoder_tokens, video_metadata

@@ -13,9 +13,9 @@ import aiohttp
 import orjson
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines import tgi_server
 from beamsplit.engines.text import Detokenizer, ReplyText
-from beamsplit.engines.tgi_request import request_body
+from beamsplit.engines.tgi import server as tgi_server
+from beamsplit.engines.tgi.request import request_body
 from beamsplit.errors import (
     ApiError,
     ConfigError,

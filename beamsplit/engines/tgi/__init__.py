@@ -1,0 +1,1 @@
+"""A Text Generation Inference server, over HTTP."""
