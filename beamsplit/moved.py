@@ -14,6 +14,13 @@ from typing import Any
 # name that was renamed.
 MOVED: dict[str, list[str]] = {
     # engines
+    "beamsplit.engines.protocol": ["beamsplit.capabilities"],
+    "beamsplit.settings": [
+        "beamsplit.engines.transformers.spec",
+        "beamsplit.engines.tgi.spec",
+        "beamsplit.engines.protocol",
+    ],
+    "beamsplit.legacy.tgi_container": ["beamsplit.engines.tgi.container"],
     "beamsplit.engines.loading": ["beamsplit.engines.transformers.loading"],
     "beamsplit.engines.model_inputs": ["beamsplit.engines.transformers.model_inputs"],
     "beamsplit.engines.sampler": ["beamsplit.engines.transformers.sampler"],

@@ -5,7 +5,6 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -19,10 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from beamsplit.capabilities import BUILT_IN_ENGINES, EngineSpec, engine_spec
 from beamsplit.errors import ConfigError, quoted
 
 MIB = 1024 * 1024
-BUILT_IN_ENGINES = ("vllm", "transformers", "tgi")
 RESERVED_NAMES = ("ingress", "media", "auto")
 
 ToolFormat = Literal[
@@ -106,51 +105,6 @@ class EngineArgs(BaseModel):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
 
 
-class TransformersArgs(Section):
-    max_model_len: PositiveInt | None = None
-    max_num_seqs: PositiveInt | None = None
-    mm_processor_kwargs: dict[str, Any] = {}
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    attn_implementation: str | None = None
-    load_in_8bit: bool = False
-    threads: PositiveInt | None = None
-
-
-class TgiArgs(Section):
-    max_model_len: PositiveInt | None = None
-    max_num_seqs: PositiveInt | None = None
-    endpoint: str = "http://127.0.0.1:8080"
-    api_key_env: str | None = None
-    timeout_s: PositiveFloat = 300
-    """The longest that TGI may stay silent during a reply."""
-    startup_timeout_s: PositiveFloat = 600
-    launch: bool = False
-    image: str = "ghcr.io/huggingface/text-generation-inference:2.0.4"
-    model_cache: str = "~/data"
-
-    @field_validator("endpoint")
-    @classmethod
-    def _plain_url(cls, endpoint: str) -> str:
-        url = urlsplit(endpoint)
-        if not re.fullmatch(r"https?://[^\s@?#]+", endpoint) or not url.hostname or url.port == 0:
-            raise ValueError("it must be a URL with no user or query, such as http://tgi:8080")
-        return endpoint.rstrip("/")
-
-    @model_validator(mode="after")
-    def _launched_here(self) -> Self:
-        here = r"http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
-        if self.launch and not re.fullmatch(here, self.endpoint):
-            raise ValueError(
-                f"launch starts TGI on this machine, but endpoint is {quoted(self.endpoint)}; "
-                "use one such as http://127.0.0.1:8080"
-            )
-        return self
-
-
-ENGINE_ARGS: dict[str, type[BaseModel]] = {"transformers": TransformersArgs, "tgi": TgiArgs}
-
-
 class ModelSettings(Section):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
     source: Annotated[str, Field(min_length=1)]
@@ -177,7 +131,7 @@ class ModelSettings(Section):
     @field_validator("engine_args")
     @classmethod
     def _typed_engine_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        schema = ENGINE_ARGS.get(info.data.get("engine", ""), EngineArgs)
+        schema = engine_spec(info.data.get("engine", "")).arguments or EngineArgs
         return schema.model_validate(args).model_dump(exclude_unset=True, exclude_none=True)
 
     @model_validator(mode="after")
@@ -192,6 +146,10 @@ class ModelSettings(Section):
         return self
 
     @property
+    def spec(self) -> EngineSpec:
+        return engine_spec(self.engine)
+
+    @property
     def shards(self) -> int:
         args = self.engine_args
         return int(args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1))
@@ -200,7 +158,7 @@ class ModelSettings(Section):
     def gpus(self) -> float:
         if self.resources.gpus is not None:
             return self.resources.gpus
-        return self.shards if self.engine == "vllm" else 0
+        return self.shards if self.spec.reserves_gpus else 0
 
     @property
     def max_model_len(self) -> int | None:

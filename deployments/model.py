@@ -13,7 +13,7 @@ from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
 from beamsplit.api.faults import reportable
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.pacing import Pacer
-from beamsplit.engines.protocol import Engine, engine_spec, load_engine
+from beamsplit.engines.protocol import Engine, load_engine
 from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation
 from beamsplit.hub import HubOutage
@@ -45,7 +45,7 @@ class ModelReplica:
     @classmethod
     def capacity_for(cls, model: ModelSettings) -> int:
         stated: int | None = model.engine_args.get("max_num_seqs")
-        return stated or engine_spec(model.engine).capacity or cls.capacity
+        return stated or model.spec.capacity or cls.capacity
 
     @classmethod
     def options(cls, settings: Settings, model: ModelSettings) -> dict[str, Any]:
@@ -60,9 +60,8 @@ class ModelReplica:
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         log_through_serve()
         keep_grpc_flowing()
-        if model.engine == "vllm":
-            engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
-            model = model.model_copy(update={"engine_args": engine_args})
+        engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
+        model = model.model_copy(update={"engine_args": engine_args})
         self._engine = await asyncio.to_thread(_load, model)
         self._pacer = (
             Pacer() if RAY_SERVE_USE_GRPC_BY_DEFAULT else Pacer(per_s=ACTOR_MESSAGES_PER_S)

@@ -3,6 +3,7 @@
 import argparse
 import ipaddress
 import json
+import pkgutil
 import shlex
 import socket
 import sys
@@ -10,9 +11,8 @@ from contextlib import ExitStack
 
 from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import engine_spec, require_installed
+from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError
-from beamsplit.legacy.tgi_container import tgi_running
 from beamsplit.settings import Settings
 from graphs import local
 from graphs.plan import plan, table
@@ -36,8 +36,8 @@ def serve(flags: argparse.Namespace) -> None:
         local.require_resources(plan(config))
         _fetch(settings)
         for model in settings.models:
-            if model.engine == "tgi":
-                servers.enter_context(tgi_running(model, _warn))
+            if server := model.spec.server:
+                servers.enter_context(pkgutil.resolve_name(server)(model, _warn))
         print(f"Loading the models. Logs are in {logs}")
         url = local.deploy(config, host, port, keys)
         print(_welcome(url, settings, bool(keys)), flush=True)
@@ -62,7 +62,7 @@ def _fetch(settings: Settings) -> None:
         print(f"{model.name}: {model.source}", flush=True)
         checkpoint = Checkpoint(model)
         _ = checkpoint.tokenizer_folder
-        if engine_spec(model.engine).loads_weights:
+        if model.spec.loads_weights:
             checkpoint.weights_folder()
 
 

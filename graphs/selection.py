@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
 from beamsplit.errors import ConfigError
-from beamsplit.settings import BUILT_IN_ENGINES, RESERVED_NAMES, ToolFormat
+from beamsplit.settings import RESERVED_NAMES, ToolFormat
 from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
 
 
@@ -122,7 +123,7 @@ def _one_model(flags: argparse.Namespace) -> Yaml:
 
     gpus = torch.cuda.device_count()
     engine = flags.engine or _engine(flags, gpus)
-    if engine == "tgi" or flags.device in ("cpu", "mps"):
+    if not engine_spec(engine).loads_weights or flags.device in ("cpu", "mps"):
         gpus = 0
     elif flags.device in (None, "cuda"):
         # Otherwise it takes them all: `auto` spreads over them, and `cuda:N` counts among them.

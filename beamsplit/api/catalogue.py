@@ -5,8 +5,8 @@ import logging
 import time
 from dataclasses import dataclass
 
+from beamsplit.capabilities import EngineSpec
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import EngineSpec, engine_spec
 from beamsplit.errors import ApiError, InvalidRequest, NotFound, Unavailable, quoted
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.prompter import Prompter
@@ -31,7 +31,7 @@ class Model:
         checkpoint = Checkpoint(settings)
         # Read now what would otherwise block the event loop on first use.
         _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
-        return cls(settings.name, checkpoint, Prompter(checkpoint), engine_spec(settings.engine))
+        return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
 
     def refusal(self, parts: list[MediaPart]) -> InvalidRequest | None:
         """Why this model cannot take these images and clips, if it cannot."""

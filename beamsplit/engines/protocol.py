@@ -1,15 +1,17 @@
-"""What an engine must do, and what is known of each built-in one without importing it."""
+"""What an engine must do, and how one is loaded."""
 
 import importlib.util
 import pkgutil
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 from typing import Protocol
 
+from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Delta, Generation
 
+BUILT_IN = {name: engine_spec(name) for name in BUILT_IN_ENGINES}
+ENGINE_ARGS = {name: spec.arguments for name, spec in BUILT_IN.items() if spec.arguments}
 TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
 
 
@@ -22,37 +24,6 @@ class Engine(Protocol):
 
     async def check_health(self) -> None:
         """Raise `ReplicaLost` if only a new process can serve again."""
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    path: str
-    extra: str | None = None
-    """The package that it needs, which is also the name of the extra that installs it."""
-    unsupported: frozenset[str] = frozenset({"best_of"})
-    """Request fields that get a 400."""
-    takes_token_ids: bool = True
-    loads_weights: bool = True
-    capacity: int | None = None
-    """Replies that a replica runs at once, where the engine rather than the GPU bounds it."""
-
-
-BUILT_IN = {
-    "vllm": EngineSpec("beamsplit.engines.vllm.engine:VllmEngine", extra="vllm"),
-    "transformers": EngineSpec(
-        "beamsplit.engines.transformers.engine:TransformersEngine", capacity=8
-    ),
-    "tgi": EngineSpec(
-        "beamsplit.engines.tgi.engine:TgiEngine",
-        unsupported=frozenset({"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}),
-        takes_token_ids=False,
-        loads_weights=False,
-    ),
-}
-
-
-def engine_spec(engine: str) -> EngineSpec:
-    return BUILT_IN.get(engine) or EngineSpec(engine)
 
 
 def require_installed(engine: str) -> None:

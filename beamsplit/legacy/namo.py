@@ -64,7 +64,7 @@ class Namo(Conversion):
                 f"{settings.source} has a SigLIP tower, as Namo V2 does. Too little of that design "
                 "is published to rebuild it; use Namo-500M-V1"
             )
-        if settings.engine in ("vllm", "tgi"):
+        if not settings.spec.takes_custom_models:
             raise ConfigError(f"{settings.engine} cannot run Namo; use the transformers engine")
         self._require("tower", self._vision.get("model_type"), "aimv2")
         for key in ("qkv_bias", "use_bias"):

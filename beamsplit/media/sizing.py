@@ -93,5 +93,5 @@ def _layout(checkpoint: Checkpoint) -> Patches | Square | Tiles | Edges | Probe:
         grids=tuple(Size(*grid) for grid in config.image_grid_pinpoints),
         max_tiles=int(pooling) if pooling else None,
         # vLLM tiles every image.
-        lone_image_tiles=geometry.lone_image_tiles and checkpoint.settings.engine != "vllm",
+        lone_image_tiles=geometry.lone_image_tiles and checkpoint.settings.spec.batches_images,
     )

@@ -84,7 +84,7 @@ class Prompter:
         self._stops = checkpoint.eos_token_ids | tokens.ids_of([*dialect.stops, *ends])
         self._visible = tokens.ids_of([THINK, END_THINK, *GROUNDING_MARKERS])
         self._visible_with_tools = self._visible | tokens.ids_of(dialect.markers)
-        constrainer = PrefixConstrainer if settings.engine == "tgi" else Constrainer
+        constrainer = Constrainer if settings.spec.takes_grammars else PrefixConstrainer
         other_stops = self._stops - {tokenizer.eos_token_id}
         self._constrainer = constrainer(dialect, tokens.controls, other_stops)
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from beamsplit.engines.protocol import engine_spec
+from beamsplit.capabilities import engine_spec
 from tests.fake_tgi import fake_tgi, tgi_model
 from tests.inprocess import serving
 from tests.suites.engine import EngineContract

@@ -16,6 +16,7 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.text import Detokenizer, ReplyText
 from beamsplit.engines.tgi import server as tgi_server
 from beamsplit.engines.tgi.request import request_body
+from beamsplit.engines.tgi.spec import TgiArgs
 from beamsplit.errors import (
     ApiError,
     ConfigError,
@@ -25,7 +26,7 @@ from beamsplit.errors import (
     Unavailable,
 )
 from beamsplit.generation import Delta, Generation, Logprob
-from beamsplit.settings import MIB, TgiArgs
+from beamsplit.settings import MIB
 
 Json = dict[str, Any]
 

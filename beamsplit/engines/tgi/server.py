@@ -9,8 +9,8 @@ from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 
+from beamsplit.engines.tgi.spec import TgiArgs
 from beamsplit.errors import ConfigError
-from beamsplit.settings import TgiArgs
 
 TIMEOUT_S = 5
 RETRY_S = 1

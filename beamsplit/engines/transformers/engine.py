@@ -14,9 +14,9 @@ from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.transformers.loading import load_model, thread_count
 from beamsplit.engines.transformers.model_inputs import model_inputs
 from beamsplit.engines.transformers.sampler import Sampler
+from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import Overloaded
 from beamsplit.generation import Delta, Generation
-from beamsplit.settings import TransformersArgs
 
 # A long prompt is read in pieces, so that other replies get their turns meanwhile.
 PREFILL_TOKENS = 512

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Bits
 from transformers.utils.logging import disable_progress_bar
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 from beamsplit.families import NAMO
-from beamsplit.settings import TransformersArgs
 
 
 def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:

@@ -1,8 +1,6 @@
 import pytest
 from huggingface_hub import constants
 
-from tests import tiny_legacy
-
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -10,8 +8,3 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return tmp_path / "assets"
-
-
-@pytest.fixture(scope="session")
-def functionary(tmp_path_factory):
-    return tiny_legacy.functionary(tmp_path_factory.mktemp("functionary"))

@@ -13,9 +13,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
+from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 from beamsplit.legacy import shards
-from beamsplit.settings import ModelSettings, TransformersArgs
+from beamsplit.settings import ModelSettings
 from tests.fake_tgi import fake_tgi, tgi_model
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene

@@ -9,8 +9,8 @@ import torch
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
+from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
-from beamsplit.settings import TransformersArgs
 from graphs import selection
 from tests.tiny import tiny_checkpoint
 

@@ -7,10 +7,11 @@ from safetensors.torch import load_file
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
+from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
 from beamsplit.media.plans import Size, Wish
-from beamsplit.settings import ModelSettings, TransformersArgs
+from beamsplit.settings import ModelSettings
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.vision import greedy_text

@@ -2,9 +2,9 @@
 
 import pytest
 
+from beamsplit.engines.tgi import container as tgi_container
+from beamsplit.engines.tgi.container import tgi_running
 from beamsplit.errors import ConfigError
-from beamsplit.legacy import tgi_container
-from beamsplit.legacy.tgi_container import tgi_running
 from beamsplit.settings import ModelSettings, parse_settings
 from tests.fake_docker import ID, fake_docker
 from tests.fake_tgi import fake_tgi, tgi_model

@@ -13,8 +13,9 @@ from huggingface_hub import get_token
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.tgi.server import is_healthy
+from beamsplit.engines.tgi.spec import TgiArgs
 from beamsplit.errors import ConfigError
-from beamsplit.settings import ModelSettings, TgiArgs
+from beamsplit.settings import ModelSettings
 
 POLL_S = 0.5
 LOG_LINES = 20

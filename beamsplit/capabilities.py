@@ -1,0 +1,48 @@
+"""What an engine declares about itself. Nothing outside its folder tests an engine's name."""
+
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+# Every folder of `engines/` is an engine, and its spec.py can be imported without its library.
+BUILT_IN_ENGINES = tuple(
+    sorted(spec.parent.name for spec in Path(__file__).parent.glob("engines/*/spec.py"))
+)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    path: str
+    """Its class, as `module:Class`."""
+    extra: str | None = None
+    """The package that it needs, which is also the name of the extra that installs it."""
+    unsupported: frozenset[str] = frozenset({"best_of"})
+    """Request fields that get a 400."""
+    takes_token_ids: bool = True
+    loads_weights: bool = True
+    capacity: int | None = None
+    """Replies that a replica runs at once, where the engine rather than the GPU bounds it."""
+    arguments: type[BaseModel] | None = None
+    """The schema of its `engine_args`, if it has one of its own."""
+    tasks: frozenset[str] = frozenset({"generate"})
+    takes_grammars: bool = True
+    """Whether it enforces an llguidance grammar, rather than only a JSON schema or a regex."""
+    resumes: bool = True
+    """Whether it can continue a reply that another replica began."""
+    takes_custom_models: bool = True
+    """Whether it can run an architecture that a checkpoint format supplies."""
+    batches_images: bool = True
+    """Whether the model's processor sees a prompt's images together, rather than one by one."""
+    reserves_gpus: bool = False
+    """Whether a replica takes a GPU for each shard when the config does not say."""
+    server: str | None = None
+    """A context manager, as `module:name`, that keeps its server up for `beamsplit serve`."""
+
+
+def engine_spec(engine: str) -> EngineSpec:
+    if engine not in BUILT_IN_ENGINES:
+        return EngineSpec(engine)
+    spec: EngineSpec = pkgutil.resolve_name(f"beamsplit.engines.{engine}.spec:SPEC")
+    return spec

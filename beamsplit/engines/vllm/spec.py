@@ -1,0 +1,11 @@
+"""What the vLLM engine can do."""
+
+from beamsplit.capabilities import EngineSpec
+
+SPEC = EngineSpec(
+    "beamsplit.engines.vllm.engine:VllmEngine",
+    extra="vllm",
+    takes_custom_models=False,
+    batches_images=False,
+    reserves_gpus=True,
+)
