@@ -31,6 +31,17 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.engines.vllm": ["beamsplit.engines.vllm.engine"],
     "beamsplit.engines.vllm_args": ["beamsplit.engines.vllm.arguments"],
     # prompts
+    "beamsplit.prompts.constraints": ["beamsplit.prompts.grammar.constraints"],
+    "beamsplit.prompts.dialects": ["beamsplit.prompts.tools.dialects"],
+    "beamsplit.prompts.events": ["beamsplit.prompts.parsing.events"],
+    "beamsplit.prompts.functionary": ["beamsplit.prompts.tools.functionary"],
+    "beamsplit.prompts.generic": ["beamsplit.prompts.tools.generic"],
+    "beamsplit.prompts.lark": ["beamsplit.prompts.grammar.lark"],
+    "beamsplit.prompts.parser": ["beamsplit.prompts.parsing.parser"],
+    "beamsplit.prompts.patterns": ["beamsplit.prompts.grammar.patterns"],
+    "beamsplit.prompts.scanners": ["beamsplit.prompts.parsing.scanners"],
+    "beamsplit.prompts.schemas": ["beamsplit.prompts.grammar.schemas"],
+    "beamsplit.prompts.typescript": ["beamsplit.prompts.tools.typescript"],
     # media
     # legacy
     # api
