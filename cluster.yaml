@@ -46,9 +46,13 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3, Throughput: 500}
-    # A driver that is too old fails the node here, before it is given a model.
-    worker_setup_commands:
-      - python -c "import torch; torch.zeros(1).cuda()"
+    # An old driver fails the node here, before the long install. Do not give a node type its own
+    # worker_setup_commands: they would replace setup_commands instead of adding to them.
+    initialization_commands:
+      - >-
+        driver=$(nvidia-smi --id=0 --query-gpu=driver_version --format=csv,noheader);
+        test "${driver%%.*}" -ge 580 ||
+        { echo "CUDA 13 needs NVIDIA driver 580 or later; found: ${driver:-none}"; exit 1; }
 
 file_mounts:
   ~/beamsplit/LICENSE: LICENSE
@@ -63,7 +67,8 @@ file_mounts:
 
 setup_commands:
   - test -x ~/.local/bin/uv || curl -LsSf https://astral.sh/uv/install.sh | sh
-  - ~/.local/bin/uv venv --allow-existing --seed --python 3.11 ~/venv
+  # Ray refuses a node whose Python differs from the head's, even by a patch release.
+  - ~/.local/bin/uv venv --allow-existing --seed --python 3.11.18 ~/venv
   - >-
     cd ~/beamsplit && ~/.local/bin/uv pip install --python ~/venv --compile-bytecode
     --reinstall-package beamsplit -c constraints.txt '.[vllm]' boto3
@@ -83,11 +88,16 @@ setup_commands:
   - grep -q beamsplit.sh ~/.bashrc || echo 'source ~/beamsplit.sh' >> ~/.bashrc
 head_setup_commands: []
 
+# The launcher exports two variables of its own to these commands. OMP_NUM_THREADS=1 would hold
+# each replica to one thread, and RAY_USAGE_STATS_ENABLED would override the value above.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --metrics-export-port=8080
+    ulimit -n 65536; unset OMP_NUM_THREADS;
+    ray start --head --port=6379 --metrics-export-port=8080 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - >-
+    ulimit -n 65536; unset OMP_NUM_THREADS;
+    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
