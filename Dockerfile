@@ -24,6 +24,8 @@ ENV RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \
 
 RUN useradd --create-home --uid 1000 ray && install -d -o ray /models
 ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the host's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 1000
 WORKDIR /home/ray
 CMD ["serve", "run", "/opt/beamsplit/serve_config.yaml"]

@@ -14,12 +14,35 @@ spec:
     # With no CPUs to offer, the head is given no replica.
     rayStartParams: {num-cpus: "0"}
     template:
+      metadata:
+        # The cluster ends with its head, so node autoscalers must not evict it to save a machine.
+        annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+          karpenter.sh/do-not-disrupt: "true"
       spec:
         restartPolicy: Never
         securityContext: &user
           runAsNonRoot: true
           fsGroup: 1000
           fsGroupChangePolicy: OnRootMismatch
+        # Most ReadWriteMany volumes ignore fsGroup and belong to root. Workers wait for the head,
+        # so this serves them too. A volume that refuses chown may be writable already.
+        initContainers:
+          - name: own-models
+            image: beamsplit
+            command:
+              - sh
+              - -c
+              - chown 1000:1000 /models || echo "Make sure that user 1000 can write /models."
+            securityContext:
+              runAsNonRoot: false
+              runAsUser: 0
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL], add: [CHOWN]}
+            resources:
+              limits: {cpu: 100m, memory: 64Mi}
+            volumeMounts:
+              - {name: models, mountPath: /models}
         containers:
           - name: ray
             image: beamsplit
@@ -50,6 +73,8 @@ spec:
   workerGroupSpecs:
     - groupName: cpu
       labels: {beamsplit/node: cpu}
+      # KubeRay writes the labels into this map, and the CRD gives it no default.
+      rayStartParams: {}
       minReplicas: 2
       maxReplicas: 6
       template:
@@ -74,6 +99,7 @@ spec:
 
     - groupName: gpu
       labels: {beamsplit/node: gpu}
+      rayStartParams: {}
       minReplicas: 0
       # Every model at its max_replicas, and one more of each during an update.
       maxReplicas: 11

@@ -6,4 +6,4 @@ resources:
 images:
   - name: beamsplit
     newName: beamsplit # the name that you pushed the image under
-    newTag: latest
+    newTag: latest # and its tag

@@ -104,12 +104,17 @@ def test_the_raycluster_is_the_one_that_the_rayservice_embeds(kubectl):
     assert rendered(kubectl, "raycluster")["RayCluster"]["spec"] == embedded
 
 
-def test_each_group_makes_a_valid_pod_from_the_sites_image(kubectl):
+def test_each_group_makes_a_pod_from_the_sites_image_that_baseline_security_admits(kubectl):
+    kubectl("create", "namespace", "baseline").check_returncode()
+    policy = "pod-security.kubernetes.io/enforce=baseline"
+    kubectl("label", "namespace", "baseline", policy).check_returncode()
     cluster = rendered(kubectl, "raycluster")["RayCluster"]["spec"]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **group["template"]}
+        pod = {"apiVersion": "v1", "kind": "Pod", **group["template"]}
+        pod["metadata"] = {"name": "ray", "namespace": "baseline", **pod.get("metadata", {})}
         assert complaints(kubectl, pod) == ""
-        assert pod["spec"]["containers"][0]["image"] != "beamsplit"
+        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
+            assert container["image"] != "beamsplit"
 
 
 def test_a_misspelt_field_would_be_named(kubectl):
