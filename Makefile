@@ -7,6 +7,12 @@ IMAGE ?= beamsplit:latest
 INSTALL := $(UV) pip install --compile-bytecode
 # The tests read real chat templates from the trl wheel. They never import it.
 TEMPLATES := --no-deps -c requirements/constraints.txt trl
+# TORCH_BACKEND=cpu leaves CUDA out. The pins list CUDA's libraries, so they then only set versions.
+ifdef TORCH_BACKEND
+PACKAGES := --torch-backend $(TORCH_BACKEND) -c requirements/dev.txt --group test --group lint
+else
+PACKAGES := -r requirements/dev.txt
+endif
 
 .PHONY: install run test test-cluster test-vllm test-slow lint pins image manifests bench
 
@@ -59,7 +65,7 @@ $(UV):
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/installed: pyproject.toml requirements/dev.txt requirements/constraints.txt | $(UV)
-	$(INSTALL) --python $(VENV) -r requirements/dev.txt -e .
+	$(INSTALL) --python $(VENV) $(PACKAGES) -e .
 	$(UV) pip install --python $(VENV) $(TEMPLATES)
 	touch $@
 
