@@ -2,23 +2,40 @@
 
 import importlib
 import json
+import pkgutil
 import threading
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+from llguidance import LLTokenizer
 
 from beamsplit import hub
 from beamsplit.errors import ConfigError
-from beamsplit.families import family_of
+from beamsplit.families import Family, family_of
 from beamsplit.generation import MediaKind
-from beamsplit.legacy.formats import conversion_for
 from beamsplit.settings import ModelSettings
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+# Formats that no engine reads. Each class has `recognises(config)`, and makes a `Converter`.
+FORMATS = ("beamsplit.legacy.llava:OriginalLlava", "beamsplit.legacy.namo:Namo")
 _IMPORTING = threading.Lock()
+
+
+class Converter(Protocol):
+    """Gives a checkpoint's files in transformers' format, without or with the weights."""
+
+    family: Family
+
+    def small_files(self) -> Path: ...
+    def all_files(self) -> Path: ...
+
+
+def conversion_for(
+    settings: ModelSettings, source: Path, config: dict[str, Any]
+) -> Converter | None:
+    formats = map(pkgutil.resolve_name, FORMATS)
+    return next((f(settings, source, config) for f in formats if f.recognises(config)), None)
 
 
 class Checkpoint:
@@ -52,22 +69,16 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return _auto_class("AutoTokenizer").from_pretrained(
-            self.tokenizer_folder, trust_remote_code=self.settings.trust_remote_code
-        )
+        return self._load("AutoTokenizer", self.tokenizer_folder)
 
     @cached_property
     def processor(self) -> Any:
-        return _auto_class("AutoProcessor").from_pretrained(
-            self.folder, trust_remote_code=self.settings.trust_remote_code
-        )
+        return self._load("AutoProcessor", self.folder)
 
     @cached_property
     def model_config(self) -> Any:
         """transformers' reading of config.json, which fills in the keys that the file omits."""
-        return _auto_class("AutoConfig").from_pretrained(
-            self.folder, trust_remote_code=self.settings.trust_remote_code
-        )
+        return self._load("AutoConfig", self.folder)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -98,7 +109,7 @@ class Checkpoint:
         return frozenset(token_id for token_id in ids if token_id is not None)
 
     @cached_property
-    def vocabulary(self) -> "LLTokenizer":
+    def vocabulary(self) -> LLTokenizer:
         """Each token's bytes, as grammars and logprobs need them. It takes about a second."""
         from llguidance.hf import from_tokenizer
 
@@ -111,6 +122,10 @@ class Checkpoint:
             if (token_id := getattr(self.model_config, key, None)) is not None:
                 return int(token_id)
         return None
+
+    def _load(self, name: str, folder: Path, **options: Any) -> Any:
+        trusted = self.settings.trust_remote_code
+        return _auto_class(name).from_pretrained(folder, trust_remote_code=trusted, **options)
 
     def _read_config(self) -> dict[str, Any]:
         source = self.settings.source

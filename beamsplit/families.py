@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Geometry:
     """How a family turns pixels into tokens. The checkpoint supplies the sizes."""
 
-    layout: Literal["patches", "square", "tiles", "edges"]
+    layout: str
+    """`patches`, `square`, `tiles`, or a `module:function` that makes one from a checkpoint."""
     processors: tuple[str, ...]
     """The processor classes that work this way. Any other one sizes images itself."""
     image_tokens: int = 4096
@@ -28,6 +29,9 @@ class Family:
     ignored_defaults: tuple[str, ...] = ()
     """Keys of generation_config.json that would defeat a client's sampling."""
     geometry: Geometry | None = None
+    model_class: str | None = None
+    model_inputs: str | None = None
+    """Where transformers lacks the architecture, the `module:name` of its class and its inputs."""
 
 
 TEXT = Family("text", images=False)
@@ -49,7 +53,6 @@ LLAVA_ONEVISION = Family(
     video=True,
     geometry=Geometry("tiles", ("LlavaOnevisionProcessor",), lone_image_tiles=True),
 )
-NAMO = Family("namo", geometry=Geometry("edges", ("LlavaProcessor",)))
 
 FAMILIES = (QWEN2_VL, LLAVA, LLAVA_NEXT, LLAVA_ONEVISION)
 

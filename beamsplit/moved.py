@@ -1,10 +1,11 @@
 """Keeps released names importable from the paths that they had. New code uses the new paths."""
 
 import importlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -43,10 +44,64 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.prompts.schemas": ["beamsplit.prompts.grammar.schemas"],
     "beamsplit.prompts.typescript": ["beamsplit.prompts.tools.typescript"],
     # media
+    "beamsplit.media.addresses": ["beamsplit.media.sources.addresses"],
+    "beamsplit.media.cache": ["Flights=beamsplit.media.cache:SingleFlight"],
+    "beamsplit.media.colour": ["beamsplit.media.decode.colour"],
+    "beamsplit.media.fetch": ["beamsplit.media.sources.fetch"],
+    "beamsplit.media.geometry": ["beamsplit.media.sizing.geometry"],
+    "beamsplit.media.images": [
+        "beamsplit.media.decode.images",
+        "admit=beamsplit.media.decode.images:raise_pillow_limit",
+    ],
+    "beamsplit.media.limits": ["beamsplit.processing"],
+    "beamsplit.media.plans": ["Wish=beamsplit.media.plans:Bounds"],
+    "beamsplit.media.probe": [
+        "beamsplit.media.sizing.probe",
+        "Reading=beamsplit.media.sizing.probe:Measurement",
+    ],
+    "beamsplit.media.sizing": ["beamsplit.media.sizing.sizer"],
+    "beamsplit.media.sources": ["beamsplit.media.sources.kinds"],
+    "beamsplit.media.video": ["beamsplit.media.decode.video"],
     # legacy
+    "beamsplit.families": ["NAMO=beamsplit.legacy.namo:NAMO"],
+    "beamsplit.legacy.formats": ["conversion_for=beamsplit.checkpoint:conversion_for"],
     # api
     # deployments and graphs
 }
+
+# A module, and each argument of its classes' methods that was renamed: {new: old}.
+RENAMED_ARGUMENTS = {
+    "beamsplit.legacy.namo_geometry": {"bounds": "wish"},
+    "beamsplit.media.service": {"image_count": "siblings"},
+    "beamsplit.media.sizing.geometry": {"bounds": "wish"},
+    "beamsplit.media.sizing.probe": {"bounds": "wish"},
+    "beamsplit.media.sizing.sizer": {"image_count": "siblings"},
+}
+
+
+def _with_old_arguments(method: Callable[..., Any], old_names: dict[str, str]) -> Any:
+    """The method with its released signature. It takes the new names too."""
+    signature = inspect.signature(method)
+    if not old_names.keys() & signature.parameters.keys():
+        return method
+    new_names = {old: new for new, old in old_names.items()}
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **{new_names.get(name, name): kwargs[name] for name in kwargs})
+
+    released = [p.replace(name=old_names.get(n, n)) for n, p in signature.parameters.items()]
+    vars(call)["__signature__"] = signature.replace(parameters=released)
+    return call
+
+
+def _keep_old_arguments(module: ModuleType) -> None:
+    for _, owner in inspect.getmembers(module, inspect.isclass):
+        if owner.__module__ == module.__name__:
+            for name, method in list(vars(owner).items()):
+                if inspect.isfunction(method):
+                    renamed = RENAMED_ARGUMENTS[module.__name__]
+                    setattr(owner, name, _with_old_arguments(method, renamed))
 
 
 def _find_name(old_module: str, name: str) -> Any:
@@ -69,7 +124,7 @@ class _OldPaths(Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in MOVED:
+        if name not in MOVED and name not in RENAMED_ARGUMENTS:
             return None
         spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
         spec.loader_state, spec.loader = spec.loader, self
@@ -80,7 +135,10 @@ class _OldPaths(Loader):
         if loader := module.__spec__.loader_state:
             module.__loader__ = module.__spec__.loader = loader
             loader.exec_module(module)
-        vars(module)["__getattr__"] = partial(_find_name, module.__name__)
+        if module.__name__ in MOVED:
+            vars(module)["__getattr__"] = partial(_find_name, module.__name__)
+        if module.__name__ in RENAMED_ARGUMENTS:
+            _keep_old_arguments(module)
 
 
 def keep_old_paths() -> None:

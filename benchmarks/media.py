@@ -28,8 +28,8 @@ from PIL import Image
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import MediaPart
-from beamsplit.media.limits import processor_kwargs
 from beamsplit.media.service import MediaService
+from beamsplit.processing import processor_kwargs
 from beamsplit.settings import MIB, MediaSettings, ModelSettings
 from tests.tiny import tiny_checkpoint
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import constants
@@ -19,10 +19,8 @@ from huggingface_hub import constants
 from beamsplit import hub
 from beamsplit.errors import ConfigError, quoted
 from beamsplit.families import Family
+from beamsplit.legacy.shards import Shard, read_shards, write_shards
 from beamsplit.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from beamsplit.legacy.shards import Shard
 
 # Raise it when a conversion's output changes, so that older ones are not used.
 FORMAT = 1
@@ -46,27 +44,22 @@ class Conversion(ABC):
     def _write_small_files(self, folder: Path) -> None: ...
 
     @abstractmethod
-    def _shards(self, converted: dict[str, Any]) -> Iterator["Shard"]:
+    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         """The weights under their new names. `converted` is the new config.json."""
 
     def _inputs(self) -> list[Path]:
         """Every folder that the result depends on."""
         return [self.source, self._tokenizer_folder]
 
-    def _source_shards(self, source: str, folder: Path) -> Iterator["Shard"]:
-        from beamsplit.legacy.shards import read_shards
-
+    def _source_shards(self, source: str, folder: Path) -> Iterator[Shard]:
         # A snapshot is named after its commit, so these weights match the small files.
         return read_shards(hub.all_files(source, revision=folder.name))
 
     def _tokenizer(self, text_config: Any) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(
-            self._tokenizer_folder,
-            config=text_config,
-            trust_remote_code=self.settings.trust_remote_code,
-        )
+        folder, trusted = self._tokenizer_folder, self.settings.trust_remote_code
+        return AutoTokenizer.from_pretrained(folder, config=text_config, trust_remote_code=trusted)
 
     def _require(self, key: str, value: object, *known: object) -> None:
         if value not in known:
@@ -86,13 +79,11 @@ class Conversion(ABC):
         return Path(constants.HF_ASSETS_CACHE) / "beamsplit" / key
 
     def _write_all_files(self, folder: Path) -> None:
-        from beamsplit.legacy.shards import write_shards
-
         shutil.copytree(self.small_files(), folder, dirs_exist_ok=True)
         write_shards(self._shards(json.loads((folder / "config.json").read_bytes())), folder)
 
     def _built(self, name: str, write: Callable[[Path], None]) -> Path:
-        """Only a finished folder has its final name. The lock dies with its process."""
+        """Builds the folder once. It gets its final name only when it is complete."""
         folder, draft = self._home / name, self._home / f"{name}.draft"
         if folder.exists():
             return folder
@@ -112,13 +103,13 @@ class Conversion(ABC):
 
 
 def _publish(write: Callable[[Path], None], draft: Path, folder: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)  # What a killed process left.
+    shutil.rmtree(draft, ignore_errors=True)  # A killed process may have left one.
     draft.mkdir()
     try:
         write(draft)
         for path in filter(Path.is_file, draft.iterdir()):
             with path.open("rb") as file:
-                os.fsync(file.fileno())  # Or a power cut could leave the name without the data.
+                os.fsync(file.fileno())  # Otherwise a power cut could leave empty files.
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -6,17 +6,13 @@ import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from beamsplit import families, hub
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.conversion import Conversion
+from beamsplit.legacy.shards import Shard, renamed
 from beamsplit.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from beamsplit.legacy.shards import Shard
 
 FUNCTIONARY_PLACEHOLDER = "<|reserved_special_token_250|>"
 EMBEDDINGS, HEAD = "language_model.model.embed_tokens.weight", "language_model.lm_head.weight"
@@ -140,9 +136,7 @@ class OriginalLlava(Conversion):
             stated = ast.literal_eval(stated)
         return [[height, width] for width, height in stated]
 
-    def _shards(self, converted: dict[str, Any]) -> Iterator["Shard"]:
-        from beamsplit.legacy.shards import renamed
-
+    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         names: set[str] = set()
         head: Shard = {}
         for original in self._source_shards(self.settings.source, self.source):
@@ -161,7 +155,7 @@ class OriginalLlava(Conversion):
                 yield renamed(original, CLIP_NAMES)
 
 
-def _grown(table: "Tensor", rows: int) -> "Tensor":
+def _grown(table: Any, rows: int) -> Any:
     """New rows are the mean of the old, so their logits are never the highest."""
     import torch
 

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from beamsplit import families
 from beamsplit.errors import ConfigError
+from beamsplit.families import Family, Geometry
 from beamsplit.legacy.conversion import Conversion
+from beamsplit.legacy.shards import Shard, renamed
 from beamsplit.settings import ModelSettings
 
-if TYPE_CHECKING:
-    from beamsplit.legacy.shards import Shard
-
+NAMO = Family(
+    "namo",
+    geometry=Geometry("beamsplit.legacy.namo_geometry:edges_of", ("LlavaProcessor",)),
+    model_class="beamsplit.legacy.namo_model:NamoModel",
+    model_inputs="beamsplit.legacy.namo_model:namo_inputs",
+)
 PLACEHOLDER = "<image>"
 LONGEST_EDGE, SHORTEST_EDGE = 714, 28
 SHORTEST_EDGE_UNDER_A_STATED_LONGEST = 42
@@ -26,7 +30,7 @@ TOWER_SIZES = {
 
 TOWER = r"namo\.ve\.vision_tower\."
 BLOCK, LAYER = TOWER + r"trunk\.blocks\.(\d+)\.", r"tower.encoder.layers.\1."
-# Namo's releases differ on the 0.
+# Some of Namo's releases have a `0.` in these names, and others do not.
 CONNECTOR = r"namo\.conn_ve_llm\.layers\.(?:0\.)?linear_proj\."
 NAMES = {
     r"namo\.llm\.": "model.",
@@ -49,7 +53,7 @@ NAMES = {
 
 
 class Namo(Conversion):
-    family = families.NAMO
+    family = NAMO
 
     @staticmethod
     def recognises(config: dict[str, Any]) -> bool:
@@ -118,9 +122,7 @@ class Namo(Conversion):
         path = self.source / name
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
-    def _shards(self, converted: dict[str, Any]) -> Iterator["Shard"]:
-        from beamsplit.legacy.shards import renamed
-
+    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         used = "|".join(map(str, range(converted["tower"]["num_hidden_layers"])))
         names = {TOWER + rf"trunk\.blocks\.(?!({used})\.)": None, **NAMES}
         for original in self._source_shards(self.settings.source, self.source):

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from beamsplit.media.plans import Plan, Size, Wish
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.media.plans import Bounds, Plan, Size
 
 
 @dataclass(frozen=True)
@@ -11,9 +12,9 @@ class Edges:
     shortest: int
     longest: int
 
-    def image(self, size: Size, wish: Wish) -> Plan:
+    def image(self, size: Size, bounds: Bounds) -> Plan:
         longest = self.longest
-        while (grid := self._grid(size, longest)).area > wish.tokens and longest > self.cell:
+        while (grid := self._grid(size, longest)).area > bounds.tokens and longest > self.cell:
             longest -= self.cell
         sized = grid.scaled(self.cell)
         return Plan(sized, sized, grid.area)
@@ -22,3 +23,7 @@ class Edges:
         """A thin image is squashed, not cropped."""
         scaled = size.scaled(max(min(1, longest / max(size)), self.shortest / min(size)))
         return Size(*(max(1, min(side, longest) // self.cell) for side in scaled))
+
+
+def edges_of(checkpoint: Checkpoint) -> Edges:
+    return Edges(checkpoint.model_config.image_cell, *checkpoint.model_config.image_edges)

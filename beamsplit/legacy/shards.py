@@ -5,26 +5,27 @@ import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from beamsplit.errors import ConfigError
 
-Shard = dict[str, torch.Tensor]
+# Tensors by name. The ingress loads this module too, so torch is imported only for weights.
+Shard = dict[str, Any]
 
 
 def read_shards(folder: Path) -> Iterator[Shard]:
+    import torch
+    from safetensors.torch import load_file
+
     paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not paths:
         raise ConfigError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin)")
     for path in paths:
         try:
-            if path.suffix == ".bin":
-                yield torch.load(path, map_location="cpu", weights_only=True)
-            else:
-                yield load_file(path)
+            is_pickle = path.suffix == ".bin"
+            yield torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise ConfigError(f"{path} is damaged, or holds more than weights") from error
 
@@ -42,6 +43,8 @@ def renamed(shard: Shard, names: Mapping[str, str | None]) -> Shard:
 
 
 def write_shards(shards: Iterable[Shard], folder: Path) -> None:
+    from safetensors.torch import save_file
+
     homes: dict[str, str] = {}
     size = 0
     for number, shard in enumerate(filter(None, shards), start=1):

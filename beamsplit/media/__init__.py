@@ -1,1 +1,1 @@
-"""From what a client names to pixels at a model's own size. docs/media.md is the manual."""
+"""Turns a request's images and clips into pixels at a model's own size. See docs/media.md."""

@@ -1,14 +1,16 @@
-"""Two ways not to do the same work twice. Both belong to one event loop."""
+"""A cache for finished work, and sharing of work in progress. Both belong to one event loop."""
 
 import asyncio
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from cachetools import TLRUCache
+
 T = TypeVar("T")
-# Charged for the key and the bookkeeping, so that tiny entries are bounded too.
+# Each entry is charged this much for its key and bookkeeping, so that tiny ones are bounded too.
 ENTRY_BYTES = 1024
 
 
@@ -19,37 +21,22 @@ class Entry(NamedTuple):
 
 
 class Cache:
-    """Bounded in bytes. The entry used longest ago goes first."""
+    """An LRU cache that is bounded in bytes, with an expiry time for each entry."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
-        self._bytes = 0
+        self._entries: TLRUCache[Hashable, Entry] = TLRUCache(
+            max_bytes, lambda _, entry, now: entry.expires, monotonic, lambda entry: entry.size
+        )
 
     def get(self, key: Hashable) -> Any:
-        entry = self._entries.get(key)
-        if entry is None or entry.expires <= monotonic():
-            self._drop(key)
-            return None
-        self._entries.move_to_end(key)
-        return entry.value
+        return entry.value if (entry := self._entries.get(key)) else None
 
     def put(self, key: Hashable, value: object, size: int = 0, expires: float = math.inf) -> None:
-        self._drop(key)
-        size += ENTRY_BYTES
-        if size > self._max_bytes or expires <= monotonic():
-            return
-        self._entries[key] = Entry(value, size, expires)
-        self._bytes += size
-        while self._bytes > self._max_bytes:
-            self._drop(next(iter(self._entries)))
-
-    def _drop(self, key: Hashable) -> None:
-        if entry := self._entries.pop(key, None):
-            self._bytes -= entry.size
+        if size + ENTRY_BYTES <= self._entries.maxsize:
+            self._entries[key] = Entry(value, size + ENTRY_BYTES, expires)
 
 
-class Flights(Generic[T]):
+class SingleFlight(Generic[T]):
     """Callers with the same key share one task, which lasts while any of them waits."""
 
     def __init__(self) -> None:

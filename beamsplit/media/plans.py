@@ -1,10 +1,10 @@
-"""What a file's header says, what a request wants of it, and the plan that follows."""
+"""A file's header, the bounds that a request puts on it, and the plan for decoding it."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# transformers takes an array 1, 3 or 4 pixels high for one with its channels first.
+# transformers mistakes an image that is 1, 3 or 4 pixels high for a channels-first array.
 SHORTEST_SIDE = 5
 
 
@@ -42,36 +42,34 @@ class Size(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Header:
     size: Size
-    """Upright."""
+    """After rotation by its metadata."""
     frames: int = 1
     seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
-    """The request, the budget and the context, settled into one set of bounds."""
+class Bounds:
+    """The upper limits on one part, from its request, the model's budget and the context left."""
 
     tokens: int
-    """The most to spend."""
     min_pixels: int | None = None
     max_pixels: int | None = None
     frames: int = 1
-    """The most to take."""
     alone: bool = True
     """Whether the prompt has no other image."""
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Everything besides the source that decides a `Media`, and so its key in the cache."""
+    """How to decode a source. The source and its plan are together the key in the cache."""
 
     size: Size
     """What to scale the picture to."""
     canvas: Size
-    """What to centre it on, where the model cannot take `size` itself."""
+    """The size after padding, where the model cannot take `size` itself."""
     tokens: int
     expansion: tuple[int, ...] = ()
     frames: int = 1
     """How many to sample."""
     repeats: int = 0
-    """How many more times the last one must appear."""
+    """How many copies of the last frame to append."""

@@ -8,7 +8,7 @@ SAMPLE = 2048
 
 
 def source_key(part: MediaPart) -> str:
-    """Equal for equal sources. It reads only a sample of each, so it is never a cache key."""
+    """Hashes only a sample of the source. Two sources may collide, so never cache by it."""
     source = part.source if isinstance(part.source, str) else "".join(part.source[:1])
     middle = len(source) // 2
     sample = f"{len(source)}{source[:SAMPLE]}{source[middle : middle + SAMPLE]}{source[-SAMPLE:]}"

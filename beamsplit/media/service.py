@@ -17,13 +17,14 @@ from aiohttp.abc import AbstractResolver
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
 from beamsplit.generation import Media, MediaPart
-from beamsplit.media import images, video
-from beamsplit.media.cache import Cache, Flights
-from beamsplit.media.colour import Pixels
-from beamsplit.media.fetch import Fetcher
+from beamsplit.media.cache import Cache, SingleFlight
+from beamsplit.media.decode.colour import Pixels
+from beamsplit.media.decode.images import Picture, raise_pillow_limit
+from beamsplit.media.decode.video import Deadline, check_length, open_clip, spread
 from beamsplit.media.plans import Header, Plan
-from beamsplit.media.sizing import Sizer
-from beamsplit.media.sources import Remote, Source, identify
+from beamsplit.media.sizing.sizer import Sizer
+from beamsplit.media.sources.fetch import Fetcher
+from beamsplit.media.sources.kinds import Remote, Source, identify
 from beamsplit.settings import MediaSettings
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ class Job:
     sources: tuple[Source, ...]
     sizer: Sizer
     room: int
-    siblings: int
+    image_count: int
 
     @property
     def is_list(self) -> bool:
@@ -43,42 +44,43 @@ class Job:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for jobs whose headers are."""
+        """Two jobs with the same key have the same header."""
         rate = self.sizer.listed_fps(self.part) if self.is_list else None
         return self.part.kind, rate, *(source.key for source in self.sources)
 
     async def plan(self, header: Header) -> Plan:
-        return await asyncio.to_thread(self.sizer.plan, self.part, header, self.room, self.siblings)
+        plan = self.sizer.plan
+        return await asyncio.to_thread(plan, self.part, header, self.room, self.image_count)
 
 
 class MediaService:
-    """One serves every model. Whatever blocks runs in a thread."""
+    """One service prepares media for every model. Blocking work runs in threads."""
 
     def __init__(self, settings: MediaSettings, resolver: AbstractResolver | None = None) -> None:
         self._settings = settings
         self._fetcher = Fetcher(settings.fetch, resolver)
         self._cache = Cache(settings.cache_bytes)
-        self._flights: Flights[Media] = Flights()
+        self._in_flight: SingleFlight[Media] = SingleFlight()
         self._sizers: WeakKeyDictionary[Checkpoint, Sizer] = WeakKeyDictionary()
         self._loading = asyncio.Lock()  # transformers' lazy imports race between threads.
-        # A pool for each kind, so that images never queue behind clips, nor repeats behind either.
+        # Separate pools keep images from queueing behind clips. Cache hits use neither pool.
         self._decoders = {
             kind: ThreadPoolExecutor(settings.decode_threads, f"decode-{kind}")
             for kind in ("image", "video")
         }
-        images.admit(settings.max_pixels)
+        raise_pillow_limit(settings.max_pixels)
 
     async def prepare(
-        self, part: MediaPart, checkpoint: Checkpoint, room: int, siblings: int
+        self, part: MediaPart, checkpoint: Checkpoint, room: int, image_count: int
     ) -> Media:
-        """`room` is the most tokens that the part may take; `siblings` counts the images."""
+        """The part may take up to `room` tokens, in a prompt that has `image_count` images."""
         with _naming(part.param, part.param):
             sources = await asyncio.to_thread(self._identify, part)
             sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
-            job = Job(part, sources, sizer, room, siblings)
-            flight = (job.key, replace(part, source="", param=""), sizer, room, siblings)
-            shared = flight in self._flights
-            media = await self._flights.join(flight, lambda: self._recall_or_make(job))
+            job = Job(part, sources, sizer, room, image_count)
+            key = (job.key, replace(part, source="", param=""), sizer, room, image_count)
+            shared = key in self._in_flight
+            media = await self._in_flight.join(key, lambda: self._cached_or_decoded(job))
             return replace(media, cached=True) if shared else media
 
     async def load(self, checkpoint: Checkpoint) -> Sizer:
@@ -87,10 +89,8 @@ class MediaService:
                 try:
                     self._sizers[checkpoint] = await asyncio.to_thread(Sizer, checkpoint)
                 except Exception as error:
-                    name = checkpoint.settings.name
-                    raise Unavailable(
-                        f"Model {name!r} cannot take images: {error}", "model"
-                    ) from error
+                    problem = f"Model {checkpoint.settings.name!r} cannot take images: {error}"
+                    raise Unavailable(problem, "model") from error
             return self._sizers[checkpoint]
 
     async def close(self) -> None:
@@ -112,8 +112,8 @@ class MediaService:
                 sources.append(identify(text, folders))
         return tuple(sources)
 
-    async def _recall_or_make(self, job: Job) -> Media:
-        # The header is kept too: the plan follows from it, and so needs no download.
+    async def _cached_or_decoded(self, job: Job) -> Media:
+        # The header is cached too, so that the plan can be made without downloading the source.
         if header := self._cache.get(job.key):
             hit: Media | None = self._cache.get((job.key, await job.plan(header)))
             if hit:
@@ -134,32 +134,28 @@ class MediaService:
         file = await self._open(job.sources[0], max_bytes, self._fetcher.deadline(), files)
 
         def read() -> tuple[Header, Plan, Pixels]:
-            reader = (
-                video.open_clip(file, settings)
-                if is_video
-                else images.Picture(file, settings.max_pixels)
-            )
-            video.check_length(reader.header, settings)
-            plan = job.sizer.plan(job.part, reader.header, job.room, job.siblings)
+            reader = open_clip(file, settings) if is_video else Picture(file, settings.max_pixels)
+            check_length(reader.header, settings)
+            plan = job.sizer.plan(job.part, reader.header, job.room, job.image_count)
             return reader.header, plan, reader.render(plan)
 
         return await self._decode(job, read)
 
     async def _read_list(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
         settings, count, deadline = self._settings, len(job.sources), self._fetcher.deadline()
+        max_bytes = settings.max_image_bytes
 
         async def load(index: int) -> IO[bytes]:
             with _naming(f"frame {index}"):
-                source = job.sources[index]
-                return await self._open(source, settings.max_image_bytes, deadline, files)
+                return await self._open(job.sources[index], max_bytes, deadline, files)
 
         first = await load(0)
         with _naming("frame 0"):
-            picture = await self._decode(job, lambda: images.Picture(first, settings.max_pixels))
+            picture = await self._decode(job, lambda: Picture(first, settings.max_pixels))
         header = Header(picture.header.size, count, count / job.sizer.listed_fps(job.part))
-        video.check_length(header, settings)
+        check_length(header, settings)
         plan = await job.plan(header)
-        chosen = video.spread(count, plan.frames)
+        chosen = spread(count, plan.frames)
         try:
             async with asyncio.TaskGroup() as group:
                 loads = [group.create_task(load(index)) for index in chosen[1:]]
@@ -180,12 +176,12 @@ class MediaService:
 
 
 def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSettings) -> Pixels:
-    deadline = video.Deadline(settings.video_timeout_s)
+    deadline = Deadline(settings.video_timeout_s)
     frames = []
     for index, file in files.items():
         deadline.check()
         with _naming(f"frame {index}"):
-            frames.append(images.Picture(file, settings.max_pixels).render(plan))
+            frames.append(Picture(file, settings.max_pixels).render(plan))
     return np.stack(frames)
 
 
@@ -200,7 +196,7 @@ def _finish(part: MediaPart, header: Header, plan: Plan, pixels: Pixels) -> Medi
 
 @contextmanager
 def _naming(place: str, param: str | None = None) -> Iterator[None]:
-    """Says where in the request a fault lies."""
+    """Prefixes an error's message with the place in the request that caused it."""
     try:
         yield
     except InvalidRequest as error:

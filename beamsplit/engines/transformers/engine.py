@@ -16,9 +16,9 @@ from beamsplit.engines.transformers.model_inputs import model_inputs
 from beamsplit.engines.transformers.sampler import Sampler
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import Overloaded
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Delta, Generation, Grammar
 
-# A long prompt is read in pieces, so that other replies get their turns meanwhile.
+# Prefill is chunked, so that a long prompt does not stall the other replies.
 PREFILL_TOKENS = 512
 
 
@@ -37,8 +37,9 @@ class TransformersEngine:
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
-        loop = asyncio.get_running_loop()
-        steps = self._steps(generation, await self._matcher(generation))
+        loop, grammar = asyncio.get_running_loop(), generation.grammar
+        matcher = await asyncio.to_thread(self._matcher, grammar) if grammar else None
+        steps = self._steps(generation, matcher)
         while True:
             try:
                 delta = await loop.run_in_executor(self._thread, next, steps)
@@ -52,20 +53,14 @@ class TransformersEngine:
     async def check_health(self) -> None:
         """The model lives in this process, so it cannot die alone."""
 
-    async def _matcher(self, generation: Generation) -> llguidance.LLMatcher | None:
-        if (grammar := generation.grammar) is None:
-            return None
-        return await asyncio.to_thread(
-            lambda: llguidance.LLMatcher(
-                self._checkpoint.vocabulary, grammar.llguidance, log_level=0
-            )
-        )
+    def _matcher(self, grammar: Grammar) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._checkpoint.vocabulary, grammar.llguidance, log_level=0)
 
     @torch.inference_mode()
     def _steps(
         self, generation: Generation, matcher: llguidance.LLMatcher | None
     ) -> Generator[Delta | None]:
-        """One turn's work for each `next`: a piece of the prompt (None), or a token."""
+        """Each `next` runs one forward pass: a chunk of prefill yields None, a token its delta."""
         text = self._detokenizer.start(generation)
         inputs = model_inputs(self._checkpoint, generation).to(self._model.device)
         inputs = inputs.to(self._model.dtype)

@@ -1,6 +1,7 @@
 """Loads a checkpoint's weights for the transformers engine."""
 
 import logging
+import pkgutil
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +13,6 @@ from transformers.utils.logging import disable_progress_bar
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
-from beamsplit.families import NAMO
 
 
 def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:
@@ -35,7 +35,7 @@ def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:
         raise ConfigError(
             f"{settings.source} cannot be loaded with engine_args {settings.engine_args}: {error}"
         ) from error
-    # transformers would make up what is missing, and the model would talk nonsense.
+    # transformers fills missing weights with random ones, and the model would talk nonsense.
     if checkpoint.conversion and (missing := sorted(report["missing_keys"])):
         raise ConfigError(
             f"{settings.source} lacks {len(missing)} of its weights, such as the one "
@@ -51,10 +51,8 @@ def thread_count(checkpoint: Checkpoint, args: TransformersArgs) -> int:
 
 
 def _loader(checkpoint: Checkpoint) -> Any:
-    if checkpoint.family == NAMO:
-        from beamsplit.legacy.namo_model import NamoModel
-
-        return NamoModel
+    if checkpoint.family.model_class:
+        return pkgutil.resolve_name(checkpoint.family.model_class)
     return AutoModelForImageTextToText if checkpoint.family.images else AutoModelForCausalLM
 
 

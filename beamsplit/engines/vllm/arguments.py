@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
-from beamsplit.media.limits import limit_mm_per_prompt, processor_kwargs
+from beamsplit.processing import limit_mm_per_prompt, processor_kwargs
 from beamsplit.settings import suggestion
 
 # The rest of a GPU share is left for the CUDA context and for spikes.

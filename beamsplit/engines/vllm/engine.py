@@ -23,7 +23,7 @@ from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
-from beamsplit.media.limits import encoder_tokens, video_metadata
+from beamsplit.processing import encoder_tokens, video_metadata
 
 ENGINE_DIED = "vLLM's engine process died."
 

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
-from beamsplit.legacy import shards
+from beamsplit.legacy import conversion
 from beamsplit.settings import ModelSettings
 from tests.fake_tgi import fake_tgi, tgi_model
 from tests.inprocess import serving
@@ -27,11 +28,11 @@ from tests.tiny_legacy import IMAGE, original_llava
 DIES_AFTER_ONE_SHARD = """
 import os, signal, sys
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.legacy import shards
 from beamsplit.settings import ModelSettings
+from safetensors import torch
 
-save = shards.save_file
-shards.save_file = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), signal.SIGKILL))
+save = torch.save_file
+torch.save_file = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), signal.SIGKILL))
 Checkpoint(ModelSettings(name="m", source=sys.argv[1])).weights_folder()
 """
 
@@ -78,8 +79,8 @@ def test_a_killed_conversion_is_not_trusted_and_the_next_gives_the_twins_logits(
 
 
 def test_racing_replicas_convert_once_and_a_changed_source_again(source, monkeypatch):
-    conversions, write = [], shards.write_shards
-    monkeypatch.setattr(shards, "write_shards", lambda *args: conversions.append(write(*args)))
+    conversions, write = [], conversion.write_shards
+    monkeypatch.setattr(conversion, "write_shards", lambda *args: conversions.append(write(*args)))
     with ThreadPoolExecutor(3) as pool:
         (folder,) = set(pool.map(lambda _: checkpoint(source).weights_folder(), range(3)))
     assert len(conversions) == 1
@@ -133,8 +134,8 @@ def test_grids_become_height_then_width(source, stated):
 
 def test_a_checkpoint_with_no_head_uses_its_embeddings(source):
     for path in source.glob("*.safetensors"):
-        weights = {k: v.clone() for k, v in shards.load_file(path).items() if "lm_head" not in k}
-        shards.save_file(weights, path)
+        weights = {k: v.clone() for k, v in load_file(path).items() if "lm_head" not in k}
+        save_file(weights, path)
     model = load_model(checkpoint(source), TransformersArgs())
     assert torch.equal(model.lm_head.weight, model.get_input_embeddings().weight)
 

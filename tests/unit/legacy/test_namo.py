@@ -10,7 +10,7 @@ from beamsplit.engines.transformers.loading import load_model
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
-from beamsplit.media.plans import Size, Wish
+from beamsplit.media.plans import Bounds, Size
 from beamsplit.settings import ModelSettings
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
@@ -30,7 +30,7 @@ from tests.tiny_legacy import namo
     ],
 )
 def test_images_are_sized_by_namos_rule_within_the_budget(size, budget, sized, tokens):
-    plan = Edges(28, 42, 714).image(Size(*size), Wish(budget))
+    plan = Edges(28, 42, 714).image(Size(*size), Bounds(budget))
     assert (plan.canvas, plan.tokens) == (sized, tokens)
 
 

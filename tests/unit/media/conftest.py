@@ -15,9 +15,9 @@ async def service():
         media = MediaService(MediaSettings(**settings), resolver)
         services.append(media)
 
-        def prepare(source, checkpoint=None, kind="image", room=16384, siblings=1, **options):
+        def prepare(source, checkpoint=None, kind="image", room=16384, image_count=1, **options):
             part = MediaPart(kind, source, **{"param": PARAM} | options)
-            return media.prepare(part, checkpoint or model(), room, siblings)
+            return media.prepare(part, checkpoint or model(), room, image_count)
 
         return prepare
 

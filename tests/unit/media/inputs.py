@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.media.limits import processor_inputs, processor_kwargs
+from beamsplit.processing import processor_inputs, processor_kwargs
 from beamsplit.settings import ModelSettings
 from tests.tiny import tiny_checkpoint
 

@@ -10,7 +10,10 @@ import pytest
 from PIL import ImageOps
 
 from beamsplit.errors import InvalidRequest, Unavailable
-from beamsplit.media.images import Picture
+from beamsplit.generation import MediaPart
+from beamsplit.media.decode.images import Picture
+from beamsplit.media.plans import Header, Size
+from beamsplit.media.sizing.sizer import Sizer
 from tests.unit.media.inputs import data_url, encode, model, scene
 
 SLOW = data_url(scene(140, 140))
@@ -36,7 +39,7 @@ def decoder(monkeypatch):
 
 async def test_a_repeat_is_not_decoded_even_as_the_room_shrinks(prepare, decoder):
     first = await prepare(data_url(scene()), room=4000)
-    again = await prepare(data_url(scene()), room=3000, siblings=2, param="messages[4]")
+    again = await prepare(data_url(scene()), room=3000, image_count=2, param="messages[4]")
     assert (first.cached, again.cached, decoder.count) == (False, True, 1)
     assert again.digest == first.digest
 
@@ -51,8 +54,8 @@ async def test_the_digest_follows_content_and_geometry_not_spelling(prepare):
         await digest(url),
         await digest(data_url(ImageOps.mirror(scene(112, 112)))),
         await digest(url, room=4),
-        await digest(url, model("llava-onevision"), siblings=1),
-        await digest(url, model("llava-onevision"), siblings=2),
+        await digest(url, model("llava-onevision"), image_count=1),
+        await digest(url, model("llava-onevision"), image_count=2),
         await digest((url, url), kind="video", fps=1),
         await digest((url, url), kind="video", fps=2),
     }
@@ -117,7 +120,14 @@ async def test_a_model_whose_processor_is_missing_leaves_the_others_alone(prepar
 
 def test_what_the_ingress_and_the_builder_import_is_light():
     script = (
-        "import sys, beamsplit.families, beamsplit.media.routing, beamsplit.media.limits;"
+        "import sys, beamsplit.families, beamsplit.media.routing, beamsplit.processing;"
         "print({'torch', 'transformers', 'PIL', 'av'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_renamed_argument_is_taken_by_its_released_name_too():
+    plan = Sizer(model("llava-onevision")).plan
+    part, header = MediaPart("image", ""), Header(Size(480, 640))
+    assert plan(part, header, 4096, siblings=2) == plan(part, header, 4096, image_count=2)
+    assert plan(part, header, 4096, siblings=2) != plan(part, header, 4096, siblings=1)

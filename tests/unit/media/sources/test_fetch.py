@@ -13,7 +13,7 @@ from aiohttp.test_utils import RawTestServer
 from pydantic import ValidationError
 
 from beamsplit.errors import InvalidRequest, TooLarge
-from beamsplit.media.addresses import is_public
+from beamsplit.media.sources.addresses import is_public
 from beamsplit.settings import MIB, FetchSettings
 from tests.unit.media.inputs import PARAM, data_url, difference, encode, movie, numbered, scene
 
@@ -207,10 +207,12 @@ def test_a_url_in_the_allow_list_is_a_config_error():
 
 
 async def test_a_url_is_trusted_only_for_a_while(fetching, site, monkeypatch):
+    skipped = []
+    monkeypatch.setattr("beamsplit.media.cache.monotonic", lambda: time.monotonic() + sum(skipped))
     prepare = fetching(url_cache_s=60)
     first = await prepare(site.url())
     site.body = encode(scene(112, 112))
     assert (await prepare(site.url())).digest == first.digest
     assert len(site.requests) == 1
-    monkeypatch.setattr("beamsplit.media.cache.monotonic", lambda: time.monotonic() + 61)
+    skipped.append(61)
     assert (await prepare(site.url())).digest != first.digest

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beamsplit.errors import InvalidRequest, TooLarge
-from beamsplit.media.images import Picture
+from beamsplit.media.decode.images import Picture
+from beamsplit.media.decode.video import open_clip
 from beamsplit.media.plans import Plan, Size
-from beamsplit.media.video import open_clip
 from beamsplit.settings import MIB, MediaSettings
 from tests.unit.media.inputs import PARAM, data_url, encode, movie, numbered, png, scene
 

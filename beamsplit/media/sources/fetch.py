@@ -10,7 +10,7 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
-from beamsplit.media.addresses import Guard
+from beamsplit.media.sources.addresses import Guard
 from beamsplit.settings import MIB, FetchSettings
 
 HEADERS = {"User-Agent": "Beamsplit (media fetcher)", "Accept": "image/*, video/*, */*;q=0.5"}

@@ -7,11 +7,11 @@ counts the tokens that the processor will make of it.
 import math
 from dataclasses import dataclass, replace
 
-from beamsplit.media.plans import Header, Plan, Size, Wish
+from beamsplit.media.plans import Bounds, Header, Plan, Size
 
 QWEN_MAX_ASPECT = 200
 QWEN_MAX_FRAME_TOKENS = 768
-# Below this a frame shows too little, so a clip gives up frames instead.
+# A smaller frame shows too little, so a clip that must shrink further loses frames instead.
 QWEN_MIN_FRAME_TOKENS = 64
 # Beyond this a centre crop would show under a quarter of the picture.
 MAX_CROPPED_ASPECT = 4
@@ -25,10 +25,10 @@ class Patches:
     min_tokens: int
     frames_per_cell: int
 
-    def image(self, size: Size, wish: Wish) -> Plan:
-        most = max(wish.tokens, self.min_tokens) * self.cell**2
-        most = max(min(most, wish.max_pixels or most), self.cell**2)
-        least = min(wish.min_pixels or self.min_tokens * self.cell**2, most)
+    def image(self, size: Size, bounds: Bounds) -> Plan:
+        most = max(bounds.tokens, self.min_tokens) * self.cell**2
+        most = max(min(most, bounds.max_pixels or most), self.cell**2)
+        least = min(bounds.min_pixels or self.min_tokens * self.cell**2, most)
         grid = self._natural_grid(size, least, most)
         short = min(grid)
         long = min(max(grid), most // self.cell**2 // short, short * QWEN_MAX_ASPECT)
@@ -37,14 +37,14 @@ class Patches:
         too_thin = allowed != grid or size.aspect > QWEN_MAX_ASPECT
         return Plan(size.within(canvas) if too_thin else canvas, canvas, allowed.area)
 
-    def video(self, clip: Header, wish: Wish) -> Plan:
+    def video(self, clip: Header, bounds: Bounds) -> Plan:
         def frame(tokens: int) -> Plan:
-            return self.image(clip.size, replace(wish, tokens=tokens))
+            return self.image(clip.size, replace(bounds, tokens=tokens))
 
-        affordable = max(1, wish.tokens // frame(QWEN_MIN_FRAME_TOKENS).tokens)
-        frames = min(wish.frames, affordable * self.frames_per_cell)
+        affordable = max(1, bounds.tokens // frame(QWEN_MIN_FRAME_TOKENS).tokens)
+        frames = min(bounds.frames, affordable * self.frames_per_cell)
         groups = math.ceil(frames / self.frames_per_cell)
-        each = frame(min(wish.tokens // groups, QWEN_MAX_FRAME_TOKENS))
+        each = frame(min(bounds.tokens // groups, QWEN_MAX_FRAME_TOKENS))
         repeats = groups * self.frames_per_cell - frames
         return replace(each, tokens=each.tokens * groups, frames=frames, repeats=repeats)
 
@@ -67,7 +67,7 @@ class Square:
     side: int
     tokens: int
 
-    def image(self, size: Size, wish: Wish) -> Plan:
+    def image(self, size: Size, bounds: Bounds) -> Plan:
         if size.aspect > MAX_CROPPED_ASPECT:
             square = Size(self.side, self.side)
             return Plan(size.scaled(self.side / max(size)), square, self.tokens)
@@ -81,34 +81,34 @@ class Tiles:
 
     side: int
     features: int
-    """Along one side of a tile."""
+    """How many features lie along one side of a tile."""
     grids: tuple[Size, ...]
     max_tiles: int | None = None
     """Past this many tiles' worth, OneVision pools the features."""
     lone_image_tiles: bool = False
 
-    def image(self, size: Size, wish: Wish) -> Plan:
+    def image(self, size: Size, bounds: Bounds) -> Plan:
         tile = Size(self.side, self.side)
-        if self.lone_image_tiles and not wish.alone:
-            # The processor pads and then scales, so leave it the detail to blend the edge from.
+        if self.lone_image_tiles and not bounds.alone:
+            # The processor pads before it scales, so twice the size keeps the padded edge sharp.
             return replace(self._plan(size.within(tile.scaled(2))), tokens=self.features**2 + 1)
         natural = self._natural(size)
-        if natural.tokens <= wish.tokens:
+        if natural.tokens <= bounds.tokens:
             return natural
         plans = [self._plan(natural.size.within(box)) for box in (*self.grids, tile)]
-        affordable = max(wish.tokens, min(plan.tokens for plan in plans))
+        affordable = max(bounds.tokens, min(plan.tokens for plan in plans))
         return max(
             (plan for plan in plans if plan.tokens <= affordable), key=lambda plan: plan.size.area
         )
 
-    def video(self, clip: Header, wish: Wish) -> Plan:
+    def video(self, clip: Header, bounds: Bounds) -> Plan:
         each = math.ceil(self.features / 2) ** 2
-        frames = max(1, min(wish.frames, (wish.tokens - 1) // each))
+        frames = max(1, min(bounds.frames, (bounds.tokens - 1) // each))
         tile = Size(self.side, self.side)
         return Plan(tile, tile, frames * each + 1, frames=frames)
 
     def _natural(self, size: Size) -> Plan:
-        """Shrunk to its grid, with the free side rounded the way that keeps its token count."""
+        """Shrinks an image to its grid, rounding in the direction that keeps its token count."""
         grid = self._best_grid(size)
         scale = min(1, grid.height / size.height, grid.width / size.width)
         plans = [
@@ -118,7 +118,7 @@ class Tiles:
         return min(plans, key=lambda plan: abs(plan.tokens - self._tokens(size)))
 
     def _plan(self, size: Size) -> Plan:
-        # Any thinner, and not one row of features would lie on the picture.
+        # A thinner picture would not cover even one row of features.
         canvas = size.padded(max_aspect=self.features * max(map(max, self.grids)) // self.side)
         return Plan(size, canvas, self._tokens(canvas))
 

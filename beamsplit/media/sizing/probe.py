@@ -8,15 +8,15 @@ import numpy as np
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError, InvalidRequest
-from beamsplit.media.limits import processor_kwargs
-from beamsplit.media.plans import Plan, Size, Wish
+from beamsplit.media.plans import Bounds, Plan, Size
+from beamsplit.processing import processor_kwargs
 
 MAX_AREA = 2048 * 2048
 MIN_AREA = 64 * 64
 MAX_ASPECT = 100
 
 
-class Reading(NamedTuple):
+class Measurement(NamedTuple):
     plan: Plan
     pixels_seen: int
 
@@ -31,18 +31,18 @@ class Probe:
         self._lock = threading.Lock()  # A tokenizer cannot be called from two threads.
         self.read = functools.lru_cache(maxsize=1024)(self._read)
 
-    def image(self, size: Size, wish: Wish) -> Plan:
+    def image(self, size: Size, bounds: Bounds) -> Plan:
         plan, pixels_seen = self.read(size.under(MAX_AREA))
-        # Twice, because a processor may stretch the short side to fill a square.
+        # Keep twice the pixels that the model sees: a processor may stretch the short side.
         plan = self.read(plan.size.under(2 * pixels_seen)).plan
         area = plan.size.area
         best = plan
-        while best.tokens > wish.tokens and area > MIN_AREA:
+        while best.tokens > bounds.tokens and area > MIN_AREA:
             area //= 2
             best = min(best, self.read(size.under(area)).plan, key=lambda plan: plan.tokens)
         return best
 
-    def _read(self, size: Size) -> Reading:
+    def _read(self, size: Size) -> Measurement:
         canvas = size.padded(MAX_ASPECT)
         blank = np.zeros((*canvas, 3), np.uint8)
         text = self._processor.tokenizer.convert_ids_to_tokens(self._placeholder)
@@ -59,4 +59,4 @@ class Probe:
         expansion = () if set(ids) == {self._placeholder} else ids
         values = inputs.get("pixel_values")
         pixels_seen = values.numel() // 3 if hasattr(values, "numel") else MAX_AREA
-        return Reading(Plan(size, canvas, len(ids), expansion), pixels_seen)
+        return Measurement(Plan(size, canvas, len(ids), expansion), pixels_seen)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
-from beamsplit.media.colour import Pixels
-from beamsplit.media.images import NotAnImage, Picture, centre, check_size, scale
+from beamsplit.media.decode.colour import Pixels
+from beamsplit.media.decode.images import NotAnImage, Picture, centre, check_size, scale
 from beamsplit.media.plans import Header, Plan, Size
 from beamsplit.settings import MediaSettings
 
@@ -21,7 +21,7 @@ from beamsplit.settings import MediaSettings
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv"
 DECODERS = "h264,hevc,vp8,vp9,libdav1d,mpeg4,mpeg2video,mpeg1video,h263,flv,mjpeg,prores,ffv1"
 DEFAULT_FRAME_S = 0.1
-# In a longer clip, a keyframe near a wanted frame stands in for it.
+# In a clip with more frames than this, a nearby keyframe replaces the exact frame.
 EXACT_UP_TO_FRAMES = 900
 MAX_FRAMES = 2_000_000
 # Left alone, FFmpeg would take every core of the node.
@@ -53,7 +53,7 @@ def open_clip(file: IO[bytes], settings: MediaSettings) -> "Animation | Movie":
 
 
 def check_length(clip: Header, settings: MediaSettings) -> None:
-    """Qwen2.5-VL turns seconds into positions, of which an engine has only so many."""
+    """Qwen2.5-VL turns seconds into token positions, and an engine's positions are limited."""
     if clip.seconds > settings.max_video_s:
         raise TooLarge(f"it lasts {clip.seconds:g} s; the limit is {settings.max_video_s:g} s")
 
@@ -64,7 +64,7 @@ def spread(total: int, count: int) -> list[int]:
 
 
 def sample_times(times: NDArray[Any], count: int) -> NDArray[np.intp]:
-    """The frames on show at evenly spaced moments. Screen recordings hold a frame for long."""
+    """Picks frames by time and not by index, because screen recordings have uneven frames."""
     if count == len(times):
         return np.arange(count)
     moments = np.linspace(times[0], times[-1], count)
@@ -108,9 +108,9 @@ class Animation:
 
 
 class Movie:
-    """A video file. Reading its packets costs little, so it is indexed first and never seeks.
+    """A video file. Reading packets is cheap, so it indexes them all first and never seeks.
 
-    That also serves files whose header gives no length, as browsers' recordings do not.
+    This also works for browsers' recordings, whose header gives no length.
     """
 
     def __init__(self, file: IO[bytes], max_pixels: int, deadline: Deadline) -> None:
@@ -130,7 +130,7 @@ class Movie:
             width = round(first.width * (stream.sample_aspect_ratio or 1))
             size, tick_s = Size(first.height, width), float(stream.time_base or 0)
         check_size(size, max_pixels)
-        # Both hold positions in the file, in the order of display.
+        # `_shown` and `_keys` hold packet numbers, in the order of display.
         self._stamps = np.asarray(stamps)
         order = np.argsort(self._stamps, kind="stable")
         self._shown = order[np.asarray(is_shown, bool)[order]]

@@ -1,43 +1,51 @@
-"""Settles a part's wishes, one model's budget and the room in its context into a plan."""
+"""Plans a part's size from its own options, the model's budget and the room in the context."""
 
+import pkgutil
+from typing import Protocol, cast
+
+from beamsplit import processing
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.legacy.namo_geometry import Edges
-from beamsplit.media import limits
-from beamsplit.media.geometry import Patches, Square, Tiles
-from beamsplit.media.plans import Header, Plan, Size, Wish
-from beamsplit.media.probe import Probe
+from beamsplit.media.plans import Bounds, Header, Plan, Size
+from beamsplit.media.sizing.geometry import Patches, Square, Tiles
+from beamsplit.media.sizing.probe import Probe
 
 LOW_DETAIL_TOKENS = 256
 MIN_FRAMES = 4
 
 
+class Layout(Protocol):
+    def image(self, size: Size, bounds: Bounds) -> Plan: ...
+
+
 class Sizer:
-    """Construction loads the processor, and `plan` may run it: both block."""
+    """Construction loads the processor and `plan` may run it, so both of them block."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name = checkpoint.settings.name
         self._budget = checkpoint.settings.media
-        self._image_tokens = limits.image_budget(checkpoint)
+        self._image_tokens = processing.image_budget(checkpoint)
         self._layout = _layout(checkpoint)
         self._takes_video = checkpoint.family.video
 
-    def plan(self, part: MediaPart, header: Header, room: int, siblings: int) -> Plan:
+    def plan(self, part: MediaPart, header: Header, room: int, image_count: int) -> Plan:
         self._check_pixel_bounds(part)
         if part.kind == "image":
             tokens = min(room, self._image_tokens)
             if part.detail == "low":
                 tokens = min(tokens // 2, LOW_DETAIL_TOKENS)
-            wish = Wish(tokens, part.min_pixels, part.max_pixels, alone=siblings <= 1)
-            return self._layout.image(header.size, wish)
+            bounds = Bounds(tokens, part.min_pixels, part.max_pixels, alone=image_count <= 1)
+            return self._layout.image(header.size, bounds)
         if not (self._takes_video and isinstance(self._layout, Patches | Tiles)):
             raise InvalidRequest(f"the model {self._name!r} takes no video")
         tokens = min(room, self._budget.max_video_tokens)
         if part.detail == "low":
             tokens //= 4
-        wish = Wish(tokens, part.min_pixels, self._frame_pixels(part), self._frames(part, header))
-        return self._layout.video(header, wish)
+        bounds = Bounds(
+            tokens, part.min_pixels, self._frame_pixels(part), self._frames(part, header)
+        )
+        return self._layout.video(header, bounds)
 
     def listed_fps(self, part: MediaPart) -> float:
         """The rate at which a list of frames was taken."""
@@ -72,16 +80,15 @@ class Sizer:
             raise InvalidRequest(f"min_pixels is {part.min_pixels}, above {limit} of {ceiling}")
 
 
-def _layout(checkpoint: Checkpoint) -> Patches | Square | Tiles | Edges | Probe:
+def _layout(checkpoint: Checkpoint) -> Layout:
     geometry, processor = checkpoint.family.geometry, checkpoint.processor
     if geometry is None or type(processor).__name__ not in geometry.processors:
         return Probe(checkpoint)
-    config = checkpoint.model_config
-    if geometry.layout == "edges":
-        return Edges(config.image_cell, *config.image_edges)
-    vision = config.vision_config
+    if ":" in geometry.layout:
+        return cast(Layout, pkgutil.resolve_name(geometry.layout)(checkpoint))
+    config, vision = checkpoint.model_config, checkpoint.model_config.vision_config
     if geometry.layout == "patches":
-        cell, least = limits.cell_side(checkpoint), limits.min_image_tokens(checkpoint)
+        cell, least = processing.cell_side(checkpoint), processing.min_image_tokens(checkpoint)
         return Patches(cell, least, vision.temporal_patch_size)
     side = vision.image_size
     if geometry.layout == "square":

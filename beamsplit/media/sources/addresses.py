@@ -1,4 +1,4 @@
-"""Which addresses the fetcher may connect to. It sits beside Ray's control ports."""
+"""Guards against SSRF: the fetcher runs beside Ray's control ports, and must not reach them."""
 
 import socket
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 class Guard(AbstractResolver):
-    """A resolver that returns only permitted addresses, so the one checked is the one dialled."""
+    """A resolver that returns only permitted addresses, which defeats DNS rebinding."""
 
     def __init__(self, allow: Iterable[str], resolver: AbstractResolver) -> None:
         self._resolver = resolver

@@ -1,4 +1,4 @@
-"""From any of Pillow's modes and colour profiles to 8-bit sRGB on white."""
+"""Converts any of Pillow's modes and colour profiles to 8-bit sRGB on a white background."""
 
 import functools
 import io
@@ -23,7 +23,7 @@ def repair_png_key(image: Image.Image, raw_mode: str) -> None:
 
 
 def flatten(image: Image.Image) -> Image.Image:
-    """Opaque RGB. An RGB profile is left for `to_srgb`, which costs less after scaling."""
+    """Makes an opaque RGB image. `to_srgb` applies an RGB profile later, on fewer pixels."""
     profile = image.info.get("icc_profile")
     if image.mode in DEEP_GREY:
         image = _eight_bit_grey(image)
@@ -45,7 +45,7 @@ def to_srgb(pixels: Pixels, profile: object) -> Pixels:
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
     samples = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
     white = 65535.0
-    if image.mode in ("I", "F"):  # These state no range, so take the usual one that holds them.
+    if image.mode in ("I", "F"):  # These modes have no fixed range, so guess it from the peak.
         peak = float(samples.max())
         white = next(top for top in (1, 255, 65535, peak) if peak <= top)
     if (key := image.info.get("transparency")) is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from beamsplit.media.images import Picture
+from beamsplit.media.decode.images import Picture
 from beamsplit.media.plans import Plan
 from tests.unit.media.inputs import data_url, difference, encode, png, scene
 

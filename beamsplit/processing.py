@@ -1,4 +1,4 @@
-"""What an engine tells its processor, so that it agrees with the media tier on every size."""
+"""The arguments of a model's processor. Engines and the media tier share them, so sizes agree."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ SCOPES = ("images_kwargs", "videos_kwargs")
 
 def processor_kwargs(checkpoint: Checkpoint) -> dict[str, Any]:
     """For the processor's call on transformers, and vLLM's `mm_processor_kwargs`."""
-    options = _operator_options(checkpoint)
+    options = dict(checkpoint.settings.engine_args.get("mm_processor_kwargs") or {})
     if _counts_patches(checkpoint):
         # The operator's bounds are part of the budget, which the media tier has applied.
         options = _without_bounds(options)
@@ -50,7 +50,7 @@ def limit_mm_per_prompt(checkpoint: Checkpoint) -> dict[str, int]:
 
 
 def encoder_tokens(checkpoint: Checkpoint) -> int:
-    """The least that vLLM's encoder budget must be. It allows for any image, not for any clip."""
+    """The encoder budget that a clip needs. vLLM's default covers any image, but not any clip."""
     if not limit_mm_per_prompt(checkpoint).get("video"):
         return 0
     return min(checkpoint.settings.media.max_video_tokens, checkpoint.max_model_len)
@@ -81,23 +81,13 @@ def cell_side(checkpoint: Checkpoint) -> int:
     return int(vision.patch_size * vision.spatial_merge_size)
 
 
-def _image_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The operator's options as the image processor receives them."""
-    options = _operator_options(checkpoint)
-    return options | dict(options.get("images_kwargs", {}))
-
-
-def _operator_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    return dict(checkpoint.settings.engine_args.get("mm_processor_kwargs") or {})
-
-
 def _counts_patches(checkpoint: Checkpoint) -> bool:
-    geometry = checkpoint.family.geometry
-    return geometry is not None and geometry.layout == "patches"
+    return getattr(checkpoint.family.geometry, "layout", None) == "patches"
 
 
 def _stated_bound(checkpoint: Checkpoint, key: str, size_key: str) -> int | None:
-    options = _image_options(checkpoint)
+    options = checkpoint.settings.engine_args.get("mm_processor_kwargs") or {}
+    options = options | options.get("images_kwargs", {})
     bound: int | None = options.get(key) or options.get("size", {}).get(size_key)
     return bound
 

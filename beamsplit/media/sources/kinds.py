@@ -27,7 +27,7 @@ HASHED_AT_ONCE = 256 * 1024
 @dataclass(frozen=True, slots=True)
 class Inline:
     key: str
-    """Equal for two sources only if their bytes are."""
+    """Two sources have the same key only if they have the same bytes."""
     text: str
     start: int
     is_base64: bool = True
@@ -52,7 +52,7 @@ class LocalFile:
     def open(self, max_bytes: int) -> IO[bytes]:
         try:
             _check_bytes(self.path.stat().st_size, max_bytes)
-            # A link here was planted after the path was checked.
+            # The path was resolved when it was checked, so refuse a link that has appeared since.
             return os.fdopen(os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW), "rb")
         except OSError as error:
             raise InvalidRequest(f"the file cannot be read: {error.strerror}") from None
@@ -68,7 +68,7 @@ Source = Inline | LocalFile | Remote
 
 
 def identify(text: str, folders: Sequence[Path]) -> Source:
-    """It blocks, to hash inline data or to look at a file."""
+    """Tells what kind of source the text is. It blocks while it hashes data or finds a file."""
     match = SCHEME.match(text)
     assert match  # Every part of the pattern is optional.
     scheme, end = (match[1] or "").lower(), match.end()
@@ -112,12 +112,12 @@ def _local_file(name: str, folders: Sequence[Path]) -> LocalFile:
                 return LocalFile(f"{path}:{stat.st_ino}:{stat.st_size}:{stat.st_ctime_ns}", path)
         except (OSError, ValueError, RuntimeError):
             continue
-    # One message, so that it does not reveal what exists elsewhere.
+    # Every failure gets the same message, so that it does not reveal which files exist.
     raise InvalidRequest(f"{quoted(name)} is not a file inside media.allowed_folders")
 
 
 def _hash(text: str) -> str:
-    digest = blake3()  # This is most of what a repeat costs, and SHA-256 takes twice as long.
+    digest = blake3()  # Hashing is most of a cache hit's cost, and SHA-256 takes twice as long.
     for start in range(0, len(text), HASHED_AT_ONCE):  # In pieces that stay in the CPU's cache.
         digest.update(text[start : start + HASHED_AT_ONCE].encode(errors="surrogatepass"))
     return digest.hexdigest()

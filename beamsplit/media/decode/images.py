@@ -10,13 +10,13 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from beamsplit.errors import ApiError, InvalidRequest, TooLarge, quoted
-from beamsplit.media import colour
-from beamsplit.media.colour import Pixels
+from beamsplit.media.decode import colour
+from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.plans import Header, Plan, Size
 
 pillow_heif.register_heif_opener()
 
-# Pillow knows many more, some of which run other programs. JPEG includes MPO.
+# Pillow reads many more formats, but some of those run other programs. JPEG includes MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
 MAX_SIDE = 65_535
 # EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
@@ -57,7 +57,7 @@ class Picture:
             return self.render_frame(plan)
 
     def render_frame(self, plan: Plan) -> Pixels:
-        """The frame that `image` is at."""
+        """Decodes the current frame of `image`."""
         self.image.load()
         pixels = scale(np.array(colour.flatten(self.image)), plan.size, self._mirrored, self._turns)
         return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
@@ -74,19 +74,17 @@ class Picture:
             raise
         except Image.DecompressionBombError as error:
             declared = int(re.findall(r"\d+", str(error))[0])
-            raise TooLarge(
-                f"it has {declared:,} pixels; the limit is {self._max_pixels:,}"
-            ) from None
+            problem = f"it has {declared:,} pixels; the limit is {self._max_pixels:,}"
+            raise TooLarge(problem) from None
         except MemoryError:
             raise TooLarge("the image needs more memory than the server has") from None
         except Exception as error:
-            raise InvalidRequest(
-                f"the image is damaged or cut short: {quoted(str(error))}"
-            ) from error
+            problem = f"the image is damaged or cut short: {quoted(str(error))}"
+            raise InvalidRequest(problem) from error
 
 
-def admit(max_pixels: int) -> None:
-    """Raises Pillow's own ceiling, which is global, so that it does not undercut ours."""
+def raise_pillow_limit(max_pixels: int) -> None:
+    """Pillow has a global limit on pixels, which would refuse images that ours allows."""
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
@@ -135,9 +133,9 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
 def _orientation(image: Image.Image) -> tuple[bool, int]:
     if image.format == "TIFF":  # Pillow turns these itself.
         return False, 0
-    if image.format == "PNG":  # EXIF may follow the pixels, and their faults must not be lost.
+    if image.format == "PNG":  # Reading its EXIF decodes it, which would hide errors below.
         image.load()
     try:
         return ORIENTATIONS[image.getexif()[ExifTags.Base.Orientation]]
-    except Exception:  # No orientation, or damaged metadata, which every viewer forgives.
+    except Exception:  # It has no orientation, or its metadata is damaged, which viewers ignore.
         return False, 0

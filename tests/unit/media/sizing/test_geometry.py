@@ -9,11 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from beamsplit import processing
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Media, MediaPart
-from beamsplit.media import limits
 from beamsplit.media.plans import Header, Size
-from beamsplit.media.sizing import Sizer
+from beamsplit.media.sizing.sizer import Sizer
 from tests.unit.media.inputs import data_url, encode, model, process, scene
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "llava", "llava-next", "llava-onevision"]
@@ -26,8 +26,10 @@ rooms = st.integers(-5, 3000) | st.just(16384)
 sizer = functools.cache(Sizer)
 
 
-def plan_image(checkpoint, size, room=16384, siblings=1, **options):
-    return sizer(checkpoint).plan(MediaPart("image", "", **options), Header(size), room, siblings)
+def plan_image(checkpoint, size, room=16384, image_count=1, **options):
+    return sizer(checkpoint).plan(
+        MediaPart("image", "", **options), Header(size), room, image_count
+    )
 
 
 def blank(plan, kind="image"):
@@ -57,7 +59,7 @@ def test_an_image_takes_the_tokens_that_the_processor_makes(kind, size, room, de
 @given(size=sizes, room=rooms)
 def test_an_image_fits_its_room_unless_no_size_does(kind, size, room):
     smallest = 4 if kind == "qwen2-vl" else plan_image(model(kind), size, room=0).tokens
-    allowed = min(room, limits.image_budget(model(kind)))
+    allowed = min(room, processing.image_budget(model(kind)))
     assert plan_image(model(kind), size, room).tokens <= max(allowed, smallest)
 
 
@@ -150,10 +152,10 @@ def test_the_operators_processor_bounds_become_the_budget(options):
 
 def test_onevision_gives_several_images_one_tile_each_except_on_vllm():
     checkpoint, size = model("llava-onevision"), Size(480, 640)
-    plan = plan_image(checkpoint, size, siblings=2)
+    plan = plan_image(checkpoint, size, image_count=2)
     assert plan.tokens == 730
     assert process(checkpoint, blank(plan), blank(plan))["input_ids"].shape[1] == 2 * 730
-    assert plan_image(model("llava-onevision", engine="vllm"), size, siblings=2).tokens == 2929
+    assert plan_image(model("llava-onevision", engine="vllm"), size, image_count=2).tokens == 2929
 
 
 @pytest.mark.parametrize(("engine_args", "tiles"), [(ONE_TILE, 1), ({}, 13)])
@@ -174,9 +176,13 @@ def test_a_model_with_no_record_keeps_to_the_budget_if_smaller_images_cost_less(
 
 
 def test_vllm_is_told_how_many_parts_and_how_large_a_clip_to_expect():
-    assert limits.limit_mm_per_prompt(model()) == {"image": 64, "video": 4}
-    assert limits.limit_mm_per_prompt(model("llava")) == {"image": 64, "video": 0}
-    assert limits.limit_mm_per_prompt(model("text")) == limits.processor_kwargs(model("text")) == {}
-    assert limits.encoder_tokens(model()) == 8192
-    assert limits.encoder_tokens(model(engine_args={"max_model_len": 2048})) == 2048
-    assert limits.encoder_tokens(model("llava")) == 0
+    assert processing.limit_mm_per_prompt(model()) == {"image": 64, "video": 4}
+    assert processing.limit_mm_per_prompt(model("llava")) == {"image": 64, "video": 0}
+    assert (
+        processing.limit_mm_per_prompt(model("text"))
+        == processing.processor_kwargs(model("text"))
+        == {}
+    )
+    assert processing.encoder_tokens(model()) == 8192
+    assert processing.encoder_tokens(model(engine_args={"max_model_len": 2048})) == 2048
+    assert processing.encoder_tokens(model("llava")) == 0

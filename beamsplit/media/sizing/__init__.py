@@ -1,0 +1,1 @@
+"""Chooses the size and the frames that a model gets, and counts their tokens."""
