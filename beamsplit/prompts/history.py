@@ -1,31 +1,55 @@
 """Pairs tool results with their calls. Few prompts carry ids, so order must say which is whose."""
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from beamsplit.conversation import Message
+from beamsplit.conversation import Message, ToolCall
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.tools.dialects import CODE_TOOL
 
 
+@dataclass
+class _Turn:
+    """A message that is not a result, and the results that belong to it."""
+
+    message: Message
+    answers: dict[int, Message] = field(default_factory=dict)
+    """Results by the positions of the calls whose ids they give."""
+    unlabelled: list[Message] = field(default_factory=list)
+    """Results that only their order ties to a call."""
+    unknown: Message | None = None
+    """A result that followed the calls, with an id that none of them was waiting for."""
+
+
 def in_call_order(messages: Sequence[Message]) -> list[Message]:
-    """Each turn's results sorted as its calls are, and named after them."""
-    groups: list[tuple[Message, list[Message]]] = []
+    """Moves each result to follow its call's turn, in the order of the calls and named after them.
+
+    A result whose call is not in the history becomes a user message.
+    """
+    turns: list[_Turn] = []
+    latest = _Turn(Message("assistant", ()))
+    waiting: dict[str | None, deque[tuple[_Turn, int]]] = {}
     for message in messages:
         if message.role != "tool":
-            groups.append((message, []))
-        elif groups and groups[-1][0].calls:
-            groups[-1][1].append(message)
+            turns.append(turn := _Turn(message))
+            latest = turn if message.role == "assistant" else latest
+            # Some clients use the same ids in every turn, so the newest calls replace older ones.
+            waiting |= {call.id: deque() for call in message.calls if call.id}
+            for position, call in enumerate(message.calls):
+                if call.id:
+                    waiting[call.id].append((turn, position))
+        elif waiting.get(message.call_id):
+            turn, position = waiting[message.call_id].popleft()
+            turn.answers[position] = message
+        elif _is_next_in_order(message, latest):
+            latest.unlabelled.append(message)
         else:
-            raise InvalidRequest(
-                f"{message.param} is a tool result, but does not follow an assistant message "
-                "with tool calls",
-                message.param,
-            )
-    return [m for turn, results in groups for m in _answered(turn, results)]
+            latest.unknown = latest.unknown or message
+            turns.append(_Turn(_as_user_message(message)))
+    return [message for turn in turns for message in _with_results(turn)]
 
 
 def parsed_arguments(arguments: str) -> dict[str, Any] | None:
@@ -36,49 +60,52 @@ def parsed_arguments(arguments: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _answered(turn: Message, results: list[Message]) -> list[Message]:
-    if not turn.calls:
-        return [turn]
-    answers = _match(turn, results)
-    ordered = [turn]
-    for position, call in enumerate(turn.calls):
+def _is_next_in_order(result: Message, turn: _Turn) -> bool:
+    """Order decides unless both the result and the calls have ids."""
+    calls = turn.message.calls
+    return bool(calls) and not (result.call_id and calls[0].id)
+
+
+def _as_user_message(result: Message) -> Message:
+    source = f"the tool {result.name}" if result.name else "a tool"
+    label = f"This is the result of an earlier call to {source}:\n"
+    match result.parts:
+        case (str(text), *rest):
+            return Message("user", (label + text, *rest), param=result.param)
+    return Message("user", (label, *result.parts), param=result.param)
+
+
+def _with_results(turn: _Turn) -> Iterator[Message]:
+    message = turn.message
+    free = [position for position in range(len(message.calls)) if position not in turn.answers]
+    if extra := turn.unlabelled[len(free) :]:
+        raise InvalidRequest(
+            f"{extra[0].param} is one result too many: {message.param} has "
+            f"{len(message.calls)} call(s)",
+            extra[0].param,
+        )
+    answers = turn.answers | dict(zip(free, turn.unlabelled, strict=False))
+    yield message
+    for position, call in enumerate(message.calls):
         # A call that max_tokens cut short could not be run, so it need not have a result.
         was_cut = call.name != CODE_TOOL and parsed_arguments(call.arguments) is None
         if position not in answers and not was_cut:
-            raise InvalidRequest(
-                f"the call {quoted(call.id or call.name)} in {turn.param} has no result; "
-                "follow that message with one tool message for each call",
-                turn.param,
-            )
-        result = answers.get(position) or Message("tool", ("",), param=turn.param)
-        ordered.append(replace(result, name=call.name))
-    return ordered
+            raise _missing_result(turn, call)
+        result = answers.get(position) or Message("tool", ("",), param=message.param)
+        yield replace(result, name=call.name)
 
 
-def _match(turn: Message, results: list[Message]) -> dict[int, Message]:
-    """Results by their calls' positions: by id where both sides have one, or else in order."""
-    waiting: defaultdict[str, deque[int]] = defaultdict(deque)
-    for position, call in enumerate(turn.calls):
-        if call.id:
-            waiting[call.id].append(position)
-    answers: dict[int, Message] = {}
-    unlabelled = []
-    for result in results:
-        if not (result.call_id and waiting):
-            unlabelled.append(result)
-        elif waiting[result.call_id]:
-            answers[waiting[result.call_id].popleft()] = result
-        else:
-            raise InvalidRequest(
-                f"{result.param} answers {quoted(result.call_id)}, but no call in {turn.param} "
-                "with that id is waiting for a result",
-                f"{result.param}.tool_call_id",
-            )
-    free = [position for position in range(len(turn.calls)) if position not in answers]
-    if len(unlabelled) > len(free):
-        extra = unlabelled[len(free)]
-        raise InvalidRequest(
-            f"{extra.param} is one result too many: {turn.param} has {len(turn.calls)} call(s)",
-            extra.param,
+def _missing_result(turn: _Turn, call: ToolCall) -> InvalidRequest:
+    param = turn.message.param
+    if result := turn.unknown:
+        # An unknown id beside an unanswered call is a wrong id, not a trimmed history.
+        return InvalidRequest(
+            f"{result.param} answers {quoted(result.call_id)}, but no call in {param} "
+            "with that id is waiting for a result",
+            f"{result.param}.tool_call_id",
         )
-    return answers | dict(zip(free, unlabelled, strict=False))
+    return InvalidRequest(
+        f"the call {quoted(call.id or call.name)} in {param} has no result; "
+        "follow that message with one tool message for each call",
+        param,
+    )

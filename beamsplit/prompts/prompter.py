@@ -207,7 +207,7 @@ class Prompter:
             )
         if self._dialect.name == "generic" or not template.takes_tools:
             conversation = generic.with_tools_as_text(conversation, self._dialect)
-        messages = tuple(turns.fitted(conversation.messages, template))
+        messages = tuple(turns.fitted(conversation.messages, template, bool(conversation.tools)))
         conversation = replace(conversation, messages=messages)
         return turns.render(conversation, template, self._tokens), conversation.media_parts
 

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.conversation import Role
 from beamsplit.errors import ConfigError, InvalidRequest, quoted
 from beamsplit.generation import MediaKind
 
@@ -23,6 +24,18 @@ TRIAL_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+LATE_SYSTEM = (
+    ("system", "user", "assistant", "system", "user"),
+    ("system", "system", "user"),
+    ("user", "system"),
+)
+"""Conversations with a system message that is not the first message."""
+
+
+def reasoning_fields(reasoning: str | None) -> dict[str, str]:
+    """An assistant's earlier reasoning, under each name that templates read it by."""
+    names = ("reasoning_content", "reasoning", "thinking")
+    return dict.fromkeys(names, reasoning) if reasoning else {}
 
 
 def template_sources(checkpoint: Checkpoint) -> dict[str, str]:
@@ -65,11 +78,24 @@ class ChatTemplate:
         """Whether it places a user's media itself."""
         self.media_text = {kind: spellings[kind] or token for kind, token in placeholders.items()}
         self.takes_system = self._keeps("system", "user")
-        self.takes_late_system = self._keeps("user", "assistant", "system", "user")
+        self.takes_late_system = all(self._keeps(*roles) for roles in LATE_SYSTEM)
         self.system_needs_user_last = not self._keeps("system", "user", "assistant")
         self.needs_alternation = not self._keeps("user", "user")
         self.takes_tools = self._takes_calls(1)
         self.takes_parallel_calls = self._takes_calls(2)
+        self.takes_text_arguments = self._takes_calls(1, arguments=f'{{"key": "{SECOND}')
+        """Whether it shows arguments that are not an object, such as those of a call cut short."""
+        self.takes_empty_reply = bool(self._try(self._reply("")))
+        self.takes_lone_reply = self._keeps("assistant")
+        self.takes_many_parts = {role: self._keeps_parts(role) for role in get_args(Role)}
+        """LLaVA-NeXT's template reads only the first part of a system or assistant message."""
+        self.needs_user = {tools: not self._keeps("system", tools=tools) for tools in (False, True)}
+        """Whether a conversation must have a user message, without tools and with them."""
+        self.needs_user_first = {tools: self._needs_user_first(tools) for tools in (False, True)}
+        self.takes_text_with_calls = self._keeps_text_with_calls()
+        self.takes_old_text_with_calls = self._keeps_text_with_calls(*self._reply(THIRD)[1:])
+        """gpt-oss's template drops that text once the assistant has answered."""
+        self.takes_text_and_reasoning_with_calls = self._keeps_text_with_calls(reasoning=THIRD)
         reply = self._try([self._turn("user", FIRST), self._turn("assistant", SECOND)])
         self.after_reply = reply.partition(SECOND)[2].lstrip()
         """What follows an assistant's text, which starts with the end-of-turn token."""
@@ -114,10 +140,49 @@ class ChatTemplate:
         parts = [{"type": "text", "text": text}]
         return {"role": role, "content": parts if self.needs_parts else text}
 
-    def _keeps(self, *roles: str) -> bool:
+    def _reply(self, text: str) -> list[Turn]:
+        """An assistant's text between two user messages."""
+        return [self._turn("user", FIRST), self._turn("assistant", text), self._turn("user", FIRST)]
+
+    def _calls(self, count: int, arguments: Any, text: str = "") -> list[Turn]:
+        """An assistant's turn with that many calls, and their results."""
+        ids = [f"call{n:05}" for n in range(count)]
+        function = {"name": "zq_call", "arguments": arguments}
+        calls = [{"id": i, "type": "function", "function": function} for i in ids]
+        results = [self._turn("tool", THIRD) | {"tool_call_id": i, "name": "zq_call"} for i in ids]
+        return [self._turn("assistant", text) | {"tool_calls": calls}, *results]
+
+    def _keeps(self, *roles: str, tools: bool = False) -> bool:
+        """Whether messages with these roles all show, and with `tools`, whether a tool does."""
         texts = [f"{FIRST}{position}" for position in range(len(roles))]
-        rendered = self._try(list(map(self._turn, roles, texts)))
-        return all(text in rendered for text in texts)
+        rendered = self._try(list(map(self._turn, roles, texts)), [TRIAL_TOOL] if tools else None)
+        return all(text in rendered for text in texts) and (not tools or "zq_tool" in rendered)
+
+    def _keeps_parts(self, role: Role) -> bool:
+        """Whether both text parts of a message with this role show."""
+        user, assistant = self._turn("user", FIRST), self._turn("assistant", FIRST)
+        call, result = self._calls(1, {})
+        turn = {"role": role, "content": [{"type": "text", "text": t} for t in (SECOND, THIRD)]}
+        trials = {
+            "system": [turn, user],
+            "user": [user, assistant, turn],
+            "assistant": [user, turn, user],
+            "tool": [user, call, result | turn],
+        }
+        rendered = self._try(trials[role])
+        return SECOND in rendered and THIRD in rendered
+
+    def _needs_user_first(self, tools: bool) -> bool:
+        """Llama 3's template takes the first message for a user's, and so loses its calls."""
+        if tools:
+            turns = [*self._calls(1, {"key": SECOND}), self._turn("user", FIRST)]
+            return SECOND not in self._try(turns, [TRIAL_TOOL])
+        return not self._keeps("assistant", "user")
+
+    def _keeps_text_with_calls(self, *later: Turn, reasoning: str | None = None) -> bool:
+        call, result = self._calls(1, {}, SECOND)
+        turns = [self._turn("user", FIRST), call | reasoning_fields(reasoning), result, *later]
+        return SECOND in self._try(turns, [TRIAL_TOOL])
 
     def _spelling(self, kind: MediaKind, placeholder: str) -> str | None:
         """What one image or clip adds to a user's turn, if that holds its placeholder."""
@@ -129,14 +194,10 @@ class ChatTemplate:
         added = rendered[start : len(rendered) - end]
         return added if added.count(placeholder) == 1 else None
 
-    def _takes_calls(self, count: int) -> bool:
+    def _takes_calls(self, count: int, arguments: str | None = None) -> bool:
         """Whether the tools, that many calls in one turn, and their results all show."""
-        ids = [f"call{n:05}" for n in range(count)]
-        function = {"name": "zq_call", "arguments": {"key": SECOND}}
-        calls = [{"id": i, "type": "function", "function": function} for i in ids]
-        results = [self._turn("tool", THIRD) | {"tool_call_id": i, "name": "zq_call"} for i in ids]
-        asked = [self._turn("user", FIRST), self._turn("assistant", "") | {"tool_calls": calls}]
-        rendered = self._try(asked + results, [TRIAL_TOOL])
+        calls = self._calls(count, arguments or {"key": SECOND})
+        rendered = self._try([self._turn("user", FIRST), *calls], [TRIAL_TOOL])
         return "zq_tool" in rendered and min(map(rendered.count, (SECOND, THIRD))) >= count
 
 

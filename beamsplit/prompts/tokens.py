@@ -15,7 +15,9 @@ from tokenizers import AddedToken, Tokenizer
 from beamsplit.errors import InvalidRequest, quoted
 
 MARK = "\ud800"
-"""A lone surrogate, which is refused in client text and so is never mistaken for it."""
+"""A lone surrogate, which is replaced in client text and so is never mistaken for it."""
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+"""What is left of an emoji when a client cuts a UTF-16 string in the middle of it."""
 LONG_TEXT = 4096
 
 
@@ -60,7 +62,7 @@ class Tokens:
         return match[0] if (match := self._control.match(text)) else None
 
     def shield(self, text: str, param: str) -> str:
-        check_unicode(text, param)
+        text = LONE_SURROGATE.sub("\ufffd", text)
         text = self._first_character.sub(rf"\g<0>{MARK}", text)
         # A token's first half, which the next piece of text could complete.
         trimmed = text.rstrip()

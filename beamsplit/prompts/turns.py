@@ -7,18 +7,21 @@ from itertools import count, groupby
 from typing import Any
 
 from beamsplit.conversation import Conversation, Message, Role, ToolCall
-from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.history import parsed_arguments
-from beamsplit.prompts.template import ChatTemplate, Turn
+from beamsplit.prompts.template import ChatTemplate, Turn, reasoning_fields
 from beamsplit.prompts.tokens import Tokens, unmarked
 
 Parts = tuple[str | MediaPart, ...]
 
 
-def fitted(messages: Sequence[Message], template: ChatTemplate) -> list[Message]:
+def fitted(
+    messages: Sequence[Message], template: ChatTemplate, has_tools: bool = False
+) -> list[Message]:
     """The same conversation in turns that the template neither drops nor refuses."""
-    fit = _place_system(list(messages), template)
+    fit = _place_system(list(messages), template, has_tools)
+    fit = _with_user_first(fit, template, has_tools)
+    fit = list(_keeping_text_with_calls(fit, template))
     if not template.takes_parallel_calls:
         fit = list(_one_call_a_turn(fit))
     return _alternating(fit) if template.needs_alternation else fit
@@ -32,15 +35,13 @@ def render(conversation: Conversation, template: ChatTemplate, tokens: Tokens) -
     for message in conversation.messages:
         turn: Turn = {"role": message.role, "content": _content(message, template)}
         if message.calls:
-            turn["tool_calls"] = [_call(c, next(numbers), tokens) for c in message.calls]
+            turn["tool_calls"] = [_call(c, next(numbers), template, tokens) for c in message.calls]
             ids = iter([call["id"] for call in turn["tool_calls"]])
         if message.role == "tool":
             turn["tool_call_id"] = next(ids)
         if message.name:
             turn["name"] = message.name
-        if message.reasoning:
-            turn["reasoning_content"] = message.reasoning
-        turns.append(turn)
+        turns.append(turn | reasoning_fields(message.reasoning))
     tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
     return template.render(turns, tools or None, conversation.template_kwargs)
 
@@ -50,7 +51,8 @@ def merged(messages: Sequence[Message], role: Role, gap: str = "\n\n") -> Messag
     parts: list[str | MediaPart] = []
     for message in filter(lambda m: any(m.parts), messages):
         parts += [Glue(gap), *message.parts] if parts else message.parts
-    return replace(messages[-1], role=role, parts=tuple(parts))
+    reasoning = gap.join(message.reasoning for message in messages if message.reasoning)
+    return replace(messages[-1], role=role, parts=tuple(parts), reasoning=reasoning or None)
 
 
 class Glue(str):
@@ -70,20 +72,58 @@ def _glued(parts: Parts) -> Parts:
     return tuple("".join(run) if isinstance(run, list) else run for run in runs)
 
 
-def _place_system(messages: list[Message], template: ChatTemplate) -> list[Message]:
+def _place_system(
+    messages: list[Message], template: ChatTemplate, has_tools: bool
+) -> list[Message]:
     system = [m for m in messages if m.role == "system"]
-    ends_well = not template.system_needs_user_last or messages[-1].role == "user"
-    if not system or (template.takes_system and template.takes_late_system and ends_well):
+    if not system:
         return messages
     rest = [m for m in messages if m.role != "system"]
-    if template.takes_system and ends_well:
-        return [merged(system, "system"), *rest]
     users = [position for position, message in enumerate(rest) if message.role == "user"]
+    has_user = users or not template.needs_user[has_tools]
+    ends_well = not template.system_needs_user_last or messages[-1].role == "user"
+    if template.takes_system and has_user and ends_well:
+        return messages if template.takes_late_system else [merged(system, "system"), *rest]
     if not users:
         return [merged(system, "user"), *rest]
     position = users[-1] if template.takes_system else users[0]
     rest[position] = merged([*system, rest[position]], "user")
     return rest
+
+
+def _with_user_first(
+    messages: list[Message], template: ChatTemplate, has_tools: bool
+) -> list[Message]:
+    """Adds an empty user message where the template cannot start, or do, without one."""
+    roles = [message.role for message in messages]
+    start = next((at for at, role in enumerate(roles) if role != "system"), None)
+    if start is None or roles[start] == "user":
+        return messages
+    needs_user = template.needs_user[has_tools] or not template.takes_lone_reply
+    needs_first = template.needs_user_first[has_tools or bool(messages[start].calls)]
+    if needs_first or (needs_user and "user" not in roles):
+        return [*messages[:start], Message("user", ()), *messages[start:]]
+    return messages
+
+
+def _keeping_text_with_calls(messages: list[Message], template: ChatTemplate) -> Iterator[Message]:
+    """Gives the text that comes with calls a turn of its own, where the template would drop it."""
+    others = [at for at, m in enumerate(messages) if m.role != "tool" and not m.calls]
+    loop_start = max(others, default=0)
+    for position, message in enumerate(messages):
+        is_old = position < loop_start
+        is_kept = template.takes_old_text_with_calls if is_old else template.takes_text_with_calls
+        if not (message.calls and any(message.parts)):
+            yield message
+        elif not is_kept:
+            yield replace(message, calls=())
+            yield replace(message, parts=(), reasoning=None)
+        elif message.reasoning and not template.takes_text_and_reasoning_with_calls:
+            # gpt-oss's template writes either one as reasoning, but refuses to take both.
+            parts = (message.reasoning, Glue("\n\n"), *message.parts)
+            yield replace(message, parts=parts, reasoning=None)
+        else:
+            yield message
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
@@ -92,7 +132,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         if not message.calls:
             yield message
         for position, call in enumerate(message.calls):
-            yield replace(message, calls=(call,), parts=() if position else message.parts)
+            first = replace(message, calls=(call,))
+            yield replace(first, parts=(), reasoning=None) if position else first
             yield next(remaining)
 
 
@@ -113,24 +154,30 @@ def _alternating(messages: list[Message]) -> list[Message]:
 
 def _content(message: Message, template: ChatTemplate) -> str | list[dict[str, str]]:
     parts = _glued(message.parts) or ("",)
+    if message.role == "assistant" and not (any(parts) or message.calls):
+        parts = ("" if template.takes_empty_reply else " ",)
     has_media = any(isinstance(part, MediaPart) for part in parts)
-    if has_media and not (template.takes_media and message.role == "user"):
-        # Templates tend to look for media only in a user's turn.
-        gap = "" if template.takes_media else "\n"
-        parts = (gap.join(p if isinstance(p, str) else template.media_text[p.kind] for p in parts),)
-        has_media = False
-    if has_media or template.needs_parts:
+    # Templates tend to look for media only in a user's turn.
+    places_media = template.takes_media and message.role == "user"
+    takes_many = template.takes_many_parts[message.role]
+    if takes_many and (places_media if has_media else template.needs_parts):
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
             for part in parts
         ]
-    return ("" if template.takes_media else "\n").join(map(str, parts))
+    # A template that reads parts itself puts nothing between them.
+    gap = "" if template.takes_media and takes_many else "\n"
+    text = gap.join(p if isinstance(p, str) else template.media_text[p.kind] for p in parts)
+    return [{"type": "text", "text": text}] if template.needs_parts else text
 
 
-def _call(call: ToolCall, number: int, tokens: Tokens) -> dict[str, Any]:
+def _call(call: ToolCall, number: int, template: ChatTemplate, tokens: Tokens) -> dict[str, Any]:
     # Mistral's templates take only ids of nine letters and digits.
     is_fit = re.fullmatch("[A-Za-z0-9]{9}", call.id or "")
-    function = {"name": call.name, "arguments": _arguments(call.arguments, tokens)}
+    arguments = _arguments(call.arguments, tokens)
+    if isinstance(arguments, str) and not template.takes_text_arguments:
+        arguments = {"arguments": arguments}
+    function = {"name": call.name, "arguments": arguments}
     return {
         "id": call.id if is_fit else f"c{number:08}",
         "type": "function",
@@ -144,5 +191,5 @@ def _arguments(shielded: str, tokens: Tokens) -> Any:
     try:
         # Parsing undoes escapes, which may have hidden a control token.
         return shielded if value is None else tokens.shield_json(value, "messages")
-    except (InvalidRequest, RecursionError):
+    except RecursionError:
         return shielded

@@ -153,7 +153,7 @@ def test_results_are_matched_by_id_or_else_by_order(dialect, tools, ids):
         ([result("a", call_id="call_z")], "answers 'call_z'"),
         ([result("a", call_id="call_a")] * 2, "answers 'call_a'"),
         ([result("a")] * 3, "one result too many"),
-        ([user("Well?"), result("a")], "does not follow"),
+        ([user("Well?"), result("a")], "'call_b' in messages has no result"),
     ],
 )
 def test_results_that_do_not_match_the_calls_are_refused(later, message):

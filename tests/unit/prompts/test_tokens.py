@@ -104,9 +104,11 @@ def test_a_raw_prompt_is_tokenised_as_the_tokenizer_would():
     assert list(llm.prompter.encode(text)) == llm.tokenizer.encode(text)
 
 
-def test_a_lone_surrogate_is_refused():
-    with pytest.raises(InvalidRequest, match="surrogate") as refusal:
-        model("generic").build(Message("user", ("a\ud800",), param="messages[0]"))
-    assert refusal.value.param == "messages[0]"
+def test_a_lone_surrogate_is_replaced_in_messages_and_cannot_pass_for_the_mark():
+    llm = model("generic")
+    assert llm.build(user("<\ud800s>")).token_ids == llm.build(user("<\ufffds>")).token_ids
+
+
+def test_a_lone_surrogate_is_refused_in_a_raw_prompt():
     with pytest.raises(InvalidRequest, match="surrogate"):
         model("generic").prompter.encode("\udfff")
