@@ -35,7 +35,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.add_middleware(TurnstileMiddleware)
     app.add_middleware(faults.FaultMiddleware)
     if keys := read_keys(ingress):
-        app.add_middleware(KeyMiddleware, keys=keys)
+        app.add_middleware(KeyMiddleware, keys=keys, settings=ingress)
     if ingress.cors_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -36,15 +36,31 @@ class Greeting(BaseModel):
 @router.get("/", response_model=Greeting, responses={307: {"description": "To the playground."}})
 async def root(request: Request) -> Response:
     """Greet a probe or a script, and send a browser to the playground."""
-    headers = {"Vary": "Accept"}
-    if "text/html" in request.headers.get("accept", ""):
-        # Relative, so that it holds behind any prefix or proxy.
-        return RedirectResponse("playground", headers=headers)
     message = "Hello from Beamsplit. Try /playground in a browser, or read /docs."
-    return JSONResponse({"message": message}, headers=headers)
+    return _greet(request, "playground", message)
+
+
+@router.get("/v1/", include_in_schema=False)
+@router.get("/v1", response_model=Greeting, responses={307: {"description": "To the playground."}})
+async def base_url(request: Request) -> Response:
+    """Say what this address is for, and send a browser to the playground."""
+    return _greet(
+        request,
+        "../playground" if request.url.path.endswith("/") else "playground",
+        "This is the base URL for an OpenAI client. GET /v1/models lists the models, and "
+        "POST /v1/chat/completions asks one. Try /playground in a browser, or read /docs.",
+    )
 
 
 @router.get("/playground", response_class=HTMLResponse)
 async def playground() -> Response:
     """Chat with any model in a browser."""
     return HTMLResponse(PAGE, headers={"Content-Security-Policy": POLICY})
+
+
+def _greet(request: Request, playground: str, message: str) -> Response:
+    """`playground` is a relative address, so that it holds behind any prefix or proxy."""
+    headers = {"Vary": "Accept"}
+    if "text/html" in request.headers.get("accept", ""):
+        return RedirectResponse(playground, headers=headers)
+    return JSONResponse({"message": message}, headers=headers)

@@ -85,3 +85,49 @@ def test_a_model_with_missing_files_gets_503_alone_and_heals(server):
 
     shutil.copytree(tiny_checkpoint("text"), server.folder / "absent")
     eventually(lambda: server.chat(model="absent", messages=say("Hi")).status == 200)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# team search\na  # alice, bob\nb#1\n",
+        "\ufeff# team search\r\na\t# alice, bob\r\n\r\nb#1",
+        "  #team search\ra #alice\rb#1\r",
+    ],
+)
+def test_a_comment_in_a_key_file_is_no_key(tmp_path, monkeypatch, text):
+    monkeypatch.delenv("BEAMSPLIT_API_KEYS", raising=False)
+    (tmp_path / "keys").write_bytes(text.encode())
+    assert read_keys(IngressSettings(api_keys_file=tmp_path / "keys")) == ["a", "b#1"]
+
+
+def test_the_key_file_is_followed_as_it_changes(tmp_path, monkeypatch, caplog):
+    def admitted():
+        keys = ("old", "new", "fixed", "")
+        answers = [endpoint.send("/status", headers={"Authorization": f"Bearer {k}"}) for k in keys]
+        return {key for key, answer in zip(keys, answers, strict=True) if answer.status == 200}
+
+    monkeypatch.setenv("BEAMSPLIT_API_KEYS", "fixed")
+    (file := tmp_path / "keys").write_text("old\n")
+    with serving({"models": [scripted_model()], "ingress": {"api_keys_file": file}}) as endpoint:
+        assert admitted() == {"old", "fixed"}
+        file.write_text("# old\nnew\n")
+        eventually(lambda: admitted() == {"new", "fixed"}, 10)
+
+        file.unlink()
+        eventually(lambda: admitted() and "No such file" in caplog.text, 10)
+        assert admitted() == {"new", "fixed"}
+
+        file.write_text("# nobody\n")
+        eventually(lambda: admitted() == {"fixed"}, 10)
+        assert "admits no one" in caplog.text
+
+
+def test_an_emptied_key_file_does_not_open_the_server(tmp_path, monkeypatch):
+    monkeypatch.delenv("BEAMSPLIT_API_KEYS", raising=False)
+    (file := tmp_path / "keys").write_text(KEY)
+    with serving({"models": [scripted_model()], "ingress": {"api_keys_file": file}}) as endpoint:
+        assert endpoint.send("/status").status == 200
+        file.write_text("")
+        eventually(lambda: endpoint.send("/status").status == 401, 10)
+        assert endpoint.send("/status", headers={"Authorization": "Bearer "}).status == 401

@@ -58,7 +58,14 @@ def test_the_root_sends_a_browser_to_the_playground(stranger):
         assert (page.status, page.url) == (200, f"{stranger.url}/playground")
 
 
-@pytest.mark.parametrize("root", ["/llm", "/llm/"])
+@pytest.mark.parametrize("path", ["/v1", "/v1/"])
+def test_the_base_url_says_what_it_is_for_and_sends_a_browser_on(stranger, path):
+    assert "/v1/chat/completions" in stranger.send(path).json["message"]
+    with stranger.open(path, headers=BROWSER) as page:
+        assert (page.status, page.url) == (200, f"{stranger.url}/playground")
+
+
+@pytest.mark.parametrize("root", ["/llm", "/llm/", "/llm/v1"])
 def test_it_does_so_under_a_route_prefix(args, root):
     app = create_app(Gateway(parse_settings(args), None, recording_metrics({})))
     page = TestClient(app, root_path="/llm").get(root, headers=BROWSER)
