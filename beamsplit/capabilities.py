@@ -37,6 +37,10 @@ class EngineSpec:
     """Whether the model's processor sees a prompt's images together, rather than one by one."""
     reserves_gpus: bool = False
     """Whether a replica takes a GPU for each shard when the config does not say."""
+    fits_context: bool = False
+    """Whether, with no `max_model_len`, it serves the longest context that its memory holds."""
+    check: str | None = None
+    """A function, as `module:name`, that yields the mistakes in a model's settings."""
     server: str | None = None
     """A context manager, as `module:name`, that keeps its server up for `beamsplit serve`."""
 

@@ -61,6 +61,12 @@ class Checkpoint:
             return self.conversion.all_files()
         return hub.all_files(self.settings.source, self.settings.revision)
 
+    def download(self) -> None:
+        """Fetch all that the model's engine will read."""
+        _ = self.tokenizer_folder
+        if self.settings.spec.loads_weights:
+            self.weights_folder()
+
     @cached_property
     def tokenizer_folder(self) -> Path:
         if self.settings.tokenizer and not self.conversion:

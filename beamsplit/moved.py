@@ -30,7 +30,10 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.engines.tgi_server": ["beamsplit.engines.tgi.server"],
     "beamsplit.engines.transformers": ["beamsplit.engines.transformers.engine"],
     "beamsplit.engines.vllm": ["beamsplit.engines.vllm.engine"],
-    "beamsplit.engines.vllm_args": ["beamsplit.engines.vllm.arguments"],
+    "beamsplit.engines.vllm_args": [
+        "beamsplit.engines.vllm.arguments",
+        "beamsplit.engines.vllm.checks",
+    ],
     # prompts
     "beamsplit.prompts.constraints": ["beamsplit.prompts.grammar.constraints"],
     "beamsplit.prompts.dialects": ["beamsplit.prompts.tools.dialects"],
@@ -67,6 +70,7 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.legacy.formats": ["conversion_for=beamsplit.checkpoint:conversion_for"],
     # api
     # deployments and graphs
+    "deployments.model": ["deployments.startup"],
 }
 
 # A module, and each argument of its classes' methods that was renamed: {new: old}.

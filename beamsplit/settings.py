@@ -2,6 +2,7 @@
 
 import difflib
 import ipaddress
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,6 +23,11 @@ from beamsplit.capabilities import BUILT_IN_ENGINES, EngineSpec, engine_spec
 from beamsplit.errors import ConfigError, quoted
 
 MIB = 1024 * 1024
+# vLLM's spellings of "the longest context that fits", which is also what an unset length means.
+AUTO_LENGTHS = ("auto", -1, "-1")
+PARALLEL_SIZES = tuple(
+    f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context")
+)
 RESERVED_NAMES = ("ingress", "media", "auto")
 
 ToolFormat = Literal[
@@ -36,9 +42,9 @@ ToolFormat = Literal[
 ]
 
 
-def suggestion(word: str, known: list[str]) -> str:
+def suggestion(word: str, known: list[str], otherwise: str = "") -> str:
     near = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {near[0]!r}?" if near else f"use one of: {', '.join(known)}"
+    return f"did you mean {near[0]!r}?" if near else otherwise or f"use one of: {', '.join(known)}"
 
 
 class Section(BaseModel):
@@ -102,6 +108,8 @@ class EngineArgs(BaseModel):
     max_num_seqs: PositiveInt | None = None
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
+    data_parallel_size: PositiveInt = 1
+    prefill_context_parallel_size: PositiveInt = 1
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
 
 
@@ -131,6 +139,8 @@ class ModelSettings(Section):
     @field_validator("engine_args")
     @classmethod
     def _typed_engine_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if args.get("max_model_len") in AUTO_LENGTHS:
+            args = args | {"max_model_len": None}
         schema = engine_spec(info.data.get("engine", "")).arguments or EngineArgs
         return schema.model_validate(args).model_dump(exclude_unset=True, exclude_none=True)
 
@@ -139,9 +149,10 @@ class ModelSettings(Section):
         if self.gpus > 1 and not float(self.gpus).is_integer():
             raise ValueError(f"resources.gpus is {self.gpus:g}; above 1 it must be a whole number")
         if self.shards > 1 and self.gpus not in (0, self.shards):
+            sizes = " times ".join(key for key in PARALLEL_SIZES if key in self.engine_args)
             raise ValueError(
-                f"resources.gpus is {self.gpus:g} but tensor_parallel_size times "
-                f"pipeline_parallel_size is {self.shards}; remove resources.gpus"
+                f"resources.gpus is {self.gpus:g} but {sizes} is {self.shards}; "
+                "remove resources.gpus"
             )
         return self
 
@@ -151,8 +162,7 @@ class ModelSettings(Section):
 
     @property
     def shards(self) -> int:
-        args = self.engine_args
-        return int(args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1))
+        return math.prod(int(self.engine_args.get(key, 1)) for key in PARALLEL_SIZES)
 
     @property
     def gpus(self) -> float:

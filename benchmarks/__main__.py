@@ -16,6 +16,7 @@ ROWS = {
     for row in (
         graph.streams,
         graph.relay,
+        graph.modes,
         engines.text,
         engines.direct,
         engines.photos,

@@ -8,7 +8,7 @@ from benchmarks.clock import ENGINE, TICK_S
 from benchmarks.load import Json, Run, at_intervals, closed_loop, in_turn, timed
 from benchmarks.results import Row
 from benchmarks.servers import DEFAULTS, MAIN, NO_CPUS, SHIPPED, Server, run_only, running
-from tests.servers import SMOLLM, downloaded
+from tests.servers import SMOLLM, Endpoint, downloaded
 
 TOKENS = 200
 FORCED_CALL = {"tools": [workloads.NOTE], "tool_choice": "required"}
@@ -61,6 +61,31 @@ def relay(row: Row) -> None:
                 _crowd(row, name, up[name], 64, row.size(2, 1))
     ratio = row.ratio("beamsplit: tokens/s", "relay: tokens/s")
     row.check("Serve's default mode, 64 streams: rate over a plain relay's", ratio, "x", "≥ 3")
+
+
+def modes(row: Row) -> None:
+    """A bare `serve run` of the shipped config, beside the image's flags and beside no flags."""
+    row.versions = servers.versions(MAIN)
+    models = [_clocked("text", downloaded(SMOLLM))]
+    with running(
+        bare=servers.serve_run(models, {}, flags=True),
+        image=servers.serve_run(models, SHIPPED, flags=True),
+        none=servers.serve_run(models, {}, flags=False),
+    ) as up:
+        for server in up.values():
+            server.process.wait_until(Endpoint(server.url).states)
+            _warm(server, 64)
+        for order in row.turns(list(up)):
+            for name in order:
+                run_only(name, up)
+                firsts = closed_loop(up[name].url, workloads.texts("text", 40, 5), 1)
+                row.add(f"{name}: added to the first token", firsts.first_token_ms - 1000 * TICK_S)
+                _crowd(row, name, up[name], 64, row.size(3, 1))
+    labels = {"bare": "Bare serve run", "image": "With the image's flags", "none": "With no flags"}
+    for name, label in labels.items():
+        first, rate = f"{name}: added to the first token", f"{name}: share of the engine's rate"
+        row.check(f"{label}: added to the first token", row.samples[first], " ms")
+        row.check(f"{label}, 64 streams: share of the engine's rate", row.samples[rate], "%")
 
 
 def _clocked(name: str, source: str) -> Json:

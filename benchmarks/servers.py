@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import yaml
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.vllm.arguments import engine_arguments
 from beamsplit.settings import ModelSettings
 from benchmarks.load import Json
-from tests.cluster.files import image_flags
+from tests.cluster.files import image_flags, shipped
 from tests.servers import ROOT, VLLM_ON_CPU, Process, free_port, started, write_config
 
 MAIN, VLLM, PEERS = (ROOT / name / "bin/python" for name in (".venv", ".venv-vllm", ".venv-peers"))
@@ -109,6 +110,23 @@ def beamsplit(python: Path, models: list[Json], mode: dict[str, str]) -> Iterato
         port = free_port()
         command = [python, "-m", "graphs.cli", "serve", "--config", config, "--port", port]
         with _ray_server(command, port, mode) as server:
+            yield server
+
+
+@contextmanager
+def serve_run(models: list[Json], variables: dict[str, str], *, flags: bool) -> Iterator[Server]:
+    """Ray's own command. With `flags`, the config has serve_config.yaml's controller_options."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_config(folder, {"ingress": NO_CPUS, "media": NO_CPUS, "models": models})
+        port = free_port()
+        config = yaml.safe_load(path.read_text())
+        config["http_options"] = {"host": "127.0.0.1", "port": port}
+        if flags:
+            config["controller_options"] = shipped("serve_config.yaml")["controller_options"]
+        path.write_text(yaml.safe_dump(config))
+        command = [MAIN.with_name("serve"), "run", "--address", "local", path]
+        with _ray_server(command, port, variables) as server:
+            server.ready_line = "Serve's mode is"
             yield server
 
 

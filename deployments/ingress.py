@@ -14,6 +14,7 @@ from deployments.logs import log_through_serve
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.remote import Handle, RemoteBackend
+from deployments.serve_mode import log_serve_mode, serve_mode
 from deployments.wakeups import keep_grpc_flowing
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
@@ -52,8 +53,9 @@ class IngressReplica:
             logging.getLogger(__name__).warning(
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
             )
-        self._watch = asyncio.create_task(self._backend.status.watch())
-        gateway = Gateway(self._settings, self._backend, self._metrics)
+        log_serve_mode()
+        gateway = Gateway(self._settings, self._backend, self._metrics, serve_mode())
+        self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
         app = create_app(gateway)
         await gateway.catalogue.warm()
         collect_garbage_seldom()

@@ -3,32 +3,25 @@
 import asyncio
 import logging
 import os
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, NoReturn
 
-from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
-
 from beamsplit.api.faults import reportable
-from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.pacing import Pacer
-from beamsplit.engines.protocol import Engine, load_engine
 from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation
-from beamsplit.hub import HubOutage
 from beamsplit.settings import ModelSettings, Settings
 from beamsplit.streams import interleaved
-from deployments.logs import log_through_serve, serve_log_kept
+from deployments.logs import log_through_serve
 from deployments.options import worker_options
 from deployments.process import collect_garbage_seldom
+from deployments.ray_internals import USES_GRPC
+from deployments.startup import start_engine
 from deployments.wakeups import keep_grpc_flowing
 
 logger = logging.getLogger(__name__)
 
-# Serve gives up on a deployment after three failed starts, so an outage is sat out here.
-HUB_PATIENCE_S = 900
-HUB_RETRY_S = 5
 QUEUED_PER_SLOT = 4
 SHORTEST_QUEUE = 64
 # In Serve's default mode a message is a Ray object on each of two hops, at several times the cost.
@@ -60,12 +53,8 @@ class ModelReplica:
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         log_through_serve()
         keep_grpc_flowing()
-        engine_args = model.engine_args | {"max_num_seqs": self.capacity_for(model)}
-        model = model.model_copy(update={"engine_args": engine_args})
-        self._engine = await asyncio.to_thread(_load, model)
-        self._pacer = (
-            Pacer() if RAY_SERVE_USE_GRPC_BY_DEFAULT else Pacer(per_s=ACTOR_MESSAGES_PER_S)
-        )
+        self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
+        self._pacer = Pacer() if USES_GRPC else Pacer(per_s=ACTOR_MESSAGES_PER_S)
         collect_garbage_seldom()
 
     async def generate(self, generation: Generation, stream: bool) -> AsyncGenerator[Message]:
@@ -88,19 +77,6 @@ class ModelReplica:
             await self._engine.check_health()
         except ReplicaLost as loss:
             _exit(loss)
-
-
-def _load(model: ModelSettings) -> Engine:
-    deadline = time.monotonic() + HUB_PATIENCE_S
-    while True:
-        try:
-            with serve_log_kept():
-                return load_engine(Checkpoint(model))
-        except HubOutage as outage:
-            if time.monotonic() > deadline:
-                raise
-            logger.warning("Model %r is waiting for the hub: %s", model.name, outage)
-            time.sleep(HUB_RETRY_S)
 
 
 def _exit(loss: ReplicaLost) -> NoReturn:

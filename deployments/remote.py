@@ -17,6 +17,7 @@ from beamsplit.generation import Delta, Generation, Media, MediaPart
 from beamsplit.media.routing import source_key
 from beamsplit.metrics import Metrics
 from beamsplit.settings import Settings
+from deployments.ray_internals import BY_REFERENCE
 from deployments.status import ClusterStatus
 
 Handle = DeploymentHandle[Any]
@@ -26,7 +27,6 @@ NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError
 # Serve's fast transport refuses messages over 4 MiB; larger ones go through the object store.
 SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
-BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
 # Serve's default, cloudpickle, builds a pickler for every message.
 PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
 
@@ -48,7 +48,7 @@ class RemoteBackend:
 
     async def prepare(self, model: str, part: MediaPart, room: int, siblings: int) -> Media:
         handle = self._media.options(
-            method_name="prepare", session_id=source_key(part), _by_reference=True
+            method_name="prepare", session_id=source_key(part), **BY_REFERENCE
         )
         response: Any = handle.remote(model, part, room, siblings)
         try:
@@ -103,7 +103,9 @@ class RemoteBackend:
         state = (await self.status.states())[name]
         if isinstance(error, DeploymentUnavailableError) or state.state == "failed":
             return Unavailable(f"{who} failed to start: {state.detail}", code="model_failed")
-        why = state.detail or f"It is {'busy' if state.state == 'ready' else 'starting'}."
+        why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
+        if state.last_failure:
+            why += f" Its last start failed: {state.last_failure}"
         return Unavailable(f"{who} had no free replica for {self._wait_s:g} s. {why}")
 
 

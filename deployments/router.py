@@ -1,15 +1,16 @@
 """Sends equal keys to the same replica, for its caches, unless that replica is overloaded."""
 
 import hashlib
-from typing import Any
 
-from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import FIFOMixin, PendingRequest, RunningReplica
+
+from deployments.ray_internals import PerRequestRouter
 
 # How far ahead of the idlest replica, as a share of its capacity, a favourite may get.
 LEAD = 0.25
 
 
-class AffinityRouter(FIFOMixin, RequestRouter):
+class AffinityRouter(PerRequestRouter, FIFOMixin):
     """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
     when one request makes several at once, as it does for its images."""
 
@@ -32,13 +33,6 @@ class AffinityRouter(FIFOMixin, RequestRouter):
 
     def _load(self, replica: RunningReplica) -> int:
         return self.replica_queue_len_cache.get(replica.replica_id) or 0
-
-    def _get_pending_request_matching_metadata(
-        self, request_metadata: Any = None
-    ) -> PendingRequest | None:
-        # Otherwise the chosen replica goes to the oldest waiting call, whatever its key.
-        waiting = (p for p in self._pending_requests_to_fulfill if not p.future.done())
-        return next((p for p in waiting if p.metadata is request_metadata), None)
 
 
 def _weight(key: str, replica: RunningReplica) -> bytes:

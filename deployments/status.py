@@ -4,30 +4,24 @@ import asyncio
 import logging
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import ray
 from ray import serve
-from ray.serve.schema import DeploymentStatusOverview
+from ray.serve.schema import DeploymentDetails, DeploymentStatusOverview
 
-from beamsplit.api.backend import ModelState
+from beamsplit.api.backend import ModelState, Phase
 from beamsplit.settings import Settings
+from deployments.placement import gpu_shortage, unmet_need
+from deployments.ray_internals import deployment_details
+from deployments.reports import Reports
 
 FRESH_S = 1
 WATCH_S = 20
 ANSWER_S = 5
-
-
-def gpu_shortage(needed: float, present: float) -> str:
-    if needed <= present + 1e-6:
-        return ""
-    return (
-        f"Not enough GPUs: the graph needs {needed:g}, has {present:g}. Unless an autoscaler is "
-        "adding GPU nodes, add some, or remove a model, lower its min_replicas, or share a GPU "
-        "with a fractional resources.gpus (see examples/one_gpu.yaml)."
-    )
 
 
 def cause(message: str) -> str:
@@ -61,6 +55,7 @@ class ClusterStatus:
     def __init__(self, settings: Settings) -> None:
         self._gpus = {model.name: model.gpus for model in settings.models}
         self._app = serve.get_replica_context().app_name
+        self._reports = {model.name: Reports(self._app, model) for model in settings.models}
         self._read_at = 0.0
         self._reading: asyncio.Task[dict[str, ModelState]] | None = None
         self._waits: dict[asyncio.Timeout, str] = {}
@@ -105,22 +100,58 @@ class ClusterStatus:
 
     async def _log_shortages(self) -> None:
         """Serve only says that a replica is slow to schedule; say why, and what to do."""
-        while any(self._gpus.values()):
-            details = {state.detail for state in (await self.states()).values()}
-            for detail in details:
-                if detail.startswith("Not enough GPUs"):
-                    logging.getLogger(__name__).error(detail)
+        while True:
+            for name, state in (await self.states()).items():
+                if state.phase == "waiting_for_resources":
+                    logging.getLogger(__name__).error("%r is waiting. %s", name, state.detail)
             await asyncio.sleep(WATCH_S)
 
     def _read(self) -> dict[str, ModelState]:
-        overviews = serve.status().applications[self._app].deployments
-        needed = sum(
-            gpus * _count(overviews[name], "RUNNING", "STARTING")
-            for name, gpus in self._gpus.items()
-            if name in overviews
+        deployments = deployment_details(self._app)
+        gpus = sum(
+            self._gpus.get(name, 0)
+            for name, deployment in deployments.items()
+            for replica in deployment.replicas
+            if replica.state in ("RUNNING", "STARTING")
         )
-        shortage = gpu_shortage(needed, ray.cluster_resources().get("GPU", 0))
-        return {
-            name: model_state(overview, shortage if self._gpus.get(name) else "")
-            for name, overview in overviews.items()
-        }
+        return {name: self._state(deployment, gpus) for name, deployment in deployments.items()}
+
+    def _state(self, deployment: DeploymentDetails, gpus_needed: float) -> ModelState:
+        starting = [replica for replica in deployment.replicas if replica.state == "STARTING"]
+        is_waiting = any(replica.node_id is None for replica in starting)
+        shortage = self._shortage(deployment, gpus_needed) if is_waiting else ""
+        counts = Counter(replica.state for replica in deployment.replicas)
+        overview = DeploymentStatusOverview(
+            deployment.status, deployment.status_trigger, counts, deployment.message
+        )
+        state = model_state(overview, shortage)
+        if (reports := self._reports.get(deployment.name)) is None:
+            return state
+
+        reported = reports.read({replica.replica_id for replica in deployment.replicas})
+        phases: list[Phase] = [
+            (reported[r.replica_id].phase if r.replica_id in reported else None) or "loading"
+            for r in starting
+        ]
+        # A replica that is killed reports nothing, so only Serve knows of that failure.
+        crash = cause(deployment.message) if "failed to start" in deployment.message else None
+        return replace(
+            state,
+            phase="waiting_for_resources" if shortage else next(iter(phases), None),
+            last_failure=reports.read_failure() or crash,
+            # Replicas on different GPUs may fit different lengths, and any of them may be asked.
+            max_model_len=min(
+                filter(None, (r.max_model_len for r in reported.values())), default=None
+            ),
+        )
+
+    def _shortage(self, deployment: DeploymentDetails, gpus_needed: float) -> str:
+        """Empty for a replica that has a place, and whose process is still on its way."""
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        actor = deployment.deployment_config.model_dump()["ray_actor_options"]
+        causes = [unmet_need(actor, nodes)]
+        if self._gpus.get(deployment.name):
+            causes.insert(0, gpu_shortage(gpus_needed, ray.cluster_resources().get("GPU", 0)))
+        if not any(causes) and "to be scheduled" in deployment.message:
+            return f"Every node that could take it is full. {deployment.message}"
+        return " ".join(filter(None, causes))

@@ -13,11 +13,12 @@ from contextlib import suppress
 from typing import Any
 
 from grpc._cython import cygrpc
-from ray.serve._private.constants import RAY_SERVE_USE_GRPC_BY_DEFAULT
+
+from deployments.ray_internals import USES_GRPC
 
 
 def keep_grpc_flowing() -> None:
-    if RAY_SERVE_USE_GRPC_BY_DEFAULT and not read_wakeups_together():
+    if USES_GRPC and not read_wakeups_together():
         logging.getLogger(__name__).warning(
             "gRPC's event reader could not be replaced, so streams may pause in a burst."
         )

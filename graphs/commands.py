@@ -16,6 +16,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.settings import Settings
 from graphs import local
 from graphs.plan import plan, table
+from graphs.preflight import mistakes
 from graphs.selection import select
 
 
@@ -24,8 +25,8 @@ def serve(flags: argparse.Namespace) -> None:
     config = select(flags)
     settings, host = config.settings, flags.host
     port = config.schema.http_options.port if flags.port is None else flags.port
-    for trap in config.traps():
-        _warn(trap)
+    for mistake in (*config.traps(), *mistakes(settings)):
+        _warn(mistake)
     for model in settings.models:
         require_installed(model.engine)
     keys = read_keys(settings.ingress)
@@ -53,17 +54,14 @@ def check(flags: argparse.Namespace) -> None:
     """Validate a config and show what it asks of a cluster."""
     config = select(flags)
     print(table(plan(config)))
-    if traps := list(config.traps()):
-        raise ConfigError("\n".join(traps))
+    if found := [*config.traps(), *mistakes(config.settings)]:
+        raise ConfigError("\n".join(found))
 
 
 def _fetch(settings: Settings) -> None:
     for model in settings.models:
         print(f"{model.name}: {model.source}", flush=True)
-        checkpoint = Checkpoint(model)
-        _ = checkpoint.tokenizer_folder
-        if model.spec.loads_weights:
-            checkpoint.weights_folder()
+        Checkpoint(model).download()
 
 
 def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
@@ -86,7 +84,8 @@ def _welcome(url: str, settings: Settings, keyed: bool) -> str:
     body = json.dumps({"model": settings.models[0].name, "messages": [question]})
     key = ' -H "Authorization: Bearer $YOUR_KEY"' if keyed else ""
     return (
-        f"\nReady at {url}/v1 with: {', '.join(model.name for model in settings.models)}\n\n"
+        f"\nReady at {url}/v1 with: {', '.join(model.name for model in settings.models)}\n"
+        f"In a browser, open {url}/playground\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n\n"
         "Ctrl-C stops it."

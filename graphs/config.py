@@ -43,6 +43,13 @@ class Config:
 
     def traps(self) -> Iterator[str]:
         """Settings that Serve accepts, and then does something else with than was meant."""
+        options = self.schema.controller_options
+        flags = ((options and options.runtime_env) or {}).get("env_vars", {})
+        if self.schema.http_options.ssl_certfile and flags.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+            yield (
+                "http_options.ssl_certfile: HAProxy ignores it, and would serve plain HTTP. End "
+                "TLS at a load balancer, or remove RAY_SERVE_ENABLE_HA_PROXY from the file"
+            )
         for name, block in self.overrides.items():
             scaling = block.get("autoscaling_config")
             if scaling and (missing := [key for key in SCALING_KEYS if key not in scaling]):

@@ -17,10 +17,11 @@ import psutil
 import ray
 from ray import serve
 from ray.serve.config import HTTPOptions
-from ray.serve.context import _get_global_client
 
 from beamsplit.errors import ConfigError
-from deployments.status import cause, gpu_shortage
+from deployments.placement import gpu_shortage
+from deployments.ray_internals import deploy_config
+from deployments.status import cause
 from graphs.config import Config
 from graphs.plan import Tier, needs
 
@@ -67,9 +68,7 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     application = config.application
     variables = {"HOME": str(Path.home()), **application.runtime_env.get("env_vars", {})}
     application.runtime_env = {**application.runtime_env, "env_vars": variables}
-    client = _get_global_client()
-    assert client is not None
-    client.deploy_apps(config.schema)
+    deploy_config(config.schema)
     while not _running(application.name):
         time.sleep(0.25)
 

@@ -40,7 +40,12 @@ FLAGS = (
         {"choices": get_args(ToolFormat)},
     ),
     Flag("--trust-remote-code", "models.trust_remote_code", "run a checkpoint's own code", SWITCH),
-    Flag("--max-model-len", "models.engine_args.max_model_len", "prompt plus reply", COUNT),
+    Flag(
+        "--max-model-len",
+        "models.engine_args.max_model_len",
+        "prompt plus reply, or auto",
+        {"metavar": "N"},
+    ),
     Flag("--max-image-tokens", "models.media.max_image_tokens", "for one image", COUNT),
     Flag("--temperature", "models.sampling.temperature", "where a request has none", NUMBER),
     Flag("--top-p", "models.sampling.top_p", "where a request has none", NUMBER),

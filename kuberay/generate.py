@@ -36,18 +36,18 @@ def generated(root: Path = ROOT) -> dict[str, str]:
     drain_s = math.ceil(parse_config(read_yaml(source)).settings.longest_stream_s)
     files = {
         name: _with_drain((root / name).read_text("utf-8"), drain_s)
-        for name in ("Dockerfile", "cluster.yaml", RAY_CLUSTER)
+        for name in (source.name, "Dockerfile", "cluster.yaml", RAY_CLUSTER)
     }
     files[RAY_SERVICE] = SERVICE.format(
         drain_s=drain_s,
-        serve_config=indent(source.read_text("utf-8"), "    "),
+        serve_config=indent(files[source.name], "    "),
         cluster=indent(files[RAY_CLUSTER].partition("\nspec:\n")[2], "  "),
     )
     return files
 
 
 def _with_drain(text: str, drain_s: int) -> str:
-    text = re.sub(r"(HARD_STOP_AFTER_S|DRAIN_TIMEOUT_S)=\d+", rf"\1={drain_s}", text)
+    text = re.sub(r'(HARD_STOP_AFTER_S|DRAIN_TIMEOUT_S)(=|: ["\']?)\d+', rf"\1\g<2>{drain_s}", text)
     return re.sub(r"(terminationGracePeriodSeconds): \d+", rf"\1: {drain_s + EXIT_S}", text)
 
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from beamsplit.generation import Delta, Generation, Media, MediaPart
 
 State = Literal["ready", "starting", "asleep", "failed"]
+Phase = Literal["downloading", "loading", "waiting_for_resources"]
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,12 @@ class ModelState:
     state: State
     replicas: int = 0
     detail: str = ""
+    phase: Phase | None = None
+    """What a replica that is starting is doing."""
+    last_failure: str | None = None
+    """Why the last start failed, until one succeeds."""
+    max_model_len: int | None = None
+    """The context that is served, which is less than the checkpoint's if memory is short."""
 
 
 class Backend(Protocol):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from beamsplit.capabilities import EngineSpec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ApiError, InvalidRequest, NotFound, Unavailable, quoted
-from beamsplit.generation import MediaPart
+from beamsplit.generation import MediaKind, MediaPart
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings, Settings
 
@@ -33,13 +33,18 @@ class Model:
         _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
         return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
 
+    @property
+    def media_limits(self) -> dict[MediaKind, int]:
+        """How many of each kind one request may hold."""
+        family, budget = self.checkpoint.family, self.checkpoint.settings.media
+        return {
+            "image": budget.max_images if family.images else 0,
+            "video": budget.max_videos if family.video else 0,
+        }
+
     def refusal(self, parts: list[MediaPart]) -> InvalidRequest | None:
         """Why this model cannot take these images and clips, if it cannot."""
-        family, budget = self.checkpoint.family, self.checkpoint.settings.media
-        for kind, limit in (
-            ("image", budget.max_images if family.images else 0),
-            ("video", budget.max_videos if family.video else 0),
-        ):
+        for kind, limit in self.media_limits.items():
             sent = [part for part in parts if part.kind == kind]
             if len(sent) > limit:
                 param = sent[limit].param
@@ -57,6 +62,8 @@ class Catalogue:
         self._names |= {key: m.name for m in settings.models for key in (m.name, *m.aliases)}
         only = settings.models[0].name if len(settings.models) == 1 else None
         self._fallback = settings.fallback_model or only
+        self.fitted_lengths: dict[str, int] = {}
+        """The contexts that engines have reported, by model."""
         self._loads: dict[str, tuple[float, asyncio.Task[Model | Unavailable]]] = {}
 
     async def warm(self) -> None:
@@ -87,8 +94,16 @@ class Catalogue:
                 return model
         raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
 
+    def max_model_len(self, model: Model) -> int:
+        whole = model.checkpoint.max_model_len
+        return min(whole, self.fitted_lengths.get(model.name, whole))
+
+    async def peek(self, name: str) -> Model | Unavailable:
+        """For routes that describe the server, which should not wait for a load."""
+        return await self._loaded(name, wait_s=1)
+
     async def fault(self, name: str) -> Unavailable | None:
-        model = await self._loaded(name, wait_s=1)
+        model = await self.peek(name)
         return model if isinstance(model, Unavailable) else None
 
     async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> Model | Unavailable:

@@ -51,7 +51,7 @@ async def tokenize(
     return JsonReply(
         {
             "count": prepared.tokens,
-            "max_model_len": model.checkpoint.max_model_len,
+            "max_model_len": gateway.catalogue.max_model_len(model),
             "tokens": prepared.expanded_ids(model),
             "prompt": prepared.prompt.text,
             "media_tokens": [item.tokens for item in prepared.media],

@@ -12,7 +12,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from beamsplit.api import sampling
-from beamsplit.api.backend import Backend
+from beamsplit.api.backend import Backend, ModelState
 from beamsplit.api.catalogue import Catalogue, Model
 from beamsplit.api.exchange import Exchange
 from beamsplit.api.failover import Failover
@@ -33,6 +33,7 @@ INLINE_MESSAGES = 16
 REPLY_SHARE = 1 / 8
 # Raw prompts that share this many first tokens go to one replica.
 RAW_OPENING_TOKENS = 256
+FOLLOW_CONTEXTS_S = 3
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,36 @@ class Input:
 
 
 class Gateway:
-    def __init__(self, settings: Settings, backend: Backend, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, backend: Backend, metrics: Metrics, serve_mode: str | None = None
+    ) -> None:
         self.settings = settings
         self.catalogue = Catalogue(settings)
         self.backend = backend
         self.metrics = metrics
+        self.serve_mode = serve_mode
+
+    async def states(self) -> dict[str, ModelState]:
+        """Each model's state at its replicas and at this ingress. It also learns their contexts."""
+        states = dict(await self.backend.states())
+        for name, state in states.items():
+            if state.max_model_len:
+                self.catalogue.fitted_lengths[name] = state.max_model_len
+            model = await self.catalogue.peek(name)
+            if isinstance(model, Model):
+                states[name] = replace(state, max_model_len=self.catalogue.max_model_len(model))
+            elif model.code == "model_failed":
+                states[name] = replace(state, state="failed", detail=model.message)
+            else:
+                phase = state.phase or "loading"
+                states[name] = replace(state, state="starting", phase=phase, detail=model.message)
+        return states
+
+    async def follow_contexts(self) -> None:
+        """Keep up with the engines that fit their context to their memory as they start."""
+        while any(m.spec.fits_context and not m.max_model_len for m in self.settings.models):
+            await self.states()
+            await asyncio.sleep(FOLLOW_CONTEXTS_S)
 
     async def pick(self, requested: str, parts: list[MediaPart], exchange: Exchange) -> Model:
         exchange.model = "" if requested == "auto" else self.catalogue.name_of(requested)
@@ -102,7 +128,8 @@ class Gateway:
         """Check that each input fits, and set up `request.n` choices for it."""
         choices = []
         for item in inputs:
-            generation = _generation(model, item, request, exchange)
+            room = _room(model, self.catalogue.max_model_len(model), item, request)
+            generation = _generation(model, item, request, exchange, room)
             for index in range(request.n):
                 deltas = self._deltas(model, _reseeded(generation, index), item, request.stream)
                 choices.append((self._measured(deltas, item, exchange), item.prompt.parser()))
@@ -113,7 +140,7 @@ class Gateway:
     ) -> tuple[Media, ...]:
         if not (parts := prompt.media_parts):
             return ()
-        context = model.checkpoint.max_model_len
+        context = self.catalogue.max_model_len(model)
         free = context - len(prompt.token_ids) - (max_tokens or int(context * REPLY_SHARE))
         room = max(1, free // len(parts) + 1)
         images = sum(part.kind == "image" for part in parts)
@@ -177,13 +204,13 @@ CurrentGateway = Annotated[Gateway, Depends(_current)]
 
 
 def _generation(
-    model: Model, item: Input, request: GenerationRequest, exchange: Exchange
+    model: Model, item: Input, request: GenerationRequest, exchange: Exchange, room: int
 ) -> Generation:
     prompt = item.prompt
     return Generation(
         request_id=exchange.request_id,
         token_ids=prompt.token_ids,
-        sampling=sampling.settle(request, model, prompt, _room(model, item, request)),
+        sampling=sampling.settle(request, model, prompt, room),
         prompt="" if model.engine.takes_token_ids else prompt.text,
         media=item.media,
         grammar=prompt.grammar,
@@ -192,8 +219,7 @@ def _generation(
     )
 
 
-def _room(model: Model, item: Input, request: GenerationRequest) -> int:
-    context = model.checkpoint.max_model_len
+def _room(model: Model, context: int, item: Input, request: GenerationRequest) -> int:
     field, wanted = request.token_limit()
     if item.tokens + (wanted or 1) <= context:
         return context - item.tokens

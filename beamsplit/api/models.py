@@ -1,12 +1,13 @@
 """The routes that describe the server. None of them wakes a model."""
 
+import asyncio
 from typing import Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from beamsplit.api.backend import ModelState
-from beamsplit.api.catalogue import Catalogue
+from beamsplit.api.catalogue import Catalogue, Model
 from beamsplit.api.gateway import CurrentGateway
 
 router = APIRouter()
@@ -19,6 +20,8 @@ class ModelCard(BaseModel):
     owned_by: str = "beamsplit"
     root: str
     aliases: list[str]
+    max_model_len: int | None = None
+    input_modalities: list[Literal["text", "image", "video"]] | None = None
 
 
 class ModelList(BaseModel):
@@ -28,18 +31,22 @@ class ModelList(BaseModel):
 
 class Status(BaseModel):
     models: dict[str, ModelState]
+    serve_mode: str | None = Field(
+        default=None, description="How much of Serve's fast path is on: fast, partial or default."
+    )
 
 
 @router.get("/v1/models")
 async def list_models(gateway: CurrentGateway) -> ModelList:
     """List the configured models, asleep or not."""
-    return ModelList(data=[_card(gateway.catalogue, name) for name in gateway.catalogue.settings])
+    catalogue = gateway.catalogue
+    return ModelList(data=await asyncio.gather(*(_card(catalogue, n) for n in catalogue.settings)))
 
 
 @router.get("/v1/models/{model:path}")
 async def describe_model(model: str, gateway: CurrentGateway) -> ModelCard:
     """Describe one model, by its name, an alias or its source."""
-    return _card(gateway.catalogue, gateway.catalogue.name_of(model))
+    return await _card(gateway.catalogue, gateway.catalogue.name_of(model))
 
 
 @router.get("/health")
@@ -51,18 +58,15 @@ async def health() -> dict[str, str]:
 @router.get("/status")
 async def status(gateway: CurrentGateway) -> Status:
     """Give each model's state and, when it is failed or stuck, the cause."""
-    states = dict(await gateway.backend.states())
-    for name, state in states.items():
-        if fault := await gateway.catalogue.fault(name):
-            failed = fault.code == "model_failed"
-            states[name] = ModelState(
-                "failed" if failed else "starting", state.replicas, fault.message
-            )
-    return Status(models=states)
+    return Status(models=await gateway.states(), serve_mode=gateway.serve_mode)
 
 
-def _card(catalogue: Catalogue, name: str) -> ModelCard:
-    model = catalogue.settings[name]
-    return ModelCard(
-        id=name, created=catalogue.created, root=model.source, aliases=list(model.aliases)
+async def _card(catalogue: Catalogue, name: str) -> ModelCard:
+    settings = catalogue.settings[name]
+    card = ModelCard(
+        id=name, created=catalogue.created, root=settings.source, aliases=list(settings.aliases)
     )
+    if isinstance(model := await catalogue.peek(name), Model):
+        card.max_model_len = catalogue.max_model_len(model)
+        card.input_modalities = ["text", *(kind for kind, n in model.media_limits.items() if n)]
+    return card

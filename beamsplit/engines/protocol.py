@@ -16,6 +16,8 @@ TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
 
 
 class Engine(Protocol):
+    """One that shortens the context to fit its memory also has `max_model_len`."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Load the model. This may block, and runs off the event loop."""
 

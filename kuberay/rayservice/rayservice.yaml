@@ -18,6 +18,23 @@ spec:
       host: 0.0.0.0
       port: 8000
 
+    # Serve's fast path. The proxies and replicas inherit these from the controller, which reads them
+    # only when Serve starts. docs/deployment.md explains each.
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
+          # Serve writes this into HAProxy's config. With splicing on, hang-ups go unnoticed.
+          RAY_SERVE_HAPROXY_RETRY_ON: |
+            conn-failure
+            no option splice-request
+            no option splice-response
+          RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
+          RAY_SERVE_LOG_TO_STDERR: "1"
+          RAY_worker_niceness: "0"
+
     applications:
       - name: beamsplit
         route_prefix: /

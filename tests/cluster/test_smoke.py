@@ -42,10 +42,12 @@ def running(tmp_path_factory):
 def cluster(running):
     engine_args = {"delay_s": 0.05, "running": str(running), "max_num_seqs": CAPACITY}
     model = scripted("model", tiny_checkpoint("qwen2-vl"), max_model_len=4096, **engine_args)
-    with local_cluster(gpus=[2, 2], BEAMSPLIT_API_KEYS=KEY) as cluster:
+    with local_cluster(gpus=[2, 2], image=False, BEAMSPLIT_API_KEYS=KEY) as cluster:
         cluster.add_model(model, 0, 2, target_ongoing_requests=4)
         cluster.add_model(scripted("absent", "/no/such/folder"), 1)
         cluster.add_model(scripted("unbuilt") | {"engine": "no_such_module:Engine"}, 1)
+        picky = {"resources": {"gpus": 0, "cpus": 1, "node_labels": {"disk": "nvme"}}}
+        cluster.add_model(scripted("picky") | picky, 1)
         cluster.set_scaling("media", 1, 2, downscale_delay_s=600)
         cluster.application["args"]["media"]["fetch"] = {"allow": ["127.0.0.1"], "timeout_s": 60}
         # Longer than a client waits, so a request that is left to wait it out fails its test.
@@ -66,7 +68,7 @@ def picture_at(url):
 
 def test_listing_the_models_wakes_none(cluster):
     listed = [model.id for model in cluster.endpoint.client.models.list()]
-    assert listed == ["model", "absent", "unbuilt"]
+    assert listed == ["model", "absent", "unbuilt", "picky"]
     time.sleep(3)
     assert cluster.endpoint.states()["model"]["state"] == "asleep"
     assert not cluster.replicas("model", "STARTING")
@@ -89,11 +91,25 @@ def test_a_broken_model_gets_503_with_the_cause(cluster, model, cause):
     assert answer.headers["Retry-After"]
     assert cause in answer.error["message"]
     assert cause in cluster.endpoint.states()[model]["detail"]
+    assert cause in cluster.endpoint.states()[model]["last_failure"]
+
+
+def test_the_config_file_alone_turns_the_fast_path_on(cluster):
+    assert "RAY_SERVE_THROUGHPUT_OPTIMIZED" not in cluster.environment
+    assert cluster.endpoint.send("/status").json["serve_mode"] == "fast"
+    assert any(p.name() == "haproxy" for node in cluster.nodes for p in node.processes())
+
+
+def test_a_model_that_no_node_can_take_names_what_it_waits_for(cluster):
+    state = cluster.endpoint.states()["picky"]
+    assert (state["state"], state["phase"]) == ("starting", "waiting_for_resources")
+    assert "No node offers the label disk: nvme." in state["detail"]
 
 
 def test_a_model_goes_from_zero_to_two_and_back_and_frees_its_nodes(cluster):
     body = request("model", max_tokens=20)
     with steady_load(lambda: cluster.endpoint.chat(**body), clients=12) as answers:
+        eventually(lambda: cluster.endpoint.states()["model"]["phase"] == "loading", 120)
         cluster.wait_for("model", 2)
     assert failures(answers) == []
     cluster.wait_for("model", 0)

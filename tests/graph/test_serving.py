@@ -123,3 +123,4 @@ def test_the_printed_request_works_and_every_model_is_ready(endpoint):
     body = json.loads(re.search(r"-d '(.+)'", endpoint.process.output)[1])
     assert "Paris" in endpoint.chat(**body, temperature=0, max_tokens=12).text
     assert {state["state"] for state in endpoint.states().values()} == {"ready"}
+    assert f"{endpoint.url}/playground" in endpoint.process.output

@@ -104,8 +104,12 @@ def test_a_hub_outage_heals_by_itself(cluster, hub):
     answer = cluster.endpoint.chat(**request("remote"))
     assert answer.status == 503
     assert "could not download any/model" in answer.error["message"]
+    state = cluster.endpoint.states()["remote"]
+    assert state["phase"] == "downloading"
+    assert "could not download any/model" in state["last_failure"]
     hub.up = True
     eventually(lambda: cluster.endpoint.chat(**request("remote")).status == 200, 180, pause_s=1)
+    eventually(lambda: cluster.endpoint.states()["remote"]["last_failure"] is None)
 
 
 def test_a_gpu_shortage_is_in_the_status_the_log_and_the_503(cluster, asked_of_the_huge_model):

@@ -101,6 +101,8 @@ def test_every_drain_time_follows_the_longest_stream(tmp_path):
     for name in ("Dockerfile", "cluster.yaml"):
         assert ray_flags(files[name])["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"] == "1234"
         assert ray_flags(files[name])["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == "1234"
+    flags = yaml.safe_load(files["serve_config.yaml"])["controller_options"]["runtime_env"]
+    assert flags["env_vars"]["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"] == "1234"
     ingress = IngressReplica.options(settings)
     for options in (ingress, ModelReplica.options(settings, settings.models[0])):
         assert options["graceful_shutdown_timeout_s"] == 1234

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from tests.cluster.nodes import haproxy_on_loopback
 from tests.servers import BIN, ROOT, SMOLLM, VLLM_ON_CPU, Endpoint, downloaded, free_port, started
 from tests.tiny import tiny_checkpoint
 
@@ -25,11 +26,20 @@ def endpoint(tmp_path_factory):
         model["source"] = str(sources[model["name"]])
         model["resources"] = {"gpus": 0, "cpus": 0}
         model["engine_args"] |= {**ON_CPU, "max_model_len": 8192}
+    text, qwen, _ = (model["engine_args"] for model in args["models"])
+    # Left to vLLM, this would hold back every grammar that the tool tests rely on.
+    text["reasoning_parser"] = "granite"
+    # Memory for fewer tokens than the checkpoint's 16,384.
+    qwen |= {"max_model_len": "auto", "block_size": 128, "num_gpu_blocks_override": 80}
     path = tmp_path_factory.mktemp("graph") / "serve_config.yaml"
     path.write_text(yaml.safe_dump(config))
 
     # Even in eager mode vLLM would spend a minute compiling its sampler.
     variables = {**VLLM_ON_CPU, "TORCHDYNAMO_DISABLE": "1"}
+    variables |= haproxy_on_loopback(tmp_path_factory.mktemp("ha"), {})
+    variables |= {
+        f"RAY_SERVE_HAPROXY_{name}_PORT": str(free_port()) for name in ("STATS", "METRICS")
+    }
     with started([BIN / "serve", "run", "--address", "local", path], **variables) as process:
         server = Endpoint(f"http://127.0.0.1:{port}")
         server.process = process

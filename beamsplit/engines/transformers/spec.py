@@ -1,11 +1,12 @@
 """What the transformers engine can do, and its `engine_args`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
 from beamsplit.capabilities import EngineSpec
-from beamsplit.settings import Section
+from beamsplit.settings import ModelSettings, Section
 
 
 class TransformersArgs(Section):
@@ -19,8 +20,20 @@ class TransformersArgs(Section):
     threads: PositiveInt | None = None
 
 
+def mistakes(model: ModelSettings) -> Iterator[str]:
+    device, gpus = model.engine_args.get("device", "auto"), model.gpus
+    if gpus and device in ("cpu", "mps"):
+        yield f"resources.gpus is {gpus:g}, but engine_args.device is {device!r}; remove one"
+    if 0 < gpus <= int(device.partition(":")[2] or 0):
+        yield (
+            f"engine_args.device is {device!r}, but the replica sees only the {gpus:g} of "
+            "resources.gpus, numbered from 0; use 'cuda'"
+        )
+
+
 SPEC = EngineSpec(
     "beamsplit.engines.transformers.engine:TransformersEngine",
     arguments=TransformersArgs,
     capacity=8,
+    check=f"{__name__}:mistakes",
 )

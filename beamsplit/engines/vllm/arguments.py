@@ -9,51 +9,49 @@ from typing import Any
 from filelock import FileLock
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.vllm.checks import wrong_arguments
 from beamsplit.errors import ConfigError
 from beamsplit.processing import limit_mm_per_prompt, processor_kwargs
-from beamsplit.settings import suggestion
 
 # The rest of a GPU share is left for the CUDA context and for spikes.
 USABLE_MEMORY = 0.9
-# The ingress and the media tier must agree with the engine on these, so they are set elsewhere.
-MODEL_KEYS = {
-    "model": "source",
-    "revision": "revision",
-    "tokenizer": "tokenizer",
-    "trust_remote_code": "trust_remote_code",
-    "limit_mm_per_prompt": "media.max_images",
-}
+# vLLM's value of max_model_len for the longest context that fits in memory.
+FIT_TO_MEMORY = -1
+# With a reasoning parser, vLLM holds a grammar back until the reasoning ends, or for good if the
+# model never reasons. Beamsplit parses reasoning itself, and its grammars allow for it.
+REASONING_KEYS = ("reasoning_parser", "reasoning_parser_plugin")
 
 
 def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]:
     settings = checkpoint.settings
-    for key in settings.engine_args:
-        if key in MODEL_KEYS:
-            raise ConfigError(f"engine_args.{key} cannot be set; use the model's {MODEL_KEYS[key]}")
-        if key not in known:
-            raise ConfigError(f"vLLM has no engine_args.{key}; {suggestion(key, known)}")
+    if mistakes := list(wrong_arguments(settings.engine_args, known)):
+        raise ConfigError("; ".join(mistakes))
 
     arguments: dict[str, Any] = {
         "model": str(checkpoint.weights_folder()),
         "served_model_name": settings.name,
         "tokenizer": str(checkpoint.tokenizer_folder),
         "trust_remote_code": settings.trust_remote_code,
-        "max_model_len": checkpoint.max_model_len,
+        "max_model_len": FIT_TO_MEMORY,
     }
     if settings.gpus:
         arguments["gpu_memory_utilization"] = round(USABLE_MEMORY * min(settings.gpus, 1), 3)
     if settings.shards > 1:
         # The replica owns all its GPUs. Left alone, vLLM would ask Ray for as many again.
         arguments["distributed_executor_backend"] = "mp"
-    arguments |= settings.engine_args
+    arguments |= _without_reasoning(settings.engine_args)
     arguments["structured_outputs_config"] = {
-        **settings.engine_args.get("structured_outputs_config", {}),
+        **_without_reasoning(settings.engine_args.get("structured_outputs_config", {})),
         "backend": "guidance",
     }
     if checkpoint.family.images:
         arguments["limit_mm_per_prompt"] = limit_mm_per_prompt(checkpoint)
         arguments["mm_processor_kwargs"] = processor_kwargs(checkpoint)
     return arguments
+
+
+def _without_reasoning(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key not in REASONING_KEYS}
 
 
 def turn_on_gpu(share: float) -> AbstractContextManager[object]:

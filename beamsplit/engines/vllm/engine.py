@@ -1,6 +1,7 @@
 """The vLLM engine, through `AsyncLLM` alone. vLLM makes tokens; the text is made here."""
 
 import dataclasses
+import logging
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -21,34 +22,40 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
 from beamsplit.processing import encoder_tokens, video_metadata
+
+logger = logging.getLogger(__name__)
 
 ENGINE_DIED = "vLLM's engine process died."
 
 
 class VllmEngine:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-        arguments = engine_arguments(checkpoint, known)
-        grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
-        args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
+        self._name = checkpoint.settings.name
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
-        # As a server, vLLM picks batch sizes to suit the GPU.
-        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        # vLLM refuses a clip that is larger than its encoder cache.
-        scheduler, clip = config.scheduler_config, encoder_tokens(checkpoint)
-        scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, clip)
-        scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, clip)
-        with turn_on_gpu(checkpoint.settings.gpus):
-            self._llm = AsyncLLM.from_vllm_config(
-                config,
-                disable_log_stats=args.disable_log_stats,
-                stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
+        with root_cause_raised():
+            self._llm = _start(checkpoint)
+        self.max_model_len: int = self._llm.model_config.max_model_len
+        if self.max_model_len < checkpoint.max_model_len:
+            logger.warning(
+                "Model %r holds %d tokens, not its checkpoint's %d: no more fit in memory.",
+                *(self._name, self.max_model_len, checkpoint.max_model_len),
             )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
+        # The ingress checks this too, but learns a fitted length only after the replica starts.
+        tokens = len(generation.token_ids) + sum(item.tokens - 1 for item in generation.media)
+        if tokens >= self.max_model_len:
+            raise InvalidRequest(
+                f"The prompt needs {tokens:,} tokens; model {self._name!r} holds "
+                f"{self.max_model_len:,}, the reply included.",
+                "messages",
+                "context_length_exceeded",
+            )
         text = self._detokenizer.start(generation)
         try:
             async with aclosing(self._outputs(generation)) as outputs:
@@ -94,6 +101,22 @@ class VllmEngine:
     def __del__(self) -> None:
         if hasattr(self, "_llm"):
             self._llm.shutdown()
+
+
+def _start(checkpoint: Checkpoint) -> AsyncLLM:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    arguments = engine_arguments(checkpoint, known)
+    grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
+    args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
+    # As a server, vLLM picks batch sizes to suit the GPU.
+    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    grow_encoder_cache(config, encoder_tokens(checkpoint))
+    with turn_on_gpu(checkpoint.settings.gpus):
+        return AsyncLLM.from_vllm_config(
+            config,
+            disable_log_stats=args.disable_log_stats,
+            stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
+        )
 
 
 def _prompt(generation: Generation) -> TokensPrompt:

@@ -8,4 +8,6 @@ SPEC = EngineSpec(
     takes_custom_models=False,
     batches_images=False,
     reserves_gpus=True,
+    fits_context=True,
+    check="beamsplit.engines.vllm.checks:mistakes",
 )

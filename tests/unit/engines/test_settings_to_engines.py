@@ -1,5 +1,7 @@
 import importlib.util
 import json
+import sys
+from pathlib import Path
 
 import filelock
 import pytest
@@ -7,9 +9,10 @@ import pytest
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.checks import KNOWN_NAMES, declared_names
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings
-from tests.tiny import tiny_checkpoint
+from tests.tiny import POSITIONS, tiny_checkpoint
 
 KNOWN = ["tensor_parallel_size", "gpu_memory_utilization", "quantization", "model"]
 
@@ -78,3 +81,27 @@ def test_an_adapter_only_folder_is_refused_with_how_to_merge_it(tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
     with pytest.raises(ConfigError, match="merge_and_unload"):
         Checkpoint(ModelSettings(name="m", source=str(tmp_path)))
+
+
+@pytest.mark.parametrize("stated", [{}, {"max_model_len": "auto"}, {"max_model_len": -1}])
+def test_with_no_stated_context_vllm_fits_one_to_its_memory(stated):
+    assert arguments(engine_args=stated)["max_model_len"] == -1
+    assert checkpoint(engine_args=stated).max_model_len == POSITIONS
+
+
+def test_no_reasoning_parser_reaches_vllm_to_hold_grammars_back():
+    stated = {"reasoning_parser": "qwen3", "structured_outputs_config": {"reasoning_parser": "x"}}
+    given = engine_arguments(checkpoint(engine_args=stated), list(stated))
+    assert "reasoning_parser" not in given
+    assert given["structured_outputs_config"] == {"backend": "guidance"}
+
+
+def test_the_shipped_argument_names_cover_the_newest_vllm():
+    source = Path(sys.prefix) / "vllm-source" / "vllm"
+    if not source.exists():
+        pytest.skip("`make lint` installs vLLM's source")
+    assert (
+        {"tensor_parallel_size"}
+        < set(declared_names(source))
+        <= set(KNOWN_NAMES.read_text().split())
+    )

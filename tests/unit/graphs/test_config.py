@@ -11,7 +11,8 @@ from graphs.app import build
 from graphs.cli import main
 from graphs.config import parse_config, read_yaml
 from graphs.plan import needs, plan
-from tests.servers import ROOT
+from graphs.preflight import mistakes
+from tests.servers import ROOT, write_config
 from tests.tiny import tiny_checkpoint
 
 CONFIG = """\
@@ -21,7 +22,7 @@ applications:
     args:
       models:
         - name: chat
-          source: /no/such/folder
+          source: org/model
           engine_args:
             tensor_parallel_size: 2
             max_num_seqs: 10
@@ -39,7 +40,8 @@ def beamsplit(capsys):
     """Runs the command, and returns what it printed or why it failed."""
 
     def run(*arguments):
-        with mock.patch.dict(os.environ):
+        no_hub = mock.patch("beamsplit.hub.snapshot_download", side_effect=OSError)
+        with mock.patch.dict(os.environ), no_hub:
             try:
                 main([str(argument) for argument in arguments])
             except SystemExit as stop:
@@ -100,6 +102,22 @@ def test_a_file_as_people_save_it_gives_the_same_graph(check, saved):
         ("seqs: 10", "seqs: 10\n            max_num_seqs: 20", "'max_num_seqs' is set twice"),
         ("      models:", "\tmodels:", "line 5"),
         ("graphs.app:build", "other:app", "graphs.app:build"),
+        ("tensor_parallel", "tensor_paralel", "did you mean 'tensor_parallel_size'?"),
+        ("max_num_seqs: 10", "logprobs_mode: raw_logits", "logprobs_mode is 'raw_logits'"),
+        ("max_num_seqs: 10", "skip_tokenizer_init: true", "unable to enforce tool calls"),
+        ("max_num_seqs: 10", "max_model_len: longest", "engine_args.max_model_len"),
+        ("max_num_seqs: 10", "distributed_executor_backend: ray", "would ask for more GPUs"),
+        ("org/model", "/no/such/folder", "source '/no/such/folder' is not a folder"),
+        ("org/model", "./modle", "source './modle' is not a folder"),
+        ("org/model", "org/model\n          tokenizer: ~/none", "tokenizer '~/none' is not"),
+        ("org/model", "org/model\n          chat_template: my.jinja", "'my.jinja' is not a file"),
+        ("      models:", "      ingress: {api_keys_file: /no/keys}\n      models:", "/no/keys"),
+        (
+            "applications:",
+            "http_options: {ssl_certfile: c, ssl_keyfile: k}\ncontroller_options:\n"
+            "  runtime_env: {env_vars: {RAY_SERVE_ENABLE_HA_PROXY: '1'}}\napplications:",
+            "would serve plain HTTP",
+        ),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(check, old, new, words):
@@ -108,12 +126,41 @@ def test_a_mistake_is_named_with_its_fix(check, old, new, words):
     assert words in result
 
 
+@pytest.mark.parametrize(
+    ("resources", "engine", "engine_args", "words"),
+    [
+        ({"gpus": 2}, "vllm", {}, "set engine_args.tensor_parallel_size to 2"),
+        ({"gpus": 0}, "vllm", {"tensor_parallel_size": 2}, "vLLM would need 2"),
+        ({"gpus": 1}, "vllm", {"data_parallel_size": 2}, "data_parallel_size is 2"),
+        ({"gpus": 0.3}, "vllm", {"gpu_memory_utilization": 0.9}, "reserves only 0.3"),
+        ({"gpus": 1}, "transformers", {"device": "cuda:1"}, "sees only the 1"),
+        ({"gpus": 1}, "transformers", {"device": "cpu"}, "device is 'cpu'"),
+        ({"accelerator_type": "L4"}, "transformers", {}, "reserves no GPU"),
+        ({"gpus": 1}, "tgi", {}, "on another server"),
+    ],
+)
+def test_gpu_counts_that_contradict_each_other_are_named(
+    beamsplit, tmp_path, resources, engine, engine_args, words
+):
+    model = {"name": "m", "source": "org/model", "engine": engine}
+    model |= {"resources": resources, "engine_args": engine_args}
+    result = beamsplit("check", "--config", write_config(tmp_path, {"models": [model]}))
+    assert result.startswith("FAILED")
+    assert words in result
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_the_context_may_be_auto(beamsplit, engine):
+    flags = ["--model", tiny_checkpoint("text"), "--engine", engine, "--max-model-len", "auto"]
+    assert "in all" in beamsplit("check", *flags)
+
+
 @pytest.mark.parametrize(("path", "gpus"), [("serve_config.yaml", 3), ("examples/one_gpu.yaml", 1)])
 def test_the_shipped_configs_are_sound(path, gpus):
     config = parse_config(read_yaml(ROOT / path))
     with mock.patch("beamsplit.hub.snapshot_download", side_effect=OSError):
         assert needs(plan(config), "gpus") == pytest.approx(gpus)
-    assert list(config.traps()) == []
+    assert [*config.traps(), *mistakes(config.settings)] == []
 
 
 def test_the_family_comes_from_config_json_and_never_from_the_name():

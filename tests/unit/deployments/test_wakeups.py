@@ -35,7 +35,7 @@ async def burst():
 
 def test_only_grpcs_own_loop_swaps_the_reader_and_no_event_is_lost():
     # gRPC's poller is global, and its threads make a later fork unsafe.
-    command = [sys.executable, "-m", "tests.unit.test_wakeups"]
+    command = [sys.executable, "-m", "tests.unit.deployments.test_wakeups"]
     printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=120)
     assert printed.strip() == "elsewhere=False here=True whole=True"
 

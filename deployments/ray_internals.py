@@ -1,0 +1,61 @@
+"""Every use of a private name of Ray's, each with its reason.
+
+tests/unit/deployments/test_ray_internals.py fails when an upgrade of Ray removes one.
+"""
+
+from typing import Any
+
+from ray.experimental import internal_kv
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
+from ray.serve.context import _get_global_client
+from ray.serve.request_router import PendingRequest, RequestRouter
+from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstanceDetails
+
+# Serve derives its mode from several variables, and has no public way to ask for the result.
+USES_GRPC: bool = RAY_SERVE_USE_GRPC_BY_DEFAULT
+USES_HAPROXY: bool = RAY_SERVE_ENABLE_HA_PROXY
+
+# gRPC calls are limited to 4 MiB. This handle option sends a call through the object store.
+BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
+
+STORE_NAMESPACE = "beamsplit"
+
+
+def deploy_config(config: ServeDeploySchema) -> None:
+    """Outside the `serve` command, only the dashboard deploys a config file, and it is off."""
+    _client().deploy_apps(config)
+
+
+def deployment_details(application: str) -> dict[str, DeploymentDetails]:
+    """`serve.status()` counts replicas, but omits their ids, nodes and resources."""
+    details = ServeInstanceDetails(**_client().get_serve_details())
+    return details.applications[application].deployments
+
+
+def _client() -> Any:
+    return _get_global_client()
+
+
+# A replica takes no calls until it has started, so it reports through the cluster's key-value
+# store. The public alternative, an actor, would cost a process.
+def store_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=STORE_NAMESPACE)
+
+
+def store_get(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=STORE_NAMESPACE)
+    return value
+
+
+def store_delete(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=STORE_NAMESPACE)
+
+
+class PerRequestRouter(RequestRouter):
+    """Gives a chosen replica to the request that it was chosen for, not to the oldest one."""
+
+    def _get_pending_request_matching_metadata(
+        self, request_metadata: Any = None
+    ) -> PendingRequest | None:
+        waiting = (p for p in self._pending_requests_to_fulfill if not p.future.done())
+        return next((p for p in waiting if p.metadata is request_metadata), None)

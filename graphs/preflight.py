@@ -1,0 +1,51 @@
+"""Finds the mistakes in a valid config that would otherwise show only as a replica starts."""
+
+import pkgutil
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from beamsplit.api.auth import read_key_file
+from beamsplit.errors import ConfigError
+from beamsplit.settings import ModelSettings, Settings
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def mistakes(settings: Settings) -> Iterator[str]:
+    for model in settings.models:
+        for mistake in (*_missing_files(model), *_wrong_resources(model)):
+            yield f"model {model.name!r}: {mistake}"
+    if path := settings.ingress.api_keys_file:
+        try:
+            if not read_key_file(path):
+                yield f"ingress.api_keys_file: {path} holds no API key; put one there"
+        except ConfigError as error:
+            yield str(error)
+
+
+def _missing_files(model: ModelSettings) -> Iterator[str]:
+    for key, source in {"source": model.source, "tokenizer": model.tokenizer}.items():
+        if source and _is_local(source) and not Path(source).expanduser().is_dir():
+            yield f"{key} {source!r} is not a folder on this machine; every node needs it"
+    template = model.chat_template
+    if (
+        template
+        and not re.search(r"\{[{%]", template)
+        and not Path(template).expanduser().is_file()
+    ):
+        yield f"chat_template {template!r} is not a file on this machine; every node needs it"
+
+
+def _is_local(source: str) -> bool:
+    """`models/mine` could be a hub id, but is surely a path where a folder `models` exists."""
+    return not HUB_ID.fullmatch(source) or ("/" in source and Path(source).parent.is_dir())
+
+
+def _wrong_resources(model: ModelSettings) -> Iterator[str]:
+    if model.spec.check:
+        yield from pkgutil.resolve_name(model.spec.check)(model)
+    if model.resources.accelerator_type and not model.gpus:
+        yield "resources.accelerator_type is set, but it reserves no GPU; set resources.gpus"
+    if model.gpus and not model.spec.loads_weights:
+        yield f"resources.gpus is {model.gpus:g}, but its weights are on another server; remove it"

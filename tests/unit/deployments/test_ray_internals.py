@@ -1,0 +1,40 @@
+"""Each fails when an upgrade of Ray removes a private name that we use."""
+
+import inspect
+
+import pytest
+from ray.experimental import internal_kv
+from ray.serve._private.client import ServeControllerClient
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import FIFOMixin, RequestRouter
+
+from deployments import ray_internals
+from deployments.router import AffinityRouter
+
+
+def test_serves_mode_can_be_read():
+    assert {type(ray_internals.USES_GRPC), type(ray_internals.USES_HAPROXY)} == {bool}
+
+
+def test_a_handle_takes_the_option_that_avoids_grpc():
+    assert (
+        ray_internals.BY_REFERENCE.keys()
+        <= inspect.signature(DeploymentHandle.options).parameters.keys()
+    )
+
+
+@pytest.mark.parametrize("method", ["deploy_apps", "get_serve_details"])
+def test_the_controllers_client_has_the_methods_that_we_call(method):
+    assert callable(getattr(ServeControllerClient, method))
+
+
+@pytest.mark.parametrize("verb", ["put", "get", "del"])
+def test_the_key_value_store_has_namespaces(verb):
+    assert "namespace" in inspect.signature(getattr(internal_kv, f"_internal_kv_{verb}")).parameters
+
+
+def test_our_router_overrides_a_method_that_serve_calls():
+    name = "_get_pending_request_matching_metadata"
+    assert f"self.{name}(" in inspect.getsource(FIFOMixin) + inspect.getsource(RequestRouter)
+    assert "self._pending_requests_to_fulfill" in inspect.getsource(RequestRouter)
+    assert getattr(AffinityRouter, name) is getattr(ray_internals.PerRequestRouter, name)
