@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from beamsplit.errors import ConfigError
 from beamsplit.hub import HubOutage
+from graphs.verify.command import add_verify_flags, verify
 
 # Ray reads these as it is imported.
 LOCAL_RAY = {
@@ -29,7 +30,8 @@ def main(arguments: list[str] | None = None) -> None:
     for name, value in {**LOCAL_RAY, "RAY_AUTH_TOKEN": secrets.token_hex(32)}.items():
         os.environ.setdefault(name, value)
     try:
-        flags = _parser().parse_args(arguments)
+        arguments = sys.argv[1:] if arguments is None else arguments
+        flags = _parser(arguments).parse_args(arguments)
         flags.run(flags)
     except (ConfigError, HubOutage) as error:
         sys.exit(f"beamsplit: {error}")
@@ -37,14 +39,24 @@ def main(arguments: list[str] | None = None) -> None:
         print("Stopped.")
 
 
-def _parser() -> argparse.ArgumentParser:
-    from graphs import commands, selection
-
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="beamsplit", description="Text and vision models behind one OpenAI endpoint."
     )
     parser.add_argument("--version", action="version", version=version("beamsplit"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    # The other commands import Ray, which takes seconds that a plain HTTP client can save.
+    if arguments[:1] != ["verify"]:
+        _add_graph_commands(subparsers)
+    command = subparsers.add_parser("verify", help=verify.__doc__, description=verify.__doc__)
+    command.set_defaults(run=verify)
+    add_verify_flags(command)
+    return parser
+
+
+def _add_graph_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    from graphs import commands, selection
+
     for run in (commands.serve, commands.download, commands.check):
         command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
@@ -52,7 +64,6 @@ def _parser() -> argparse.ArgumentParser:
     serve = subparsers.choices["serve"]
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: the config's, or 8000")
-    return parser
 
 
 if __name__ == "__main__":

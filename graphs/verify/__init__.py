@@ -1,0 +1,1 @@
+"""`beamsplit verify`: checks a running server from outside, over plain HTTP."""

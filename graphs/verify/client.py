@@ -1,0 +1,118 @@
+"""Sends requests to the server, and turns every way that they can go wrong into a `Failure`."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+
+from graphs.verify.replies import (
+    Card,
+    Cards,
+    Chunk,
+    Completion,
+    ErrorReply,
+    Failure,
+    Reply,
+    Status,
+    parse,
+)
+
+KEY_VARIABLE = "BEAMSPLIT_API_KEY"
+CHAT = "/v1/chat/completions"
+CONNECT_S = 10
+LOOKUP_S = 60
+
+
+class Refused(Failure):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, key: str, timeout_s: float
+    ) -> None:
+        self.url = url
+        self.timeout_s = timeout_s
+        self._session = session
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def cards(self) -> dict[str, Card]:
+        async with self._request("/v1/models") as response:
+            cards = parse(Cards, await response.read(), f"the reply from {self.url}/v1/models")
+        return {card.id: card for card in cards.data}
+
+    async def status(self) -> Status:
+        """A gateway may pass on only `/v1`, so a server that gives no status is still checked."""
+        with suppress(Failure):
+            async with self._request("/status") as response:
+                return parse(Status, await response.read(), "the status")
+        return Status(models={})
+
+    async def whole(self, body: dict[str, Any]) -> Reply:
+        async with self._request(CHAT, body) as response:
+            return Reply.from_completion(parse(Completion, await response.read(), "the reply"))
+
+    async def streamed(self, body: dict[str, Any]) -> Reply:
+        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        chunks: list[Chunk] = []
+        arrivals: list[float] = []
+        sent = time.perf_counter()
+        async with self._request(CHAT, body) as response:
+            if response.content_type != "text/event-stream":
+                raise Failure(f"the stream came as {response.content_type}, not text/event-stream")
+            async for line in response.content:
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]" and chunks:
+                    return Reply.from_chunks(chunks, arrivals[0], arrivals[-1])
+                if message := _error_message(data):
+                    raise Failure(f"the stream ended with an error: {message}")
+                arrivals.append(time.perf_counter() - sent)
+                chunks.append(parse(Chunk, data, "a chunk"))
+        raise Failure("the stream ended without [DONE]")
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        limit_s = self.timeout_s if body else min(self.timeout_s, LOOKUP_S)
+        try:
+            async with self._session.request(
+                "POST" if body else "GET",
+                self.url + path,
+                json=body,
+                headers=self._headers,
+                timeout=aiohttp.ClientTimeout(total=limit_s, sock_connect=CONNECT_S),
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    raise Refused(response.status, await self._reason(response))
+                yield response
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Failure(f"cannot reach {self.url}: {error}") from None
+        except TimeoutError:
+            raise Failure(f"{self.url}{path} gave no full reply in {limit_s:g} s") from None
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            raise Failure(f"the request to {self.url}{path} broke off: {error}") from None
+
+    async def _reason(self, response: aiohttp.ClientResponse) -> str:
+        if response.status == 401:
+            fault = "refused the API key" if self._headers else "needs an API key"
+            return f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}"
+        if location := response.headers.get("Location"):
+            return f"{response.url} redirects to {location}; give that server's URL"
+        body = await response.read()
+        message = _error_message(body) or body.decode(errors="replace")[:200]
+        return f"HTTP {response.status} from {response.url.path}: {message}"
+
+
+def _error_message(data: bytes) -> str | None:
+    with suppress(ValueError):
+        return ErrorReply.model_validate_json(data).error.message
+    return None

@@ -1,0 +1,158 @@
+"""The command's flags, and its walk over the server's models."""
+
+import argparse
+import asyncio
+import math
+import os
+import sys
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from graphs.verify.checks import Skipped, ask, checks_for
+from graphs.verify.client import KEY_VARIABLE, Client, Refused
+from graphs.verify.replies import Card, Failure
+from graphs.verify.report import Report, Result, Table, inert
+
+RETRY_S = 1
+# A replica that is still starting outlasts the ingress's wait for it, or a gateway's.
+NOT_YET = (429, 503, 504)
+
+
+def add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", type=_base_url, metavar="URL", help="with or without /v1")
+    parser.add_argument(
+        "--key",
+        type=_key,
+        default=os.environ.get(KEY_VARIABLE, ""),
+        help=f"an API key; default: the variable {KEY_VARIABLE}",
+    )
+    parser.add_argument(
+        "--model",
+        action="append",
+        metavar="NAME",
+        help="check only this model; may be repeated",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=600,
+        metavar="SECONDS",
+        help="how long to wait for a model to start, and for each reply; default: 600",
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def verify(flags: argparse.Namespace) -> None:
+    """Send each model of a running server every kind of request, and check the replies."""
+    report = Report(flags.url)
+    try:
+        asyncio.run(_check_server(flags, report))
+    except Failure as failure:
+        report.error = str(failure)
+    except KeyboardInterrupt:
+        report.error = "stopped before the checks were done"
+    if flags.json:
+        print(report.as_json())
+    elif not report.error:
+        print(f"\n{report.summary()}")
+    if not report.ok:
+        sys.exit(f"beamsplit: {inert(report.error)}" if report.error else 1)
+
+
+async def _check_server(flags: argparse.Namespace, report: Report) -> None:
+    async with aiohttp.ClientSession() as session:
+        client = Client(session, flags.url, flags.key, flags.timeout)
+        cards = _chosen(await client.cards(), flags.model)
+        report.serve_mode = (await client.status()).serve_mode
+        table = Table([card.id for card in cards])
+        if not flags.json:
+            print(table.heading, flush=True)
+        for card in cards:
+            async for result in _check_model(client, card):
+                report.results.append(result)
+                if not flags.json:
+                    print(table.row(result), flush=True)
+
+
+def _chosen(cards: dict[str, Card], names: list[str] | None) -> list[Card]:
+    if not cards:
+        raise Failure("the server lists no models")
+    for name in names or ():
+        if name not in cards:
+            raise Failure(f"the server has no model {name!r}; it lists {', '.join(cards)}")
+    return [cards[name] for name in dict.fromkeys(names or cards)]
+
+
+async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
+    try:
+        await _wake(client, card)
+        # The card is complete only once the model's files have been read.
+        card = (await client.cards()).get(card.id, card)
+    except Failure as failure:
+        yield Result(card.id, "start", "failed", str(failure))
+        return
+    for name, check in checks_for(card).items():
+        try:
+            yield Result.passed(name, await check(client, card))
+        except Skipped as reason:
+            yield Result(card.id, name, "skipped", str(reason))
+        except Failure as failure:
+            yield Result(card.id, name, "failed", str(failure))
+
+
+async def _wake(client: Client, card: Card) -> None:
+    """Asks for one token until it comes, so that no check's timing includes the model's start."""
+    told = refusal = ""
+    try:
+        async with asyncio.timeout(client.timeout_s):
+            while True:
+                state = (await client.status()).models.get(card.id)
+                if state and state.state == "failed":
+                    raise Failure(f"the model has {state}")
+                if state and state.state != "ready" and str(state) != told:
+                    told = str(state)
+                    print(inert(f"Waiting for {card.id}, which is {told}"), file=sys.stderr)
+                try:
+                    await ask(client, card, "Hello", max_tokens=1, stream=False)
+                    return
+                except Refused as error:
+                    if error.status not in NOT_YET:
+                        raise
+                    refusal = str(error)
+                await asyncio.sleep(RETRY_S)
+    except TimeoutError:
+        state = (await client.status()).models.get(card.id)
+        facts = [f"no answer in {client.timeout_s:g} s", state and f"the model is {state}", refusal]
+        raise Failure("; ".join(fact for fact in facts if fact)) from None
+
+
+def _base_url(text: str) -> str:
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        (url.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+    if "@" in url.netloc:
+        raise argparse.ArgumentTypeError("give the key with --key, not in the URL")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _key(text: str) -> str:
+    if not (key := text.strip()).isprintable():
+        raise argparse.ArgumentTypeError("a key is one line of text")
+    return key
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0; got {text!r}")
+    return seconds
