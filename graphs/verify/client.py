@@ -13,6 +13,7 @@ from graphs.verify.replies import (
     Cards,
     Chunk,
     Completion,
+    Error,
     ErrorReply,
     Failure,
     Reply,
@@ -26,10 +27,8 @@ CONNECT_S = 10
 LOOKUP_S = 60
 
 
-class Refused(Failure):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+class Busy(Failure):
+    """The model is full or still starting, so the request is worth sending again."""
 
 
 class Client:
@@ -71,8 +70,8 @@ class Client:
                 data = line.removeprefix(b"data:").strip()
                 if data == b"[DONE]" and chunks:
                     return Reply.from_chunks(chunks, arrivals[0], arrivals[-1])
-                if message := _error_message(data):
-                    raise Failure(f"the stream ended with an error: {message}")
+                if error := _error(data):
+                    raise Failure(f"the stream ended with an error: {error.message}")
                 arrivals.append(time.perf_counter() - sent)
                 chunks.append(parse(Chunk, data, "a chunk"))
         raise Failure("the stream ended without [DONE]")
@@ -92,7 +91,7 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    raise Refused(response.status, await self._reason(response))
+                    raise await self._refusal(response)
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Failure(f"cannot reach {self.url}: {error}") from None
@@ -101,18 +100,20 @@ class Client:
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise Failure(f"the request to {self.url}{path} broke off: {error}") from None
 
-    async def _reason(self, response: aiohttp.ClientResponse) -> str:
+    async def _refusal(self, response: aiohttp.ClientResponse) -> Failure:
         if response.status == 401:
             fault = "refused the API key" if self._headers else "needs an API key"
-            return f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}"
+            return Failure(f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}")
         if location := response.headers.get("Location"):
-            return f"{response.url} redirects to {location}; give that server's URL"
+            return Failure(f"{response.url} redirects to {location}; give that server's URL")
         body = await response.read()
-        message = _error_message(body) or body.decode(errors="replace")[:200]
-        return f"HTTP {response.status} from {response.url.path}: {message}"
+        error = _error(body) or Error(message=body.decode(errors="replace")[:200])
+        message = f"HTTP {response.status} from {response.url.path}: {error.message}"
+        busy = response.status in (429, 503, 504) and error.code != "model_failed"
+        return Busy(message) if busy else Failure(message)
 
 
-def _error_message(data: bytes) -> str | None:
+def _error(data: bytes) -> Error | None:
     with suppress(ValueError):
-        return ErrorReply.model_validate_json(data).error.message
+        return ErrorReply.model_validate_json(data).error
     return None

@@ -11,13 +11,11 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from graphs.verify.checks import Skipped, ask, checks_for
-from graphs.verify.client import KEY_VARIABLE, Client, Refused
+from graphs.verify.client import KEY_VARIABLE, Busy, Client
 from graphs.verify.replies import Card, Failure
 from graphs.verify.report import Report, Result, Table, inert
 
 RETRY_S = 1
-# A replica that is still starting outlasts the ingress's wait for it, or a gateway's.
-NOT_YET = (429, 503, 504)
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
@@ -117,9 +115,7 @@ async def _wake(client: Client, card: Card) -> None:
                 try:
                     await ask(client, card, "Hello", max_tokens=1, stream=False)
                     return
-                except Refused as error:
-                    if error.status not in NOT_YET:
-                        raise
+                except Busy as error:
                     refusal = str(error)
                 await asyncio.sleep(RETRY_S)
     except TimeoutError:

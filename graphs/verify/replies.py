@@ -56,6 +56,7 @@ class Status(BaseModel):
 
 class Error(BaseModel):
     message: str
+    code: str | int | None = None
 
 
 class Usage(BaseModel):

@@ -32,7 +32,7 @@ class Replicas(LocalBackend):
     async def states(self):
         return await super().states() | {
             "sleepy": ModelState("ready" if self.wake_calls > 1 else "asleep"),
-            "stuck": ModelState("starting", 0, "Not enough GPUs: the graph needs 1, has 0."),
+            "stuck": ModelState("starting", 0, "No GPU", "waiting_for_resources", "Out of memory"),
             "broken": ModelState("failed", 0, f"CUDA out of memory.{HOSTILE}"),
         }
 
@@ -167,13 +167,32 @@ def test_a_silent_server_is_given_up(verify):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [("broken", "CUDA out of memory"), ("absent", "cannot be loaded"), ("stuck", "enough GPUs")],
+    [
+        ("broken", "CUDA out of memory"),
+        ("absent", "cannot be loaded"),
+        ("stuck", "starting (waiting for resources): No GPU; its last try failed: Out of memory"),
+    ],
 )
 def test_a_model_that_cannot_start_is_named_with_its_cause(server, verify, model, cause):
     run = verify(server.url, "--model", model, "--timeout", "3", "--json")
     assert run.failed
     assert list(run.results) == ["start"]
     assert cause in run.results["start"]["reason"]
+
+
+def test_a_failed_model_is_not_waited_for_where_the_status_is_hidden(server, verify):
+    with gateway(server) as url:
+        run = verify(url, "--model", "absent", "--timeout", "20", "--json")
+    assert run.results["start"]["reason"].startswith("HTTP 503")
+
+
+def test_a_model_that_never_stops_reasoning_is_skipped(server, verify):
+    def as_reasoning(text):
+        return text.replace('"delta":{"content"', '"delta":{"reasoning_content"')
+
+    with gateway(server, on_reply=as_reasoning) as url:
+        run = verify(url, "--model", "no-grammar", "--json")
+    assert run.results["json_schema"]["outcome"] == "skipped"
 
 
 def test_an_engine_that_ignores_grammars_fails_after_another_model_has(server, verify):
