@@ -19,6 +19,9 @@ from beamsplit.settings import ModelSettings
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 # Formats that no engine reads. Each class has `recognises(config)`, and makes a `Converter`.
 FORMATS = ("beamsplit.legacy.llava:OriginalLlava", "beamsplit.legacy.namo:Namo")
+# vLLM installs mistral_common. transformers would then read a tekken.json with another tokenizer
+# class, which has no chat template and cannot encode a control token from its text.
+STANDARD_TOKENIZER = {"mistral_format": False}
 _IMPORTING = threading.Lock()
 
 
@@ -75,11 +78,11 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._load("AutoTokenizer", self.tokenizer_folder)
+        return self._load("AutoTokenizer", self.tokenizer_folder, **STANDARD_TOKENIZER)
 
     @cached_property
     def processor(self) -> Any:
-        return self._load("AutoProcessor", self.folder)
+        return self._load("AutoProcessor", self.folder, **STANDARD_TOKENIZER)
 
     @cached_property
     def model_config(self) -> Any:

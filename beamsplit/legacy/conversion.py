@@ -59,7 +59,9 @@ class Conversion(ABC):
         from transformers import AutoTokenizer
 
         folder, trusted = self._tokenizer_folder, self.settings.trust_remote_code
-        return AutoTokenizer.from_pretrained(folder, config=text_config, trust_remote_code=trusted)
+        return AutoTokenizer.from_pretrained(
+            folder, config=text_config, trust_remote_code=trusted, mistral_format=False
+        )
 
     def _require(self, key: str, value: object, *known: object) -> None:
         if value not in known:

@@ -39,6 +39,7 @@ def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]
     if settings.shards > 1:
         # The replica owns all its GPUs. Left alone, vLLM would ask Ray for as many again.
         arguments["distributed_executor_backend"] = "mp"
+    arguments |= _without_mistral_formats(checkpoint, Path(arguments["model"]))
     arguments |= _without_reasoning(settings.engine_args)
     arguments["structured_outputs_config"] = {
         **_without_reasoning(settings.engine_args.get("structured_outputs_config", {})),
@@ -52,6 +53,16 @@ def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]
 
 def _without_reasoning(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in REASONING_KEYS}
+
+
+def _without_mistral_formats(checkpoint: Checkpoint, weights: Path) -> dict[str, str]:
+    """vLLM prefers Mistral's own files where it sees them, but prompts come from transformers'."""
+    folders = (weights, checkpoint.tokenizer_folder)
+    if not any(any(folder.glob("consolidated*.safetensors")) for folder in folders):
+        return {}
+    if not any(weights.glob("model*.safetensors")):
+        return {"tokenizer_mode": "hf"}
+    return {"tokenizer_mode": "hf", "config_format": "hf", "load_format": "hf"}
 
 
 def turn_on_gpu(share: float) -> AbstractContextManager[object]:
