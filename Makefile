@@ -40,6 +40,7 @@ bench: $(VENV)/bench-installed .venv-vllm/installed .venv-peers/installed
 lint: install $(VENV)/vllm-source/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	PYTHONPATH=$(VENV)/vllm-source $(BIN)/mypy
 
 image:

@@ -1,5 +1,6 @@
 """Every fault that a client or an operator is told about, with its HTTP status."""
 
+import logging
 from typing import ClassVar
 
 
@@ -8,7 +9,7 @@ class ConfigError(ValueError):
 
 
 class ApiError(Exception):
-    """A fault to report in OpenAI's error envelope. It survives the hop between deployments."""
+    """An error to report to the client. It can be pickled, to pass between deployments."""
 
     status: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
@@ -54,6 +55,14 @@ class Unavailable(ApiError):
 
 class ReplicaLost(Unavailable):
     """The replica or its engine died, so another one may be able to carry on."""
+
+
+def reportable(error: Exception, request_id: str) -> ApiError:
+    """A traceback goes to the log, and the client gets the id to find it by."""
+    if isinstance(error, ApiError):
+        return error
+    logging.getLogger(__name__).error("Request %r failed.", request_id, exc_info=error)
+    return ApiError(f"The server failed on request {request_id!r}; its log has the cause.")
 
 
 def quoted(value: object, limit: int = 80) -> str:

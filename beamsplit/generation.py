@@ -140,7 +140,7 @@ class Delta:
         return Delta, (self.text, self.token_ids, self.logprobs, self.finish_reason)
 
 
-def merged(deltas: Sequence[Delta]) -> Delta:
+def merge_deltas(deltas: Sequence[Delta]) -> Delta:
     if len(deltas) == 1:
         return deltas[0]
     return Delta(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 # An old module, and where its names are now: the modules to search, and "old=module:new" for each
@@ -69,9 +69,71 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.families": ["NAMO=beamsplit.legacy.namo:NAMO"],
     "beamsplit.legacy.formats": ["conversion_for=beamsplit.checkpoint:conversion_for"],
     # api
+    "beamsplit.api.auth": ["beamsplit.api.http.keys"],
+    "beamsplit.api.backend": ["beamsplit.pipeline.backend"],
+    "beamsplit.api.body": [
+        "beamsplit.api.http.body",
+        "LONG_BODY=beamsplit.moved:UNUSED.LONG_BODY",
+        "FEW_VALUES=beamsplit.moved:UNUSED.FEW_VALUES",
+    ],
+    "beamsplit.api.catalogue": ["beamsplit.pipeline.catalogue"],
+    "beamsplit.api.chat": ["beamsplit.api.openai.chat.routes"],
+    "beamsplit.api.chat_reply": ["beamsplit.api.openai.chat.writer"],
+    "beamsplit.api.chat_request": ["beamsplit.api.openai.chat.request"],
+    "beamsplit.api.completions": ["beamsplit.api.openai.completions"],
+    "beamsplit.api.exchange": ["beamsplit.api.http.exchange"],
+    "beamsplit.api.failover": ["beamsplit.pipeline.failover"],
+    "beamsplit.api.faults": ["beamsplit.api.http.errors"],
+    "beamsplit.api.gateway": [
+        "beamsplit.pipeline.gateway",
+        "beamsplit.pipeline.inputs",
+        "beamsplit.api.http.exchange",
+    ],
+    "beamsplit.api.messages": ["beamsplit.api.openai.chat.messages", "beamsplit.api.openai.parts"],
+    "beamsplit.api.models": ["beamsplit.api.openai.models"],
+    "beamsplit.api.pages": ["beamsplit.api.web.pages"],
+    "beamsplit.api.reply": ["beamsplit.pipeline.reply"],
+    "beamsplit.api.responses": ["beamsplit.api.openai.responses.routes"],
+    "beamsplit.api.responses_input": [
+        "beamsplit.api.openai.responses.input",
+        "CallItem=beamsplit.api.openai.responses.input:FunctionCallItem",
+        "CallOutputItem=beamsplit.api.openai.responses.input:FunctionCallOutputItem",
+    ],
+    "beamsplit.api.responses_output": [
+        "beamsplit.api.openai.responses.output",
+        "CallItem=beamsplit.api.openai.responses.output:OutputCall",
+        "MessageItem=beamsplit.api.openai.responses.output:OutputMessage",
+        "ReasoningItem=beamsplit.api.openai.responses.output:OutputReasoning",
+        "TextItem=beamsplit.api.openai.responses.output:OutputText",
+    ],
+    "beamsplit.api.responses_reply": ["beamsplit.api.openai.responses.writer"],
+    "beamsplit.api.responses_request": [
+        "beamsplit.api.openai.responses.request",
+        "Hostable=beamsplit.api.openai.responses.request:ToolType",
+    ],
+    "beamsplit.api.sampling": ["beamsplit.pipeline.sampling"],
+    "beamsplit.api.shapes": ["beamsplit.api.openai.shapes"],
+    "beamsplit.api.sse": ["beamsplit.api.http.sse", "beamsplit.api.openai.chunks"],
+    "beamsplit.api.token_text": ["beamsplit.api.openai.logprobs"],
+    "beamsplit.api.tools": ["beamsplit.api.openai.tools"],
+    "beamsplit.api.turnstile": [
+        "TurnstileMiddleware=beamsplit.api.http.admission:AdmissionMiddleware"
+    ],
+    "beamsplit.api.wire": ["beamsplit.api.openai.wire"],
+    "beamsplit.generation": ["merged=beamsplit.generation:merge_deltas"],
     # deployments and graphs
-    "deployments.model": ["deployments.startup"],
+    "beamsplit.engines.pacing": [
+        "deployments.transport.coalescing",
+        "Pacer=deployments.transport.coalescing:Coalescer",
+    ],
+    "deployments.model": ["deployments.startup", "Message=deployments.model:ReplicaMessage"],
+    "deployments.remote": ["deployments.transport.handles"],
+    "deployments.router": ["deployments.transport.router"],
+    "deployments.wakeups": ["deployments.transport.grpc_internals"],
 }
+
+# Released constants that no longer tune anything.
+UNUSED = SimpleNamespace(LONG_BODY=256 * 1024, FEW_VALUES=2000)
 
 # A module, and each argument of its classes' methods that was renamed: {new: old}.
 RENAMED_ARGUMENTS = {
@@ -80,6 +142,9 @@ RENAMED_ARGUMENTS = {
     "beamsplit.media.sizing.geometry": {"bounds": "wish"},
     "beamsplit.media.sizing.probe": {"bounds": "wish"},
     "beamsplit.media.sizing.sizer": {"image_count": "siblings"},
+    "beamsplit.pipeline.backend": {"image_count": "siblings"},
+    "deployments.media": {"image_count": "siblings"},
+    "deployments.transport.handles": {"image_count": "siblings"},
 }
 
 
@@ -94,9 +159,15 @@ def _with_old_arguments(method: Callable[..., Any], old_names: dict[str, str]) -
     def call(*args: Any, **kwargs: Any) -> Any:
         return method(*args, **{new_names.get(name, name): kwargs[name] for name in kwargs})
 
+    @wraps(method)
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    # Serve runs a method that is not a coroutine function in a thread.
+    wrapper = call_async if inspect.iscoroutinefunction(method) else call
     released = [p.replace(name=old_names.get(n, n)) for n, p in signature.parameters.items()]
-    vars(call)["__signature__"] = signature.replace(parameters=released)
-    return call
+    vars(wrapper)["__signature__"] = signature.replace(parameters=released)
+    return wrapper
 
 
 def _keep_old_arguments(module: ModuleType) -> None:

@@ -13,8 +13,8 @@ import numpy as np
 from starlette.types import ASGIApp, Message
 
 from beamsplit.api.app import create_app
-from beamsplit.api.gateway import Gateway
 from beamsplit.generation import Delta, Generation, Media
+from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from benchmarks import servers, workloads
 from benchmarks.clock import CALL_CLOSES, CALL_OPENS, ENGINE

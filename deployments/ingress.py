@@ -13,9 +13,9 @@ from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
-from deployments.remote import Handle, RemoteBackend
 from deployments.serve_mode import log_serve_mode, serve_mode
-from deployments.wakeups import keep_grpc_flowing
+from deployments.transport.grpc_internals import keep_grpc_flowing
+from deployments.transport.handles import Handle, RemoteBackend
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
@@ -45,8 +45,8 @@ class IngressReplica:
     async def __serve_build_asgi_app__(self) -> FastAPI:
         # Imported here, so that building the graph loads no tokenizer library.
         from beamsplit.api.app import create_app
-        from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
-        from beamsplit.api.gateway import Gateway
+        from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
+        from beamsplit.pipeline.gateway import Gateway
 
         keep_grpc_flowing()
         if not read_keys(self._settings.ingress):

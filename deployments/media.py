@@ -41,12 +41,14 @@ class MediaReplica:
         await asyncio.wait(self._warming, timeout=WARM_WAIT_S)
 
     async def prepare(
-        self, model: str, part: MediaPart, room: int, siblings: int
+        self, model: str, part: MediaPart, room: int, image_count: int
     ) -> Media | ApiError:
         try:
-            return await self._service.prepare(part, await self._checkpoint(model), room, siblings)
+            return await self._service.prepare(
+                part, await self._checkpoint(model), room, image_count
+            )
         except ApiError as fault:
-            # Raised, it would be logged by Serve along with whatever it quotes.
+            # Return it instead of raising it: Serve logs exceptions, which may quote user text.
             return fault
 
     async def _warm(self, model: str) -> None:

@@ -7,9 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, NoReturn
 
-from beamsplit.api.faults import reportable
-from beamsplit.engines.pacing import Pacer
-from beamsplit.errors import ApiError, ReplicaLost
+from beamsplit.errors import ApiError, ReplicaLost, reportable
 from beamsplit.generation import Delta, Generation
 from beamsplit.settings import ModelSettings, Settings
 from beamsplit.streams import interleaved
@@ -18,7 +16,8 @@ from deployments.options import worker_options
 from deployments.process import collect_garbage_seldom
 from deployments.ray_internals import USES_GRPC
 from deployments.startup import start_engine
-from deployments.wakeups import keep_grpc_flowing
+from deployments.transport.coalescing import Coalescer
+from deployments.transport.grpc_internals import keep_grpc_flowing
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +26,8 @@ SHORTEST_QUEUE = 64
 # In Serve's default mode a message is a Ray object on each of two hops, at several times the cost.
 ACTOR_MESSAGES_PER_S = 300
 
-Message = Delta | ApiError | None
-"""What crosses to the ingress: None once the request is taken, then deltas or a fault."""
+ReplicaMessage = Delta | ApiError | None
+"""What the ingress is sent: None once the request is taken, then deltas or an error."""
 
 
 class ModelReplica:
@@ -54,13 +53,15 @@ class ModelReplica:
         log_through_serve()
         keep_grpc_flowing()
         self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
-        self._pacer = Pacer() if USES_GRPC else Pacer(per_s=ACTOR_MESSAGES_PER_S)
+        self._coalescer = Coalescer() if USES_GRPC else Coalescer(per_s=ACTOR_MESSAGES_PER_S)
         collect_garbage_seldom()
 
-    async def generate(self, generation: Generation, stream: bool) -> AsyncGenerator[Message]:
+    async def generate(
+        self, generation: Generation, stream: bool
+    ) -> AsyncGenerator[ReplicaMessage]:
         yield None
         try:
-            paced = self._pacer.pace(self._engine.generate(generation), stream=stream)
+            paced = self._coalescer.pace(self._engine.generate(generation), stream=stream)
             # In a task of its own, so that a token that is held back wakes none of Serve's layers.
             deltas = interleaved([paced])
             async with aclosing(deltas):
@@ -69,7 +70,7 @@ class ModelReplica:
         except ReplicaLost as loss:
             _exit(loss)
         except Exception as error:
-            # Raised, a fault would be logged by Serve along with whatever it quotes.
+            # Yield it instead of raising it: Serve logs exceptions, which may quote user text.
             yield reportable(error, generation.request_id)
 
     async def check_health(self) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from beamsplit.settings import Resources, Settings
-from deployments.router import AffinityRouter
+from deployments.transport.router import AffinityRouter
 
 # A tier grows when its replicas are this full, so that a new one is up before they are full.
 TARGET_LOAD = 0.6

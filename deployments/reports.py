@@ -4,7 +4,7 @@ import hashlib
 
 from pydantic import BaseModel
 
-from beamsplit.api.backend import Phase
+from beamsplit.pipeline.backend import Phase
 from beamsplit.settings import ModelSettings
 from deployments.ray_internals import store_delete, store_get, store_put
 

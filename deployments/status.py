@@ -13,7 +13,7 @@ import ray
 from ray import serve
 from ray.serve.schema import DeploymentDetails, DeploymentStatusOverview
 
-from beamsplit.api.backend import ModelState, Phase
+from beamsplit.pipeline.backend import ModelState, Phase
 from beamsplit.settings import Settings
 from deployments.placement import gpu_shortage, unmet_need
 from deployments.ray_internals import deployment_details

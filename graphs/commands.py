@@ -9,7 +9,7 @@ import socket
 import sys
 from contextlib import ExitStack
 
-from beamsplit.api.auth import DEFAULT_VARIABLE, read_keys
+from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from beamsplit.api.auth import read_key_file
+from beamsplit.api.http.keys import read_key_file
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings, Settings
 

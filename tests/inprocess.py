@@ -7,12 +7,12 @@ from contextlib import aclosing, contextmanager
 import uvicorn
 
 from beamsplit.api.app import create_app
-from beamsplit.api.backend import ModelState
-from beamsplit.api.gateway import Gateway
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
 from beamsplit.media.service import MediaService
 from beamsplit.metrics import Metrics
+from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from tests.servers import Endpoint, eventually, free_port
 
@@ -29,8 +29,8 @@ class LocalBackend:
             self.checkpoints[model] = Checkpoint(self.models[model])
         return self.checkpoints[model]
 
-    async def prepare(self, model, part, room, siblings):
-        return await self.media.prepare(part, self.checkpoint(model), room, siblings)
+    async def prepare(self, model, part, room, image_count):
+        return await self.media.prepare(part, self.checkpoint(model), room, image_count)
 
     async def generate(self, model, generation, *, stream, affinity):
         if model not in self.engines:

@@ -1,7 +1,9 @@
 """Starts servers as their users do, in processes of their own, with all traffic on loopback."""
 
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -30,6 +32,8 @@ VLLM_ON_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
+
+_ports = itertools.cycle(random.SystemRandom().sample(range(24000, 30000), 6000))
 
 
 def quiet_environment(home, **extra):
@@ -64,8 +68,10 @@ def downloaded(source):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, so no connection takes it before it is used."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 def eventually(condition, timeout_s=60, what="the condition", pause_s=0.1):

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""HTTP only: each protocol is translated to and from the pipeline."""

@@ -1,5 +1,6 @@
 """Assembles the HTTP application."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -7,33 +8,35 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from beamsplit.api import chat, completions, faults, models, pages, responses
-from beamsplit.api.auth import KeyMiddleware, read_keys
-from beamsplit.api.exchange import ExchangeMiddleware
-from beamsplit.api.gateway import Gateway
+from beamsplit.api.http import errors
+from beamsplit.api.http.admission import AdmissionMiddleware
+from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
+from beamsplit.api.http.keys import KeyMiddleware, read_keys
+from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
-from beamsplit.api.turnstile import TurnstileMiddleware
+from beamsplit.api.web import pages
+from beamsplit.pipeline.gateway import Gateway
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI,)) -> FastAPI:
     app = DescribedApp(
         title="Beamsplit",
         summary="Text and vision models behind one OpenAI-compatible endpoint.",
         version=version("beamsplit"),
-        responses={"4XX": {"model": faults.ErrorEnvelope}, 503: {"model": faults.ErrorEnvelope}},
+        responses={"4XX": {"model": errors.ErrorEnvelope}, 503: {"model": errors.ErrorEnvelope}},
         exception_handlers={
-            HTTPException: faults.on_http_error,
-            RequestValidationError: faults.on_invalid_body,
+            HTTPException: errors.on_http_error,
+            RequestValidationError: errors.on_invalid_body,
         },
     )
     app.state.gateway = gateway
-    for routes in (chat, responses, completions, models, pages):
-        app.include_router(routes.router)
+    for router in (*(router for each in protocols for router in each.routers), pages.router):
+        app.include_router(router)
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
-    app.add_middleware(TurnstileMiddleware)
-    app.add_middleware(faults.FaultMiddleware)
+    app.add_middleware(AdmissionMiddleware)
+    app.add_middleware(errors.FaultMiddleware)
     if keys := read_keys(ingress):
         app.add_middleware(KeyMiddleware, keys=keys, settings=ingress)
     if ingress.cors_origins:
@@ -44,5 +47,5 @@ def create_app(gateway: Gateway) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(ExchangeMiddleware, metrics=gateway.metrics)
+    app.add_middleware(ExchangeMiddleware, metrics=gateway.metrics, protocols=protocols)
     return app

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from beamsplit.api.auth import OPEN_PATHS
+from beamsplit.api.http.keys import OPEN_PATHS
 
 RED_SQUARE = (
     "data:image/png;base64,"

@@ -1,5 +1,8 @@
 """serve_config.yaml under the real `serve run`, on real vLLM, with small models on the CPU."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -11,7 +14,14 @@ ON_CPU = {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
 
 
 @pytest.fixture(scope="session")
-def endpoint(tmp_path_factory):
+def sockets():
+    """pytest's own temporary folders are too deep for Unix sockets."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def endpoint(tmp_path_factory, sockets):
     sources = {
         "text": downloaded(SMOLLM),
         "qwen2-vl": tiny_checkpoint("qwen2-vl"),
@@ -36,7 +46,7 @@ def endpoint(tmp_path_factory):
 
     # Even in eager mode vLLM would spend a minute compiling its sampler.
     variables = {**VLLM_ON_CPU, "TORCHDYNAMO_DISABLE": "1"}
-    variables |= haproxy_on_loopback(tmp_path_factory.mktemp("ha"), {})
+    variables |= haproxy_on_loopback(sockets, {})
     variables |= {
         f"RAY_SERVE_HAPROXY_{name}_PORT": str(free_port()) for name in ("STATS", "METRICS")
     }

@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
 from deployments import ray_internals
-from deployments.router import AffinityRouter
+from deployments.transport.router import AffinityRouter
 
 
 def test_serves_mode_can_be_read():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from beamsplit.api.backend import ModelState
+from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import parse_settings
 from deployments import status
 from tests.scripted import scripted_model

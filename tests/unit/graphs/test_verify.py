@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-
 from beamsplit.api.backend import ModelState
+
 from beamsplit.errors import ReplicaLost, Unavailable
 from graphs import cli
 from tests.inprocess import LocalBackend, serving

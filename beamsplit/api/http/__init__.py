@@ -1,0 +1,1 @@
+"""What every protocol needs from HTTP: keys, bodies, errors and event streams."""

@@ -1,0 +1,87 @@
+"""Turns every kind of failure into an error envelope: the protocol's own, or else OpenAI's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from beamsplit.errors import ApiError, InvalidRequest, quoted, reportable
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorEnvelope(BaseModel):
+    error: ErrorDetail
+
+
+def envelope(error: ApiError) -> dict[str, Any]:
+    detail = {"message": error.message, "type": error.type, "param": error.param}
+    return {"error": {**detail, "code": error.code}}
+
+
+def error_response(error: ApiError, scope: Mapping[str, Any] | None = None) -> JSONResponse:
+    headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else None
+    return JSONResponse((scope or {}).get("envelope", envelope)(error), error.status, headers)
+
+
+class FaultMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            if scope["type"] != "http":
+                raise
+            fault = reportable(error, scope["exchange"].request_id)
+            if fault.param:
+                fault.param = scope["exchange"].protocol_param(fault.param)
+            await error_response(fault, scope)(scope, receive, send)
+
+
+async def on_http_error(request: Request, error: HTTPException) -> JSONResponse:
+    # FastAPI wraps whatever is raised while a body is read, our own errors included.
+    if isinstance(error.__cause__, ApiError):
+        return error_response(error.__cause__, request)
+    fault = InvalidRequest(f"{error.detail}: {request.method} {quoted(request.url.path)}.")
+    return JSONResponse(request.get("envelope", envelope)(fault), error.status_code, error.headers)
+
+
+async def on_invalid_body(request: Request, error: RequestValidationError) -> JSONResponse:
+    if isinstance(error.body, bytes):
+        message = "Send the body as JSON, with the header 'Content-Type: application/json'."
+        return error_response(InvalidRequest(message), request)
+    # A union reports one fault for each of its members; the one that got furthest is the real one.
+    faults = [(_path(fault, error.body), fault) for fault in error.errors()]
+    path, fault = max(
+        faults, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
+    )
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
+    got = "" if fault["type"] == "missing" else f"; got {quoted(fault['input'])}"
+    message = f"{param or 'The body'}: {fault['msg'][:300]}{got}."
+    return error_response(InvalidRequest(message, param or None), request)
+
+
+def _path(fault: Mapping[str, Any], body: Any) -> Sequence[str | int]:
+    """The steps of a fault's location that are in the body, without pydantic's union labels."""
+    path = []
+    _, *steps = fault["loc"]
+    for step in steps:
+        in_list = isinstance(body, list) and isinstance(step, int)
+        if in_list or (isinstance(body, dict) and step in body):
+            path.append(step)
+            body = body[step]
+    if fault["type"] == "missing" and steps and path[-1:] != steps[-1:]:
+        path.append(steps[-1])
+    return path

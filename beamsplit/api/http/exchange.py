@@ -1,0 +1,70 @@
+"""What a route is given for each request, and the middleware that sets it up and counts it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from beamsplit.errors import ApiError
+from beamsplit.metrics import Metrics
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.request import Exchange
+
+HUNG_UP = 499
+
+
+@dataclass(frozen=True)
+class ApiProtocol:
+    routers: Sequence[APIRouter]
+    prefix: str
+    """Errors on the paths that start with this are put in `envelope`."""
+    envelope: Callable[[ApiError], dict[str, Any]]
+
+
+async def _from_scope(request: Request) -> Any:
+    return request.scope["exchange"]
+
+
+async def _from_app(request: Request) -> Any:
+    return request.app.state.gateway
+
+
+CurrentExchange = Annotated[Exchange, Depends(_from_scope)]
+CurrentGateway = Annotated[Gateway, Depends(_from_app)]
+
+
+class ExchangeMiddleware:
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, protocols: Sequence[ApiProtocol] = ()
+    ) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._protocols = sorted(protocols, key=lambda protocol: len(protocol.prefix))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        # Serve sets this header when the client has not, and repeats it on the reply.
+        exchange = scope["exchange"] = Exchange(Headers(scope=scope).get("x-request-id", ""))
+        for protocol in self._protocols:
+            if scope["path"].removeprefix(scope.get("root_path", "")).startswith(protocol.prefix):
+                scope["envelope"] = protocol.envelope
+        status, finished = HUNG_UP, False
+
+        async def watched(message: Message) -> None:
+            nonlocal status, finished
+            if message["type"] == "http.response.start":
+                status = message["status"]
+            else:
+                finished = not message.get("more_body")
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, watched)
+        finally:
+            if scope["method"] == "POST":
+                outcome = exchange.status or (status if finished else HUNG_UP)
+                self._metrics.requests.inc(1, {"model": exchange.model, "status": str(outcome)})

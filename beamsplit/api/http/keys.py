@@ -1,0 +1,112 @@
+"""API keys."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import os
+import re
+import time
+from pathlib import Path
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from beamsplit.api.http.errors import error_response
+from beamsplit.errors import ConfigError, Unauthorized
+from beamsplit.settings import IngressSettings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_VARIABLE = "BEAMSPLIT_API_KEYS"
+OPEN_PATHS = frozenset(
+    {"/", "/v1", "/v1/", "/health", "/playground", "/docs", "/redoc", "/openapi.json"}
+)
+REREAD_AFTER_S = 1.0
+KEY = re.compile(r"[^\s,]+")
+COMMENT = re.compile(r"(?<!\S)#.*")
+
+
+def read_keys(settings: IngressSettings) -> list[str]:
+    """No keys only if no secret is configured: one that is missing or empty is an error."""
+    secrets = _variable_keys(settings)
+    if path := settings.api_keys_file:
+        secrets[f"the file {path}"] = read_key_file(path)
+    for place, keys in secrets.items():
+        if not keys:
+            raise ConfigError(f"{place} holds no API key; put one there, or stop configuring it")
+    return [key for keys in secrets.values() for key in keys]
+
+
+def read_key_file(path: Path) -> list[str]:
+    try:
+        return KEY.findall(COMMENT.sub("", path.expanduser().read_text("utf-8-sig")))
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8")
+        raise ConfigError(f"ingress.api_keys_file: cannot read {path}: {reason}") from None
+
+
+def _variable_keys(settings: IngressSettings) -> dict[str, list[str]]:
+    variable = settings.api_keys_env or DEFAULT_VARIABLE
+    if settings.api_keys_env or variable in os.environ:
+        return {f"the variable {variable}": KEY.findall(os.environ.get(variable, ""))}
+    return {}
+
+
+class KeyMiddleware:
+    """Given `settings`, it follows their key file as that changes."""
+
+    def __init__(
+        self, app: ASGIApp, keys: list[str], settings: IngressSettings | None = None
+    ) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in keys]
+        self._file = settings.api_keys_file if settings else None
+        secrets = _variable_keys(settings) if settings else {}
+        self._fixed_keys = [key for keys in secrets.values() for key in keys]
+        self._reading: asyncio.Task[None] | None = None
+        self._read_at = 0.0
+        self._problem = ""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and not await self._admits(scope):
+            message = "Send a valid API key, as 'Authorization: Bearer KEY'."
+            app = error_response(Unauthorized(message, code="invalid_api_key"), scope)
+            app.headers["WWW-Authenticate"] = "Bearer"
+        await app(scope, receive, send)
+
+    async def _admits(self, scope: Scope) -> bool:
+        if (scope["path"].removeprefix(scope.get("root_path", "")) or "/") in OPEN_PATHS:
+            return True
+        if self._file:
+            await self._refresh(self._file)
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Digests have one length, and every key is tried, so timing shows nothing.
+        offered = _digest(key.strip().encode("latin-1"))
+        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        return matches > 0 and scheme.lower() == "bearer"
+
+    async def _refresh(self, file: Path) -> None:
+        """Requests share one read, and stop waiting for it if the file system hangs."""
+        now = time.monotonic()
+        if not self._reading or (self._reading.done() and now > self._read_at + REREAD_AFTER_S):
+            self._reading, self._read_at = asyncio.create_task(self._reread(file)), now
+        if not self._reading.done() and (wait_s := self._read_at + REREAD_AFTER_S - now) > 0:
+            await asyncio.wait([self._reading], timeout=wait_s)
+
+    async def _reread(self, file: Path) -> None:
+        try:
+            keys = await asyncio.to_thread(read_key_file, file)
+        except ConfigError as error:
+            problem = f"{error}. The keys that were last read still apply."
+        else:
+            self._digests = [_digest(key.encode()) for key in (*self._fixed_keys, *keys)]
+            problem = "" if keys else f"{file} holds no API key, so it admits no one."
+        if problem and problem != self._problem:
+            logger.warning(problem)
+        self._problem = problem
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

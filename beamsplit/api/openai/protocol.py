@@ -1,0 +1,11 @@
+"""OpenAI's routes, as one plug-in for the application."""
+
+from beamsplit.api.http.errors import envelope
+from beamsplit.api.http.exchange import ApiProtocol
+from beamsplit.api.openai import completions, models
+from beamsplit.api.openai.chat import routes as chat
+from beamsplit.api.openai.responses import routes as responses
+
+OPENAI = ApiProtocol(
+    [chat.router, responses.router, completions.router, models.router], "/v1", envelope
+)

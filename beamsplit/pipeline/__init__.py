@@ -1,0 +1,1 @@
+"""From a request to its reply, with no HTTP and no Ray."""

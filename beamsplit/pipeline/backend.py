@@ -1,0 +1,35 @@
+"""What the pipeline needs from the other deployments. `deployments.transport` supplies it."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from beamsplit.generation import Delta, Generation, Media, MediaPart
+
+State = Literal["ready", "starting", "asleep", "failed"]
+Phase = Literal["downloading", "loading", "waiting_for_resources"]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    state: State
+    replicas: int = 0
+    detail: str = ""
+    phase: Phase | None = None
+    """What a replica that is starting is doing."""
+    last_failure: str | None = None
+    """Why the last start failed, until one succeeds."""
+    max_model_len: int | None = None
+    """The context that is served, which is less than the checkpoint's if memory is short."""
+
+
+class Backend(Protocol):
+    """Both calls raise `ReplicaLost` when another replica is worth a try."""
+
+    async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media: ...
+
+    def generate(
+        self, model: str, generation: Generation, *, stream: bool, affinity: str
+    ) -> AsyncGenerator[Delta]: ...
+
+    async def states(self) -> dict[str, ModelState]: ...

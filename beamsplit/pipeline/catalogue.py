@@ -1,0 +1,128 @@
+"""The configured models: which one a request means, and each one's tokenizer and template."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from beamsplit.capabilities import EngineSpec
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.errors import ApiError, ConfigError, InvalidRequest, NotFound, Unavailable, quoted
+from beamsplit.generation import MediaKind, MediaPart
+from beamsplit.prompts.prompter import Prompter
+from beamsplit.settings import ModelSettings, Settings
+
+logger = logging.getLogger(__name__)
+
+LOAD_WAIT_S = 30
+WARM_WAIT_S = 120
+RELOAD_AFTER_S = 2
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    checkpoint: Checkpoint
+    prompter: Prompter
+    engine: EngineSpec
+
+    @classmethod
+    def load(cls, settings: ModelSettings) -> "Model":
+        if "generate" not in settings.spec.tasks:
+            raise ConfigError(f"engine {settings.engine!r} does not generate text")
+        checkpoint = Checkpoint(settings)
+        # Read now what would otherwise block the event loop on first use.
+        _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
+        return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
+
+    @property
+    def media_limits(self) -> dict[MediaKind, int]:
+        """How many of each kind one request may hold."""
+        family, budget = self.checkpoint.family, self.checkpoint.settings.media
+        return {
+            "image": budget.max_images if family.images else 0,
+            "video": budget.max_videos if family.video else 0,
+        }
+
+    def refusal(self, parts: list[MediaPart]) -> InvalidRequest | None:
+        """Why this model cannot take these images and clips, if it cannot."""
+        for kind, limit in self.media_limits.items():
+            sent = [part for part in parts if part.kind == kind]
+            if len(sent) > limit:
+                param = sent[limit].param
+                takes = f"at most {limit} {kind}s, got {len(sent)}" if limit else f"no {kind}s"
+                return InvalidRequest(f"{param}: model {self.name!r} takes {takes}.", param)
+        return None
+
+
+class Catalogue:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = {model.name: model for model in settings.models}
+        self.created = int(time.time())
+        # A later entry wins, so a name beats another model's source.
+        self._names = {model.source: model.name for model in reversed(settings.models)}
+        self._names |= {key: m.name for m in settings.models for key in (m.name, *m.aliases)}
+        only = settings.models[0].name if len(settings.models) == 1 else None
+        self._fallback = settings.fallback_model or only
+        self.fitted_lengths: dict[str, int] = {}
+        """The contexts that engines have reported, by model."""
+        self._loads: dict[str, tuple[float, asyncio.Task[Model | Unavailable]]] = {}
+
+    async def warm(self) -> None:
+        """Try to load every model's files. A failure is that model's alone, and is tried again."""
+        await asyncio.gather(*(self._loaded(name, WARM_WAIT_S) for name in self.settings))
+
+    def name_of(self, requested: str) -> str:
+        if name := self._names.get(requested, self._fallback):
+            return name
+        raise NotFound(
+            f"The model {quoted(requested)} does not exist. "
+            f"Use one of: {', '.join(self.settings)}, or auto.",
+            "model",
+            "model_not_found",
+        )
+
+    async def pick(self, requested: str, parts: list[MediaPart]) -> Model:
+        """The named model or, for `auto`, the first that can take the request's content."""
+        names = self.settings if requested == "auto" else [self.name_of(requested)]
+        faults: list[ApiError] = []
+        for name in names:
+            model = await self._loaded(name)
+            if isinstance(model, Unavailable):
+                faults.insert(0, Unavailable(*model.args))
+            elif refusal := model.refusal(parts):
+                faults.append(refusal)
+            else:
+                return model
+        raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
+
+    def max_model_len(self, model: Model) -> int:
+        whole = model.checkpoint.max_model_len
+        return min(whole, self.fitted_lengths.get(model.name, whole))
+
+    async def peek(self, name: str) -> Model | Unavailable:
+        """For routes that describe the server, which should not wait for a load."""
+        return await self._loaded(name, wait_s=1)
+
+    async def fault(self, name: str) -> Unavailable | None:
+        model = await self.peek(name)
+        return model if isinstance(model, Unavailable) else None
+
+    async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> Model | Unavailable:
+        started, load = self._loads.get(name, (0, None))
+        failed = load is not None and load.done() and isinstance(load.result(), Unavailable)
+        if load is None or (failed and time.monotonic() > started + RELOAD_AFTER_S):
+            load = asyncio.create_task(self._load(name))
+            self._loads[name] = time.monotonic(), load
+        if not load.done():
+            await asyncio.wait([load], timeout=wait_s)
+        if not load.done():
+            return Unavailable(f"Model {name!r} is still loading its tokenizer.", "model")
+        return load.result()
+
+    async def _load(self, name: str) -> Model | Unavailable:
+        try:
+            return await asyncio.to_thread(Model.load, self.settings[name])
+        except Exception as error:
+            logger.warning("Model %r cannot be loaded: %s", name, error)
+            return Unavailable(f"Model {name!r} cannot be loaded: {error}", "model", "model_failed")

@@ -1,0 +1,70 @@
+"""Carries a reply over to another replica when its own is lost."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from beamsplit.errors import ReplicaLost
+from beamsplit.generation import Delta, Generation, Progress, merge_deltas
+
+Attempt = Callable[[Generation], AsyncGenerator[Delta]]
+
+
+def resumable(generation: Generation) -> bool:
+    """Whether the tokens so far are all the state that the reply has."""
+    sampling = generation.sampling
+    return not (
+        generation.grammar
+        or generation.prompt
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or (sampling.seed is not None and sampling.temperature > 0)
+    )
+
+
+class Failover:
+    """Retries are bounded, so that a request that crashes its engine cannot crash every replica."""
+
+    def __init__(self, limit: int, on_failover: Callable[[], None], resumes: bool = True) -> None:
+        self._resumes = resumes
+        self._left = limit
+        self._on_failover = on_failover
+
+    def spend(self, loss: ReplicaLost) -> None:
+        if self._left == 0:
+            raise loss
+        self._left -= 1
+        self._on_failover()
+
+    async def whole(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
+        """The client has seen nothing, so any reply can start again."""
+        while True:
+            try:
+                async with aclosing(attempt(generation)) as deltas:
+                    reply = merge_deltas([delta async for delta in deltas])
+                break
+            except ReplicaLost as loss:
+                self.spend(loss)
+        yield reply
+
+    async def stream(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
+        token_ids: list[int] = []
+        characters = 0
+        while True:
+            try:
+                async with aclosing(attempt(generation)) as deltas:
+                    async for delta in deltas:
+                        token_ids += delta.token_ids
+                        characters += len(delta.text)
+                        yield delta
+                        if delta.finish_reason:
+                            return
+                raise ReplicaLost("The model's replica ended the reply without finishing it.")
+            except ReplicaLost as loss:
+                if token_ids and not (self._resumes and resumable(generation)):
+                    raise ReplicaLost(
+                        f"{loss} This kind of reply cannot be resumed; send the request again.",
+                        code="replica_lost",
+                    ) from None
+                self.spend(loss)
+                generation = replace(generation, progress=Progress(tuple(token_ids), characters))

@@ -1,0 +1,96 @@
+"""A prompt with its images, and whether it fits the model's context."""
+
+import asyncio
+import hashlib
+from dataclasses import dataclass
+
+from beamsplit.conversation import Conversation
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import Media
+from beamsplit.media.routing import source_key
+from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.request import Request
+from beamsplit.prompts.prompter import Prompt
+
+# Below these sizes, starting a thread costs more than rendering the chat.
+INLINE_CHARACTERS = 4000
+INLINE_MESSAGES = 16
+# Images shrink to leave this much of the context for a reply of unstated length.
+REPLY_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Input:
+    """A prompt with its images prepared."""
+
+    prompt: Prompt
+    media: tuple[Media, ...] = ()
+    affinity: str = ""
+    """Equal for inputs that probably share a prefix, so that they share a replica's cache."""
+
+    @property
+    def media_tokens(self) -> int:
+        return sum(item.tokens for item in self.media)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt.token_ids) - len(self.media) + self.media_tokens
+
+    def expanded_ids(self, model: Model) -> list[int]:
+        """The ids that the model reads, with each placeholder as long as its image."""
+        placeholders = {model.checkpoint.placeholder_id(item.kind) for item in self.media}
+        media, ids = iter(self.media), list[int]()
+        for token_id in self.prompt.token_ids:
+            item = next(media) if token_id in placeholders else None
+            ids += (item.expansion or [token_id] * item.tokens) if item else [token_id]
+        return ids
+
+
+async def build_prompt(model: Model, conversation: Conversation) -> Prompt:
+    if _is_short(conversation):
+        return model.prompter.build(conversation)
+    return await asyncio.to_thread(model.prompter.build, conversation)
+
+
+def room_for_each_image(context: int, prompt: Prompt, max_tokens: int | None) -> int:
+    free = context - len(prompt.token_ids) - (max_tokens or int(context * REPLY_SHARE))
+    return max(1, free // len(prompt.media_parts) + 1)
+
+
+def room_for_reply(model: Model, context: int, item: Input, request: Request) -> int:
+    field, wanted = request.token_limit()
+    if item.tokens + (wanted or 1) <= context:
+        return context - item.tokens
+    needs = f"The prompt needs {item.tokens:,} tokens"
+    if item.media:
+        needs += f", {item.media_tokens:,} of them for images and video"
+    fits = item.tokens < context
+    if fits:
+        needs += f", and {field} asks for {wanted:,} more"
+    raise InvalidRequest(
+        f"{needs}; model {model.name!r} holds {context:,}, the reply included.",
+        field if fits else "messages",
+        "context_length_exceeded",
+    )
+
+
+def affinity_of(conversation: Conversation) -> str:
+    """Every turn of a conversation opens the same way, up to its first user message."""
+    opening = hashlib.blake2b(digest_size=8)
+    for message in conversation.messages:
+        for part in message.parts:
+            text = part[-INLINE_CHARACTERS:] if isinstance(part, str) else source_key(part)
+            opening.update(text.encode())
+        if message.role == "user":
+            break
+    return opening.hexdigest()
+
+
+def _is_short(conversation: Conversation) -> bool:
+    messages = conversation.messages
+    if conversation.tools or conversation.output or conversation.template_kwargs:
+        return False
+    if len(messages) > INLINE_MESSAGES or any(message.calls for message in messages):
+        return False
+    texts = (part for message in messages for part in message.parts if isinstance(part, str))
+    return sum(len(text) + 1 for text in texts) <= INLINE_CHARACTERS

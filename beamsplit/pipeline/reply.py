@@ -1,0 +1,110 @@
+"""A reply in progress: every choice's deltas, parsed, as one stream of updates."""
+
+import secrets
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Literal
+
+from beamsplit.generation import Delta, Logprob
+from beamsplit.pipeline.inputs import Input
+from beamsplit.prompts.parsing.parser import (
+    CallArguments,
+    CallStart,
+    Content,
+    Event,
+    Reasoning,
+    ReplyParser,
+)
+from beamsplit.streams import interleaved
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Update:
+    choice: int
+    events: list[Event]
+    logprobs: tuple[Logprob, ...]
+    finish: Finish | None
+
+
+@dataclass
+class Call:
+    name: str
+    arguments: str = ""
+
+
+@dataclass
+class Choice:
+    """One choice's updates, folded."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def add(self, update: Update) -> None:
+        for event in update.events:
+            match event:
+                case Content(text):
+                    self.content += text
+                case Reasoning(text):
+                    self.reasoning += text
+                case CallStart(_, name):
+                    self.calls.append(Call(name))
+                case CallArguments(index, text):
+                    self.calls[index].arguments += text
+        self.logprobs += update.logprobs
+        self.finish = update.finish
+
+
+class Reply:
+    def __init__(
+        self,
+        choices: Sequence[tuple[AsyncGenerator[Delta], ReplyParser]],
+        prompt_tokens: int,
+        inputs: Sequence[Input] = (),
+    ) -> None:
+        self.inputs = inputs
+        self.choices = len(choices)
+        self.prompt_tokens = prompt_tokens
+        self.completion_tokens = 0
+        parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
+        self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
+
+    async def whole(self) -> list[Choice]:
+        folded = [Choice() for _ in range(self.choices)]
+        async with aclosing(self.updates):
+            async for update in self.updates:
+                folded[update.choice].add(update)
+        return folded
+
+    def usage(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+
+    async def _parsed(
+        self, choice: int, deltas: AsyncGenerator[Delta], parser: ReplyParser
+    ) -> AsyncGenerator[Update]:
+        called = False
+        async with aclosing(deltas):
+            async for delta in deltas:
+                self.completion_tokens += len(delta.token_ids)
+                events = parser.feed(delta.text)
+                if delta.finish_reason:
+                    events = [*events, *parser.finish()]
+                called = called or any(type(event) is CallStart for event in events)
+                finish: Finish | None = delta.finish_reason
+                if called and finish == "stop":
+                    # A stop string can cut a call, which must not then pass for a whole one.
+                    finish = "length" if parser.mid_call else "tool_calls"
+                yield Update(choice, events, delta.logprobs, finish)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

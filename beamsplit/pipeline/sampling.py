@@ -1,0 +1,104 @@
+"""Settles a request's sampling. Precedence: the request, the config, the checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import Generation, Sampling
+from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.request import Request
+from beamsplit.prompts.prompter import Prompt
+
+TUNABLE = ("temperature", "top_p", "top_k", "repetition_penalty")
+# Below this, sampling is greedy in all but name, and dividing by it overflows.
+COLDEST = 1e-5
+UNSET = Request(prompt=())
+
+
+def check_request(request: Request, model: Model, prompt: Prompt) -> None:
+    """Refuse what this model and its engine cannot honour."""
+    for field in sorted(model.engine.unsupported):
+        if getattr(request, field) != getattr(UNSET, field):
+            engine = model.checkpoint.settings.engine
+            raise InvalidRequest(
+                f"{field} is not supported by model {model.name!r}, which runs on {engine}.", field
+            )
+    for field in ("logit_bias", "stop_token_ids"):
+        check_token_ids(getattr(request, field), model, field)
+    for field in ("min_tokens", "ignore_eos"):
+        if prompt.grammar and getattr(request, field):
+            raise InvalidRequest(
+                f"{field} cannot be used with tools or a format, which decide where a reply ends.",
+                field,
+            )
+    if request.best_of > 1 and request.stream:
+        raise InvalidRequest("best_of compares whole replies, so it cannot be streamed.", "best_of")
+    if prompt.media_parts and not model.engine.takes_token_ids:
+        param = prompt.media_parts[0].param
+        raise InvalidRequest(f"{param}: the engine of model {model.name!r} takes only text.", param)
+    if prompt.typed_control_token and not model.engine.takes_token_ids:
+        raise InvalidRequest(
+            f"The text holds the control token {prompt.typed_control_token!r}, which model "
+            f"{model.name!r} would not read as text; remove it.",
+            "messages",
+        )
+
+
+def check_token_ids(token_ids: Any, model: Model, field: str) -> None:
+    size = model.checkpoint.vocab_size
+    if (highest := max(token_ids, default=0)) >= size:
+        raise InvalidRequest(
+            f"{field} holds the token {highest}; model {model.name!r} has 0 to {size - 1}.", field
+        )
+
+
+def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Sampling:
+    """`room` is how many tokens the context has left for the reply."""
+    stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
+    chosen = _defaults(model) | stated
+    temperature, top_p = chosen.get("temperature", 1.0), chosen.get("top_p", 1.0)
+    max_tokens = request.token_limit()[1] or min(chosen.get("max_tokens", room), room)
+    if request.min_tokens > max_tokens:
+        raise InvalidRequest(
+            f"min_tokens is {request.min_tokens}, but the reply can have at most {max_tokens}.",
+            "min_tokens",
+        )
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop
+    top_k = chosen.get("top_k", 0)
+    return Sampling(
+        max_tokens=max_tokens,
+        min_tokens=request.min_tokens,
+        temperature=0.0 if temperature < COLDEST or top_p == 0 else temperature,
+        top_p=top_p or 1.0,
+        top_k=top_k if 0 < top_k < model.checkpoint.vocab_size else 0,
+        seed=request.seed,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=chosen.get("repetition_penalty", 1.0),
+        logit_bias=request.logit_bias,
+        logprobs=request.alternatives(),
+        stop=tuple(filter(None, stops)),
+        stop_token_ids=frozenset(request.stop_token_ids).union(
+            () if request.ignore_eos else prompt.stop_token_ids
+        ),
+        ignore_eos=request.ignore_eos,
+        best_of=request.best_of,
+    )
+
+
+def for_choice(generation: Generation, choice: int) -> Generation:
+    """Choices differ from one another, and are the same every time."""
+    if (seed := generation.sampling.seed) is None:
+        return generation
+    return replace(generation, sampling=replace(generation.sampling, seed=(seed + choice) % 2**63))
+
+
+def _defaults(model: Model) -> dict[str, Any]:
+    checkpoint = model.checkpoint
+    stated = {
+        key: value
+        for key in TUNABLE
+        if key not in checkpoint.family.ignored_defaults
+        and (value := checkpoint.generation_config.get(key)) is not None
+    }
+    return stated | checkpoint.settings.sampling.model_dump(exclude_none=True)

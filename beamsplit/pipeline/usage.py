@@ -1,0 +1,29 @@
+"""Counts and times a reply's tokens."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from beamsplit.generation import Delta
+from beamsplit.metrics import Metrics
+from beamsplit.pipeline.request import Exchange
+
+
+async def measured(
+    deltas: AsyncGenerator[Delta], prompt_tokens: int, exchange: Exchange, metrics: Metrics
+) -> AsyncGenerator[Delta]:
+    last, tokens, tags = exchange.arrived, 0, {"model": exchange.model}
+    try:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                now = time.monotonic()
+                if tokens and delta.token_ids:
+                    metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)
+                elif not tokens and exchange.streamed:
+                    metrics.first_token.observe(now - last, tags)
+                last, tokens = now, tokens + len(delta.token_ids)
+                yield delta
+    finally:
+        if tokens:
+            metrics.prompt_tokens.inc(prompt_tokens, tags)
+            metrics.completion_tokens.inc(tokens, tags)

@@ -1,0 +1,1 @@
+"""How the ingress reaches the other replicas."""

@@ -1,0 +1,132 @@
+"""The root, the playground's delivery and the OpenAPI document, on a server that has keys."""
+
+import re
+
+import jsonschema
+import pytest
+from starlette.testclient import TestClient
+
+from beamsplit.api.app import create_app
+from beamsplit.engines.protocol import BUILT_IN
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.settings import parse_settings
+from tests.inprocess import recording_metrics, serving
+from tests.scripted import scripted_model
+from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
+
+MANUAL = (ROOT / "docs" / "api.md").read_text()
+BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
+
+
+@pytest.fixture(scope="module")
+def args(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_text(KEY)
+    one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    model = scripted_model(source=SMOLVLM, engine_args=one_tile)
+    return {"models": [model], "ingress": {"api_keys_file": str(keys)}}
+
+
+@pytest.fixture(scope="module")
+def server(args):
+    with serving(args) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="module")
+def stranger(server):
+    return Endpoint(server.url, key="wrong")
+
+
+@pytest.fixture(scope="module")
+def document(stranger):
+    return stranger.send("/openapi.json").json
+
+
+def operations(document):
+    return [
+        (path, item) for path, methods in document["paths"].items() for item in methods.values()
+    ]
+
+
+def test_the_root_greets_a_probe(stranger):
+    assert "Beamsplit" in stranger.send("/").json["message"]
+
+
+def test_the_root_sends_a_browser_to_the_playground(stranger):
+    with stranger.open("/", headers=BROWSER) as page:
+        assert (page.status, page.url) == (200, f"{stranger.url}/playground")
+
+
+@pytest.mark.parametrize("path", ["/v1", "/v1/"])
+def test_the_base_url_says_what_it_is_for_and_sends_a_browser_on(stranger, path):
+    assert "/v1/chat/completions" in stranger.send(path).json["message"]
+    with stranger.open(path, headers=BROWSER) as page:
+        assert (page.status, page.url) == (200, f"{stranger.url}/playground")
+
+
+@pytest.mark.parametrize("root", ["/llm", "/llm/", "/llm/v1"])
+def test_it_does_so_under_a_route_prefix(args, root):
+    app = create_app(Gateway(parse_settings(args), None, recording_metrics({})))
+    page = TestClient(app, root_path="/llm").get(root, headers=BROWSER)
+    assert (page.status_code, page.url.path) == (200, "/llm/playground")
+
+
+def test_the_playground_may_reach_nothing_but_this_server(stranger):
+    rules = stranger.send("/playground").headers["Content-Security-Policy"].split("; ")
+    assert "default-src 'none'" in rules
+    sources = {source for rule in rules for source in rule.split()[1:]}
+    unhashed = {source for source in sources if not source.startswith("'sha256-")}
+    assert unhashed == {"'none'", "'self'", "'script'", "data:"}
+
+
+def test_every_route_is_described_with_its_reply(document):
+    for path, operation in operations(document):
+        assert operation["description"], path
+        assert any(kind.get("schema") for kind in operation["responses"]["200"]["content"].values())
+
+
+def test_the_document_asks_for_a_key_exactly_where_the_server_does(document, stranger):
+    assert document["components"]["securitySchemes"]["bearer"]["scheme"] == "bearer"
+    for path, operation in operations(document):
+        answer = stranger.send(path, {} if "requestBody" in operation else None)
+        assert (answer.status == 401) == ("security" in operation), path
+
+
+def test_every_example_works_and_fits_the_document(document, server):
+    def check(value, content):
+        schema = content["application/json"]["schema"]
+        jsonschema.validate(value, {**schema, "components": document["components"]})
+
+    posts = [(path, item) for path, item in operations(document) if "requestBody" in item]
+    assert len(posts) >= 4
+    for path, operation in posts:
+        content = operation["requestBody"]["content"]
+        for example in content["application/json"]["examples"].values():
+            check(example["value"], content)
+            answer = server.send(path, example["value"])
+            assert answer.status == 200, answer.text
+            if not example["value"].get("stream"):
+                check(answer.json, operation["responses"]["200"]["content"])
+
+
+def test_the_manual_has_every_route_and_request_field(document):
+    for path, operation in operations(document):
+        assert path.removesuffix("{model}") in MANUAL
+        if body := operation.get("requestBody"):
+            name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+            for field in document["components"]["schemas"][name]["properties"]:
+                assert re.search(rf"`{field}[`.:]", MANUAL), field
+
+
+def test_the_manuals_table_of_engines_is_what_they_declare():
+    table = MANUAL.partition("### What each engine honours")[2].partition("\n## ")[0]
+    (_, *engines), _, *rows = [
+        [cell.strip(" `") for cell in line.split("|")[1:-1]]
+        for line in table.splitlines()
+        if line.startswith("|")
+    ]
+    assert set(engines) == BUILT_IN.keys()
+    for column, engine in enumerate(engines, 1):
+        refused = {row[0] for row in rows if row[column] == "no" and row[0].isidentifier()}
+        assert refused == BUILT_IN[engine].unsupported, engine
