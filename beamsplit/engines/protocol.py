@@ -3,6 +3,7 @@
 import importlib.util
 import pkgutil
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from typing import Protocol
 
 from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
@@ -15,8 +16,22 @@ ENGINE_ARGS = {name: spec.arguments for name, spec in BUILT_IN.items() if spec.a
 TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
 
 
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """How busy an engine is, for autoscaling."""
+
+    queued_tokens: int = 0
+    """The prompt tokens of the requests that still wait for their first token."""
+    kv_cache_usage: float = 0.0
+    """The share of the KV cache that running requests hold, from 0 to 1. A cached prefix that
+    could be evicted counts as free, and a cache with no fixed size reports 0."""
+
+
 class Engine(Protocol):
-    """One that shortens the context to fit its memory also has `max_model_len`."""
+    """One that shortens the context to fit its memory also has `max_model_len`.
+
+    One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Load the model. This may block, and runs off the event loop."""
