@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from itertools import count
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from referencing import Registry, Resource, exceptions
 
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.tokens import check_unicode
@@ -86,8 +86,8 @@ def enforceable(text: str, strict: bool) -> str:
     _forbid_unlisted_keys(schema)
     if not strict:
         _translate_types(schema)
-    options = _options() if strict else _options() | {"lenient": True, "coerce_one_of": True}
-    candidate = json.dumps(schema | {"x-guidance": options})
+    leniency = {} if strict else {"lenient": True, "coerce_one_of": True}
+    candidate = json.dumps(schema | {"x-guidance": _options() | leniency})
     error = _width_error(schema) or grammar_error(LLMatcher.grammar_from_json_schema(candidate))
     if error is None:
         return candidate
@@ -127,10 +127,10 @@ def brief(error: str) -> str:
 
 def without_refs(root: Schema, param: str) -> Schema:
     """A copy with each `$ref` replaced by its target, except those that lead back to themselves."""
-    made = count()
+    copied = count()
 
     def inline(node: Any, within: tuple[str, ...], depth: int) -> Any:
-        if next(made) > MAX_VALUES or depth > MAX_DEPTH:
+        if next(copied) > MAX_VALUES or depth > MAX_DEPTH:
             raise InvalidRequest(
                 f"with its $refs written out, {param} exceeds the limit of {MAX_VALUES} values "
                 f"or of {MAX_DEPTH} levels",
@@ -142,8 +142,8 @@ def without_refs(root: Schema, param: str) -> Schema:
             return node
         ref = node.get("$ref")
         if isinstance(ref, str) and ref not in within and (target := _resolve(root, ref)):
-            siblings = {key: item for key, item in node.items() if key != "$ref"}
-            return inline({**target, **siblings}, (*within, ref), depth + 1)
+            others = {key: item for key, item in node.items() if key != "$ref"}
+            return inline({**target, **others}, (*within, ref), depth + 1)
         return {key: inline(item, within, depth + 1) for key, item in node.items()}
 
     inlined: Schema = inline(root, ("#",), 0)
@@ -168,10 +168,10 @@ def _is_nested(value: Any) -> bool:
 
 
 def _resolve(root: Schema, ref: str) -> Schema | None:
-    node: Any = root
-    for step in unquote(ref).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, Mapping) else None
+    try:
+        node = Registry().resolver_with_root(Resource.opaque(root)).lookup(ref).contents
+    except (exceptions.Unresolvable, TypeError, ValueError):  # A pointer may run into a scalar.
+        return None
     return node if isinstance(node, Mapping) else None
 
 
