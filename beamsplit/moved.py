@@ -44,7 +44,11 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.prompts.parser": ["beamsplit.prompts.parsing.parser"],
     "beamsplit.prompts.patterns": ["beamsplit.prompts.grammar.patterns"],
     "beamsplit.prompts.scanners": ["beamsplit.prompts.parsing.scanners"],
-    "beamsplit.prompts.schemas": ["beamsplit.prompts.grammar.schemas"],
+    "beamsplit.prompts.schemas": [
+        "beamsplit.prompts.grammar.schemas",
+        "beamsplit.prompts.grammar.references",
+        "beamsplit.prompts.grammar.keywords",
+    ],
     "beamsplit.prompts.typescript": ["beamsplit.prompts.tools.typescript"],
     # media
     "beamsplit.media.addresses": ["beamsplit.media.sources.addresses"],

@@ -7,22 +7,23 @@ from itertools import count
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from referencing import Registry, Resource, exceptions
 
 from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.prompts.grammar.keywords import normalise
+from beamsplit.prompts.grammar.references import Schema, resolve
+from beamsplit.prompts.grammar.references import subschemas as subschemas
+from beamsplit.prompts.grammar.relaxing import relax
 from beamsplit.prompts.tokens import check_unicode
-
-Schema = Mapping[str, Any]
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
 MAX_CHOICES = 400
 """Wider schemas compile, but overflow llguidance's parser in the middle of a reply."""
+MAX_COUNTED = 20_000
+"""llguidance 1.7 writes a rule for every item that a bound counts, until memory runs out."""
+SIZES = ("minItems", "maxItems", "minProperties", "maxProperties")
 
-SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-DATA = ("const", "default", "enum", "examples")
-LOOSE_TYPES = {"dict": "object", "float": "number", "int": "integer", "tuple": "array"}
 # Free white space lets a weak model pad for ever, and llguidance 1.7 cannot bound it.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 BYTES = LLTokenizer("byte")
@@ -63,43 +64,39 @@ def checked_text(schema: Schema, param: str) -> str:
     return text
 
 
-def subschemas(value: Any) -> Iterator[dict[str, Any]]:
-    """Every schema inside one, itself included, but not the data that they quote."""
-    pending = [value]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending += node
-        elif isinstance(node, dict):
-            for key, item in node.items():
-                if key in SCHEMA_MAPS and isinstance(item, dict):
-                    pending += item.values()
-                elif key not in DATA:
-                    pending.append(item)
-            yield node
-
-
 @lru_cache(maxsize=512)
 def enforceable(text: str, strict: bool) -> str:
     """The nearest schema that llguidance compiles. ValueError if a strict one does not."""
     schema = json.loads(text)
-    _forbid_unlisted_keys(schema)
-    if not strict:
-        _translate_types(schema)
-    leniency = {} if strict else {"lenient": True, "coerce_one_of": True}
-    candidate = json.dumps(schema | {"x-guidance": _options() | leniency})
-    error = _width_error(schema) or grammar_error(LLMatcher.grammar_from_json_schema(candidate))
-    if error is None:
-        return candidate
-    if strict:
-        raise ValueError(error.replace("regex parse error", "pattern"))
-    fallback = {"type": "object"} if schema.get("type") == "object" else {}
-    return json.dumps(fallback | {"x-guidance": _options()})
+    normalise(schema, strict)
+    _limit_bounds(schema, strict)
+    options = _options() if strict else _options() | {"lenient": True, "coerce_one_of": True}
+
+    def error_of(node: Schema) -> str | None:
+        text = json.dumps({**node, "x-guidance": options})
+        return _width_error(node) or grammar_error(LLMatcher.grammar_from_json_schema(text))
+
+    if error := error_of(schema):
+        if strict:
+            raise ValueError(error.replace("regex parse error", "pattern"))
+        relax(schema, error_of)
+    return json.dumps(schema | {"x-guidance": options})
+
+
+def _limit_bounds(schema: Schema, strict: bool) -> None:
+    """Removes the largest bounds on the sizes of arrays and objects, if they add up to too much."""
+    bounds = [(n, key) for n in subschemas(schema) for key in SIZES if isinstance(n.get(key), int)]
+    total = 0
+    for node, key in sorted(bounds, key=lambda bound: bound[0][bound[1]]):
+        if (total := total + max(node[key], 0)) > MAX_COUNTED:
+            if strict:
+                raise ValueError(f"{key} is {node[key]}; such bounds may add up to {MAX_COUNTED}")
+            del node[key]
 
 
 def _width_error(schema: Schema) -> str | None:
     for node in subschemas(schema):
-        for key in ("properties", "anyOf", "oneOf"):
+        for key in ("properties", "required", "anyOf", "oneOf"):
             if _is_nested(node.get(key)) and len(node[key]) > MAX_CHOICES:
                 return f"{key} has {len(node[key])} entries; the limit is {MAX_CHOICES}"
     return None
@@ -141,9 +138,10 @@ def without_refs(root: Schema, param: str) -> Schema:
         if not isinstance(node, Mapping):
             return node
         ref = node.get("$ref")
-        if isinstance(ref, str) and ref not in within and (target := _resolve(root, ref)):
+        target = resolve(root, ref) if isinstance(ref, str) and ref not in within else None
+        if target and isinstance(target, Mapping):
             others = {key: item for key, item in node.items() if key != "$ref"}
-            return inline({**target, **others}, (*within, ref), depth + 1)
+            return inline({**target, **others}, (*within, str(ref)), depth + 1)
         return {key: inline(item, within, depth + 1) for key, item in node.items()}
 
     inlined: Schema = inline(root, ("#",), 0)
@@ -165,39 +163,3 @@ def strings(value: Any) -> Iterator[str]:
 
 def _is_nested(value: Any) -> bool:
     return isinstance(value, dict | list | tuple)
-
-
-def _resolve(root: Schema, ref: str) -> Schema | None:
-    try:
-        node = Registry().resolver_with_root(Resource.opaque(root)).lookup(ref).contents
-    except (exceptions.Unresolvable, TypeError, ValueError):  # A pointer may run into a scalar.
-        return None
-    return node if isinstance(node, Mapping) else None
-
-
-def _forbid_unlisted_keys(schema: dict[str, Any]) -> None:
-    """JSON Schema allows any other key by default, and small models take the chance to ramble."""
-    nodes = list(subschemas(schema))
-    if any(map(_combines_objects, nodes)):
-        return
-    for node in nodes:
-        listed, required = node.get("properties"), node.get("required", [])
-        is_listing = listed and isinstance(listed, dict) and isinstance(required, list)
-        if is_listing and all(str(name) in node["properties"] for name in required):
-            node.setdefault("additionalProperties", False)
-
-
-def _combines_objects(node: Schema) -> bool:
-    """Whether an object's keys may be listed in several places, none of which knows them all."""
-    parts = node.get("allOf")
-    keys = node.keys() & {"properties", "allOf", "anyOf", "oneOf", "$ref"}
-    return len(keys) > 1 or "minProperties" in node or (isinstance(parts, list) and len(parts) > 1)
-
-
-def _translate_types(schema: dict[str, Any]) -> None:
-    """Schemas made from Python signatures often keep Python's names."""
-    for node in subschemas(schema):
-        if node.get("type") == "any":
-            del node["type"]
-        elif isinstance(name := node.get("type"), str):
-            node["type"] = LOOSE_TYPES.get(name, name)

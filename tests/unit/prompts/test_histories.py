@@ -6,37 +6,18 @@ import re
 from itertools import count
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import scripted_model
-from tests.templates import real_templates
+from tests.templates import real_templates, save_byte_model
 from tests.tiny import tiny_checkpoint
 
 TEMPLATES = real_templates()
 VISION = {"llava_next": "llava-next", "qwen2_5_vl": "qwen2.5-vl", "qwen3_5_think": "qwen2.5-vl"}
-MARKER = re.compile(r"<[|｜][^<>\s{}'\"]{1,40}>|\[/?[A-Z_]{3,30}\]|</?(?:think|tool_\w+)>")  # noqa: RUF001
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
 TIDE = {"name": "tide", "description": "Tide times", "parameters": SCHEMA}
 IMAGE = image_part(scene(1, (56, 56)))
-
-
-def save_byte_model(folder, template):
-    """A weightless checkpoint whose tokens are bytes and the template's markers."""
-    vocabulary = {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    backend = Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    markers = dict.fromkeys(["<s>", "</s>", *MARKER.findall(template)])
-    backend.add_special_tokens([AddedToken(marker, normalized=False) for marker in markers])
-    PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
-    ).save_pretrained(folder)
-    config = {"model_type": "llama", "max_position_embeddings": 65536}
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
