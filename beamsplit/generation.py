@@ -134,10 +134,18 @@ class Delta:
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     finish_reason: FinishReason | None = None
+    cached_tokens: int = 0
+    """On a reply's first delta, how much of the prompt the engine's prefix cache held."""
 
     def __reduce__(self) -> tuple[type["Delta"], tuple[object, ...]]:
         # A frozen dataclass's own way looks up its fields anew for every message.
-        return Delta, (self.text, self.token_ids, self.logprobs, self.finish_reason)
+        return Delta, (
+            self.text,
+            self.token_ids,
+            self.logprobs,
+            self.finish_reason,
+            self.cached_tokens,
+        )
 
 
 def merge_deltas(deltas: Sequence[Delta]) -> Delta:
@@ -148,4 +156,5 @@ def merge_deltas(deltas: Sequence[Delta]) -> Delta:
         tuple([token_id for delta in deltas for token_id in delta.token_ids]),
         tuple([logprob for delta in deltas for logprob in delta.logprobs]),
         deltas[-1].finish_reason,
+        deltas[0].cached_tokens,
     )

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from beamsplit.generation import Delta, Logprob
 from beamsplit.pipeline.inputs import Input
@@ -71,6 +71,7 @@ class Reply:
         self.choices = len(choices)
         self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
+        self.cached_tokens = 0
         parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
         self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
 
@@ -81,9 +82,10 @@ class Reply:
                 folded[update.choice].add(update)
         return folded
 
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
         }
@@ -92,9 +94,16 @@ class Reply:
         self, choice: int, deltas: AsyncGenerator[Delta], parser: ReplyParser
     ) -> AsyncGenerator[Update]:
         called = False
+        # A prompt is counted once, however many choices it has. So is its cache hit.
+        counts_cache = choice % (self.choices // max(len(self.inputs), 1)) == 0
         async with aclosing(deltas):
             async for delta in deltas:
                 self.completion_tokens += len(delta.token_ids)
+                if counts_cache:
+                    self.cached_tokens, counts_cache = (
+                        self.cached_tokens + delta.cached_tokens,
+                        False,
+                    )
                 events = parser.feed(delta.text)
                 if delta.finish_reason:
                     events = [*events, *parser.finish()]

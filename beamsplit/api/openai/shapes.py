@@ -17,6 +17,7 @@ def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]
 
 class Usage(BaseModel):
     prompt_tokens: int
+    prompt_tokens_details: dict[str, int] = {}
     completion_tokens: int
     total_tokens: int
 

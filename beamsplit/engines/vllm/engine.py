@@ -11,7 +11,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import TokensPrompt
-from vllm.outputs import CompletionOutput
+from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -59,12 +59,16 @@ class VllmEngine:
         text = self._detokenizer.start(generation)
         try:
             async with aclosing(self._outputs(generation)) as outputs:
-                async for made in outputs:
+                made = None
+                async for output in outputs:
+                    is_first, made = made is None, output.outputs[0]
                     delta = text.feed(made.token_ids, _logprobs(made, generation))
+                    if is_first and output.num_cached_tokens:
+                        delta = dataclasses.replace(delta, cached_tokens=output.num_cached_tokens)
                     yield delta
                     if delta.finish_reason:
                         return
-            yield text.finish("length" if made.finish_reason == "length" else "stop")
+            yield text.finish("length" if made and made.finish_reason == "length" else "stop")
         # vLLM's exceptions cannot be unpickled where it is not installed.
         except EngineDeadError:
             raise ReplicaLost(ENGINE_DIED) from None
@@ -77,7 +81,7 @@ class VllmEngine:
         if self._llm.errored:
             raise ReplicaLost(ENGINE_DIED)
 
-    async def _outputs(self, generation: Generation) -> AsyncGenerator[CompletionOutput]:
+    async def _outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
@@ -89,7 +93,7 @@ class VllmEngine:
                     made = output.outputs[0]
                     begun = begun or bool(made.token_ids)
                     if made.finish_reason in (None, "stop", "length"):
-                        yield made
+                        yield output
             if made.finish_reason in ("stop", "length"):
                 return
             if begun:

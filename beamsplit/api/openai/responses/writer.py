@@ -119,8 +119,7 @@ class ResponseWriter:
         reasoning = await asyncio.to_thread(self._model.prompter.count, thought) if thought else 0
         return {
             "input_tokens": reply.prompt_tokens,
-            # Required, though no engine reports what its prefix cache saved.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": reply.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": min(reasoning, reply.completion_tokens)},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
