@@ -1,5 +1,6 @@
 """Reads a request's body: up to a limit, and with a JSON parser fast enough for photos."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
@@ -9,10 +10,22 @@ from pydantic_core import from_json
 
 from beamsplit.errors import InvalidRequest, TooLarge
 
+LONE_SURROGATE = re.compile(
+    rb"\\u(?:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})", re.IGNORECASE
+)
+"""Half of an emoji's two escapes, which a client leaves when it cuts a UTF-16 string short."""
+
 
 def parsed(body: bytes) -> Any:
     """On a photo's base64, pydantic's parser is six times as fast as orjson."""
-    return from_json(body, allow_inf_nan=False, cache_strings=False)
+    try:
+        return from_json(body, allow_inf_nan=False, cache_strings=False)
+    except ValueError:
+        # With escaped backslashes respelt, every backslash that is left starts an escape.
+        mended, count = LONE_SURROGATE.subn(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
+        if not count:
+            raise
+    return from_json(mended, allow_inf_nan=False, cache_strings=False)
 
 
 class BoundedRequest(Request):

@@ -74,18 +74,22 @@ def as_items(messages):
             yield {"type": "function_call", "call_id": made["id"], **made["function"]}
 
 
-def prompt_of(server, model, messages, tools=True, route="chat"):
+def prompt_read(server, path, **body):
     """The text that the engine is given."""
+    answer = server.send(path, body)
+    assert answer.status == 200, (answer.text, body)
+    ids = server.backend.generations.pop().token_ids
+    return server.backend.checkpoint(body["model"]).tokenizer.decode(list(ids))
+
+
+def prompt_of(server, model, messages, tools=True, route="chat"):
     if route == "chat":
         offered = [{"type": "function", "function": TIDE}] if tools else []
-        answer = server.chat(model=model, messages=messages, tools=offered, max_tokens=1)
-    else:
-        offered = [{"type": "function", **TIDE}] if tools else []
-        body = {"input": list(as_items(messages)), "tools": offered, "max_output_tokens": 1}
-        answer = server.send("/v1/responses", {"model": model, **body})
-    assert answer.status == 200, (answer.text, messages)
-    ids = server.backend.generations.pop().token_ids
-    return server.backend.checkpoint(model).tokenizer.decode(list(ids))
+        body = {"messages": messages, "tools": offered, "max_tokens": 1}
+        return prompt_read(server, "/v1/chat/completions", model=model, **body)
+    offered = [{"type": "function", **TIDE}] if tools else []
+    body = {"input": list(as_items(messages)), "tools": offered, "max_output_tokens": 1}
+    return prompt_read(server, "/v1/responses", model=model, **body)
 
 
 def in_order(text, *words):
@@ -224,3 +228,65 @@ def test_reasoning_in_a_tool_loop_shows_once(server, model, text):
     history = [message("user", "Hi"), turn, result("a", "4 m"), result("b", "3 m")]
     prompt = prompt_of(server, model, history)
     assert prompt.count("Two ports.") == 1
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        ("cut \ud83d", "cut \ufffd"),
+        ("\ude00 and \ud83d\ud83d\ude00\ude00", "\ufffd and \ufffd😀\ufffd"),
+        ("C:\\ud83d \\\ud83d \\ud83d\ude00", "C:\\ud83d \\\ufffd \\ud83d\ufffd"),
+    ],
+    ids=["at the end", "beside a whole one", "after a backslash"],
+)
+def test_half_an_emoji_becomes_a_replacement_character(server, sent, read, route):
+    arguments = json.dumps({"port": "Ayr \ud83d"})
+    history = [message("user", sent), calling(call("a", arguments)), result("a", sent)]
+    prompt = prompt_of(server, "qwen2_5", history, route=route)
+    assert prompt.count(read) == 2
+    assert '{"port": "Ayr \ufffd"}' in prompt
+
+
+THOUGHT = "Ask the tide table."
+THOUGHT_AS_TEXT = [{"type": "text", "text": THOUGHT}]
+ENCRYPTED = {"type": "reasoning.encrypted", "data": "c2VjcmV0"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning": THOUGHT},
+        {"reasoning": THOUGHT, "reasoning_content": ""},
+        {"reasoning": {"content": THOUGHT_AS_TEXT}},
+        {"reasoning_text": THOUGHT},
+        {"thinking": THOUGHT},
+        {"thinking_blocks": [{"type": "thinking", "thinking": THOUGHT, "signature": "c2ln"}]},
+        {"reasoning_details": [ENCRYPTED, {"type": "reasoning.text", "text": THOUGHT}]},
+        {"reasoning": THOUGHT, "reasoning_details": [{"summary": THOUGHT}]},
+        {"content": [{"type": "thinking", "thinking": THOUGHT}, {"type": "redacted_thinking"}]},
+        {"content": [{"type": "thinking", "thinking": THOUGHT_AS_TEXT}]},
+        {"content": [{"type": "reasoning", "text": THOUGHT}]},
+        {"content": [{"type": "reasoning", "reasoning": THOUGHT}]},
+        {"content": [{"type": "reasoning", "summary": THOUGHT_AS_TEXT}]},
+        {"content": [{"type": "reasoning_content", "reasoning_content": {"text": THOUGHT}}]},
+    ],
+    ids=str,
+)
+def test_reasoning_is_read_wherever_a_client_puts_it(server, fields):
+    def history(**fields):
+        return [message("user", "Hi"), calling(call("a"), **fields), result("a", "4 m")]
+
+    expected = prompt_of(server, "qwen3", history(reasoning_content=THOUGHT))
+    assert f"<think>\n{THOUGHT}\n</think>" in expected
+    assert prompt_of(server, "qwen3", history(**fields)) == expected
+    items = list(as_items(history()))
+    items[1] |= fields
+    body = {"input": items, "tools": [{"type": "function", **TIDE}], "max_output_tokens": 1}
+    assert prompt_read(server, "/v1/responses", model="qwen3", **body) == expected
+
+
+def test_only_an_assistant_has_reasoning(server):
+    asked = message("user", {"type": "thinking", "thinking": THOUGHT})
+    answer = server.chat(model="qwen3", messages=[asked])
+    assert (answer.status, answer.error["param"]) == (400, "messages[0].content")

@@ -3,16 +3,22 @@
 from typing import Literal
 
 from beamsplit.api.openai.parts import ROLES, PartFields
+from beamsplit.api.openai.reasoning import (
+    REASONING_TYPES,
+    ReasoningInMessage,
+    ReasoningInPart,
+    ReasoningType,
+)
 from beamsplit.api.openai.wire import Wire
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
 
 
-class Part(PartFields):
+class Part(PartFields, ReasoningInPart):
     """Its content is in the field that `type` names."""
 
-    type: Literal["text", "refusal", "image_url", "image", "video_url", "video"]
+    type: Literal["text", "refusal", "image_url", "image", "video_url", "video", ReasoningType]
 
     def content(self, param: str) -> str | MediaPart:
         return self.read(self.type, param)
@@ -28,21 +34,24 @@ class MessageCall(Wire):
     function: FunctionCall
 
 
-class ChatMessage(Wire):
+class ChatMessage(ReasoningInMessage):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[MessageCall] = []
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
-    reasoning_content: str | None = None
 
     def message(self, param: str) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):
             field = f"{param}.content"
             raise InvalidRequest(f"{field} is required in a {self.role} message.", field)
         if isinstance(self.content, list):
-            parts = [p.content(f"{param}.content[{i}]") for i, p in enumerate(self.content)]
+            parts = [
+                p.content(f"{param}.content[{i}]")
+                for i, p in enumerate(self.content)
+                if p.type not in REASONING_TYPES
+            ]
         else:
             parts = [self.content] if self.content else []
         calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
@@ -57,6 +66,6 @@ class ChatMessage(Wire):
             tuple(calls),
             self.tool_call_id,
             self.name,
-            self.reasoning_content,
+            self.earlier_reasoning(self.role, self.content, param),
             param,
         )

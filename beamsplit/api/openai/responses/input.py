@@ -7,6 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Tag
 
 from beamsplit.api.openai.parts import ROLES, PartFields
+from beamsplit.api.openai.reasoning import (
+    REASONING_TYPES,
+    ReasoningInMessage,
+    ReasoningInPart,
+    ReasoningType,
+)
 from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
@@ -22,20 +28,29 @@ ITEM_TYPES = (
     "an item is a message, function_call, function_call_output or reasoning; "
     "nothing is stored, so send the item itself rather than a reference"
 )
+InputType = Literal["input_text", "output_text", "refusal", "input_image", "input_video"]
+FileId = Annotated[Unsupported, refuse("no files are stored; send image_url")]
 
 
 class InputPart(PartFields):
-    type: Literal["input_text", "output_text", "refusal", "input_image", "input_video"]
-    file_id: Annotated[Unsupported, refuse("no files are stored; send image_url")] = None
+    type: InputType
+    file_id: FileId = None
 
 
-class MessageItem(Wire):
+class MessagePart(PartFields, ReasoningInPart):
+    type: Literal[InputType, ReasoningType]
+    file_id: FileId = None
+
+
+class MessageItem(ReasoningInMessage):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputPart]
+    content: str | list[MessagePart]
 
     def message(self, param: str) -> Message:
-        return Message(ROLES[self.role], _parts(self.content, f"{param}.content"), param=param)
+        parts = _parts(self.content, f"{param}.content")
+        reasoning = self.earlier_reasoning(self.role, self.content, param)
+        return Message(ROLES[self.role], parts, reasoning=reasoning, param=param)
 
 
 class FunctionCallItem(Wire):
@@ -108,7 +123,13 @@ def _turn(pieces: list[Message]) -> Message:
     )
 
 
-def _parts(content: str | list[InputPart], param: str) -> tuple[str | MediaPart, ...]:
+def _parts(
+    content: str | Sequence[InputPart | MessagePart], param: str
+) -> tuple[str | MediaPart, ...]:
     if isinstance(content, str):
         return (content,) if content else ()
-    return tuple(p.read(FIELD_OF_TYPE[p.type], f"{param}[{i}]") for i, p in enumerate(content))
+    return tuple(
+        p.read(FIELD_OF_TYPE[p.type], f"{param}[{i}]")
+        for i, p in enumerate(content)
+        if p.type not in REASONING_TYPES
+    )

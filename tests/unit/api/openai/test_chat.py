@@ -209,7 +209,7 @@ def test_bad_input_gets_a_400_that_names_the_field(server, fields, param, words)
     ("path", "body", "headers", "status", "words"),
     [
         ("/v1/chat/completions", b"{", None, 400, "not JSON"),
-        ("/v1/chat/completions", b'{"messages": "\\ud800"}', None, 400, "not JSON"),
+        ("/v1/chat/completions", b'{"messages": "\\ud8"}', None, 400, "not JSON"),
         ("/v1/chat/completions", b"[]", None, 400, "The body"),
         ("/v1/chat/completions", b"", None, 400, "The body"),
         ("/v1/chat/completions", b"{}", {"Content-Type": "text/plain"}, 400, "Content-Type"),
