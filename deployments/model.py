@@ -11,6 +11,7 @@ from beamsplit.errors import ApiError, ReplicaLost, reportable
 from beamsplit.generation import Delta, Generation
 from beamsplit.settings import ModelSettings, Settings
 from beamsplit.streams import interleaved
+from deployments.load_average import LoadAverage
 from deployments.logs import log_through_serve
 from deployments.options import worker_options
 from deployments.process import collect_garbage_seldom
@@ -54,6 +55,7 @@ class ModelReplica:
         keep_grpc_flowing()
         self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
         self._coalescer = Coalescer() if USES_GRPC else Coalescer(per_s=ACTOR_MESSAGES_PER_S)
+        self._load = LoadAverage(self._engine)
         collect_garbage_seldom()
 
     async def generate(
@@ -72,6 +74,9 @@ class ModelReplica:
         except Exception as error:
             # Yield it instead of raising it: Serve logs exceptions, which may quote user text.
             yield reportable(error, generation.request_id)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._load.take()
 
     async def check_health(self) -> None:
         try:

@@ -19,10 +19,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import TOO_COMPLEX
+from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
@@ -37,8 +38,9 @@ class VllmEngine:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name = checkpoint.settings.name
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
+        self._meter = LoadMeter()
         with root_cause_raised():
-            self._llm = _start(checkpoint)
+            self._llm = _start(checkpoint, self._meter)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
             logger.warning(
@@ -57,11 +59,13 @@ class VllmEngine:
                 "context_length_exceeded",
             )
         text = self._detokenizer.start(generation)
+        dequeue = self._meter.enqueue(tokens)
         try:
             async with aclosing(self._outputs(generation)) as outputs:
                 made = None
                 async for output in outputs:
                     is_first, made = made is None, output.outputs[0]
+                    dequeue()
                     delta = text.feed(made.token_ids, _logprobs(made, generation))
                     if is_first and output.num_cached_tokens:
                         delta = dataclasses.replace(delta, cached_tokens=output.num_cached_tokens)
@@ -76,6 +80,12 @@ class VllmEngine:
             raise Overloaded(str(error)) from None
         except VLLMClientError as error:
             raise InvalidRequest(str(error)) from None
+        finally:
+            dequeue()
+
+    @property
+    def load(self) -> EngineLoad:
+        return self._meter.load
 
     async def check_health(self) -> None:
         if self._llm.errored:
@@ -107,7 +117,7 @@ class VllmEngine:
             self._llm.shutdown()
 
 
-def _start(checkpoint: Checkpoint) -> AsyncLLM:
+def _start(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     arguments = engine_arguments(checkpoint, known)
     grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
@@ -115,11 +125,12 @@ def _start(checkpoint: Checkpoint) -> AsyncLLM:
     # As a server, vLLM picks batch sizes to suit the GPU.
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     grow_encoder_cache(config, encoder_tokens(checkpoint))
+    loggers: list[Any] = [RayPrometheusStatLogger, meter.stat_logger]
     with turn_on_gpu(checkpoint.settings.gpus):
         return AsyncLLM.from_vllm_config(
             config,
             disable_log_stats=args.disable_log_stats,
-            stat_loggers=None if args.disable_log_stats else [RayPrometheusStatLogger],
+            stat_loggers=None if args.disable_log_stats else loggers,
         )
 
 
