@@ -27,15 +27,24 @@ HINT_FORMATS = (
     *("", "string", "text", "textarea", "password", "binary", "path", "file-path"),
     *("directory-path", "int32", "int64", "float", "double"),
 )
+# zod writes these formats beside a pattern that says the same.
+PATTERN_FORMATS = (
+    *("base64", "base64url", "cidrv4", "cidrv6", "cuid", "cuid2", "e164", "emoji", "nanoid"),
+    *("ulid", "starts_with", "ends_with", "includes", "lowercase", "uppercase"),
+)
 ANNOTATIONS = frozenset({"title", "description", "$comment", "default", "examples"})
 UNBOUNDED = 2**31 - 1
 """Java and .NET write their largest integer where a length has no limit."""
+LARGEST_BOUND = 9 * 10**18
+"""llguidance cannot take the limits of a 64-bit integer or a 32-bit float as bounds."""
 
 # For each keyword, a test of whether its value, in that schema, lets every value through.
 CONSTRAINS_NOTHING: dict[str, Callable[[Any, Node], bool]] = {
     "uniqueItems": lambda value, node: value is False or node.get("maxItems") in (0, 1),
     "propertyNames": lambda value, _: _allows_any(value, "string"),
-    "format": lambda value, _: value in HINT_FORMATS,
+    "format": lambda value, node: (
+        value in HINT_FORMATS or ("pattern" in node and value in PATTERN_FORMATS)
+    ),
     "not": lambda value, _: value is False,
     "contains": lambda _, node: node.get("minContains") == 0 and "maxContains" not in node,
     **dict.fromkeys(["minContains", "maxContains"], lambda _, node: "contains" not in node),
@@ -69,6 +78,8 @@ def normalise(schema: Node, strict: bool) -> None:
             _repair(node, broken)
         _drop_idle_keywords(node)
         _use_equivalents(node, schema)
+        if strict:
+            _narrow_huge_bounds(node)
     _forbid_unlisted_keys(nodes)
     for node in nodes:
         # A tool's arguments are an object, whatever the schema that they were taken from says.
@@ -120,6 +131,13 @@ def _use_equivalents(node: Node, root: Schema) -> None:
         node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
     if "anyOf" not in node and _is_tagged_union(node, root):
         node["anyOf"] = node.pop("oneOf")
+
+
+def _narrow_huge_bounds(node: Node) -> None:
+    """A number within the narrower bounds still fits the client's schema."""
+    for key, narrowed in (("minimum", max), ("maximum", min)):
+        if isinstance(node.get(key), int | float):
+            node[key] = narrowed(node[key], LARGEST_BOUND if key == "maximum" else -LARGEST_BOUND)
 
 
 def _is_tagged_union(node: Node, root: Schema) -> bool:
