@@ -8,7 +8,7 @@ from typing import Any
 from ray.experimental import internal_kv
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.context import _get_global_client
-from ray.serve.request_router import PendingRequest, RequestRouter
+from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter
 from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstanceDetails
 
 # Serve derives its mode from several variables, and has no public way to ask for the result.
@@ -51,7 +51,7 @@ def store_delete(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=STORE_NAMESPACE)
 
 
-class PerRequestRouter(RequestRouter):
+class PerRequestRouter(FIFOMixin, RequestRouter):
     """Gives a chosen replica to the request that it was chosen for, not to the oldest one."""
 
     def _get_pending_request_matching_metadata(

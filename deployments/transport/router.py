@@ -2,7 +2,7 @@
 
 import hashlib
 
-from ray.serve.request_router import FIFOMixin, PendingRequest, RunningReplica
+from ray.serve.request_router import PendingRequest, RunningReplica
 
 from deployments.ray_internals import PerRequestRouter
 
@@ -10,7 +10,7 @@ from deployments.ray_internals import PerRequestRouter
 LEAD = 0.25
 
 
-class AffinityRouter(PerRequestRouter, FIFOMixin):
+class AffinityRouter(PerRequestRouter):
     """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
     when one request makes several at once, as it does for its images."""
 

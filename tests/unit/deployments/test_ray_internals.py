@@ -38,3 +38,8 @@ def test_our_router_overrides_a_method_that_serve_calls():
     assert f"self.{name}(" in inspect.getsource(FIFOMixin) + inspect.getsource(RequestRouter)
     assert "self._pending_requests_to_fulfill" in inspect.getsource(RequestRouter)
     assert getattr(AffinityRouter, name) is getattr(ray_internals.PerRequestRouter, name)
+
+
+def test_a_replica_that_its_own_request_no_longer_needs_goes_to_the_oldest_one():
+    """RequestRouter's own method would leave that request waiting for good."""
+    assert AffinityRouter._fulfill_next_pending_request is FIFOMixin._fulfill_next_pending_request
