@@ -28,7 +28,10 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.engines.tgi": ["beamsplit.engines.tgi.engine"],
     "beamsplit.engines.tgi_request": ["beamsplit.engines.tgi.request"],
     "beamsplit.engines.tgi_server": ["beamsplit.engines.tgi.server"],
-    "beamsplit.engines.transformers": ["beamsplit.engines.transformers.engine"],
+    "beamsplit.engines.transformers": [
+        "beamsplit.engines.transformers.engine",
+        "beamsplit.engines.transformers.sequence",
+    ],
     "beamsplit.engines.vllm": ["beamsplit.engines.vllm.engine"],
     "beamsplit.engines.vllm_args": [
         "beamsplit.engines.vllm.arguments",

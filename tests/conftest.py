@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.suites", "tests.oracle")
+pytest.register_assert_rewrite("tests.suites", "tests.oracle", "tests.direct")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

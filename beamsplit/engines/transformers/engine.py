@@ -1,25 +1,27 @@
-"""The transformers engine: any device, no batching. Replies take turns a token at a time."""
+"""The transformers engine, for any device: continuous batching and a prefix cache."""
 
 import asyncio
-import inspect
-from collections.abc import AsyncGenerator, Generator
+import logging
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import suppress
 
 import llguidance
 import torch
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
+from beamsplit.engines.transformers.batchable import obstacle
 from beamsplit.engines.transformers.loading import load_model, thread_count
-from beamsplit.engines.transformers.model_inputs import model_inputs
-from beamsplit.engines.transformers.sampler import Sampler
-from beamsplit.engines.transformers.spec import TransformersArgs
-from beamsplit.errors import Overloaded
+from beamsplit.engines.transformers.model import Model
+from beamsplit.engines.transformers.prefix_cache import PrefixCache
+from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner
+from beamsplit.engines.transformers.scheduler import Reply, Scheduler
+from beamsplit.engines.transformers.spec import CAPACITY, TransformersArgs
 from beamsplit.generation import Delta, Generation, Grammar
 
-# Prefill is chunked, so that a long prompt does not stall the other replies.
-PREFILL_TOKENS = 512
+logger = logging.getLogger(__name__)
 
 
 class TransformersEngine:
@@ -28,27 +30,48 @@ class TransformersEngine:
         self._checkpoint = checkpoint
         self._model = load_model(checkpoint, args)
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
-        accepted = inspect.signature(self._model.forward).parameters
-        self._cache_key = "cache" if "cache" in accepted else "past_key_values"
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        # One thread with a first-in, first-out queue is the whole scheduler.
-        self._thread = ThreadPoolExecutor(
+        self._replies: set[Reply] = set()
+        thread = ThreadPoolExecutor(
             1, initializer=torch.set_num_threads, initargs=(thread_count(checkpoint, args),)
         )
+        model = Model(self._model)
+        reason = thread.submit(obstacle, model).result()
+        self.batches = reason is None
+        if reason:
+            name = checkpoint.settings.name
+            logger.info("Model %r runs with no batching or prefix cache: %s", name, reason)
+        runner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
+        self.prefixes = PrefixCache(args.prefix_cache_bytes if self.batches else 0)
+        self._scheduler = Scheduler(runner, self.prefixes, args.max_num_seqs or CAPACITY, thread)
+
+    @property
+    def load(self) -> EngineLoad:
+        """The KV cache has no fixed size, so only the queue is reported."""
+        queued = [reply.generation for reply in list(self._replies) if not reply.answering]
+        return EngineLoad(sum(map(_prompt_tokens, queued)))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         loop, grammar = asyncio.get_running_loop(), generation.grammar
         matcher = await asyncio.to_thread(self._matcher, grammar) if grammar else None
-        steps = self._steps(generation, matcher)
-        while True:
-            try:
-                delta = await loop.run_in_executor(self._thread, next, steps)
-            except torch.OutOfMemoryError:
-                raise Overloaded("The model is out of memory; try again, or send less.") from None
-            if delta is not None:
-                yield delta
-                if delta.finish_reason:
+        outbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+
+        def send(message: Delta | Exception) -> None:
+            # The loop may have closed since the client hung up.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(outbox.put_nowait, message)
+
+        reply = Reply(generation, self._detokenizer.start(generation), matcher, send)
+        self._replies.add(reply)
+        self._scheduler.add(reply)
+        try:
+            while isinstance(message := await outbox.get(), Delta):
+                yield message
+                if message.finish_reason:
                     return
+            raise message
+        finally:
+            reply.ended = True
+            self._replies.remove(reply)
 
     async def check_health(self) -> None:
         """The model lives in this process, so it cannot die alone."""
@@ -56,35 +79,6 @@ class TransformersEngine:
     def _matcher(self, grammar: Grammar) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._checkpoint.vocabulary, grammar.llguidance, log_level=0)
 
-    @torch.inference_mode()
-    def _steps(
-        self, generation: Generation, matcher: llguidance.LLMatcher | None
-    ) -> Generator[Delta | None]:
-        """Each `next` runs one forward pass: a chunk of prefill yields None, a token its delta."""
-        text = self._detokenizer.start(generation)
-        inputs = model_inputs(self._checkpoint, generation).to(self._model.device)
-        inputs = inputs.to(self._model.dtype)
-        sampler = Sampler(generation, inputs["input_ids"][0].tolist(), matcher)
-        state: dict[str, Any] = {}
-        if not generation.media:
-            *pieces, inputs["input_ids"] = inputs["input_ids"].split(PREFILL_TOKENS, dim=1)
-            for piece in pieces:
-                self._forward(state, input_ids=piece)
-                yield None
-        logits = self._forward(state, **inputs)
-        while True:
-            token_id, logprob = sampler.pick(logits)
-            yield text.feed([token_id], [logprob] if logprob else [])
-            logits = self._forward(
-                state, input_ids=torch.tensor([[token_id]], device=self._model.device)
-            )
 
-    def _forward(self, state: dict[str, Any], **inputs: Any) -> torch.Tensor:
-        # Qwen2-VL keeps a reply's position offset on the model, which all replies share.
-        base = self._model.base_model
-        base.rope_deltas = state.get("rope_deltas")
-        inputs[self._cache_key] = state.get("cache")
-        output = self._model(**inputs, **self._options, use_cache=True)
-        state.update(cache=getattr(output, self._cache_key), rope_deltas=base.rope_deltas)
-        logits: torch.Tensor = output.logits[0, -1]
-        return logits
+def _prompt_tokens(generation: Generation) -> int:
+    return len(generation.token_ids) + sum(item.tokens - 1 for item in generation.media)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from beamsplit.capabilities import EngineSpec
-from beamsplit.settings import ModelSettings, Section
+from beamsplit.settings import MIB, ModelSettings, Section
+
+CAPACITY = 8
 
 
 class TransformersArgs(Section):
@@ -18,6 +20,7 @@ class TransformersArgs(Section):
     attn_implementation: str | None = None
     load_in_8bit: bool = False
     threads: PositiveInt | None = None
+    prefix_cache_bytes: NonNegativeInt = 1024 * MIB
 
 
 def mistakes(model: ModelSettings) -> Iterator[str]:
@@ -34,6 +37,6 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
 SPEC = EngineSpec(
     "beamsplit.engines.transformers.engine:TransformersEngine",
     arguments=TransformersArgs,
-    capacity=8,
+    capacity=CAPACITY,
     check=f"{__name__}:mistakes",
 )
