@@ -6,7 +6,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, engines, footprint, graph, scaling
+from benchmarks import chart, engines, footprint, graph, scaling, transformers_engine
 from benchmarks.results import Row, merged_into, table, with_table
 from benchmarks.servers import Server
 from tests.servers import ROOT
@@ -20,7 +20,7 @@ ROWS = {
         engines.text,
         engines.direct,
         engines.photos,
-        engines.transformers,
+        transformers_engine.transformers,
         scaling.scaling,
         footprint.footprint,
     )

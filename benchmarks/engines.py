@@ -2,18 +2,12 @@
 
 import signal
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
-
-import psutil
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import footprint, servers, workloads
 from benchmarks.load import Json, closed_loop
 from benchmarks.results import Row
-from benchmarks.servers import MAIN, PEERS, SHIPPED, VLLM, Server, run_only, running
+from benchmarks.servers import PEERS, SHIPPED, VLLM, Server, run_only, running
 from tests.servers import SMOLLM, downloaded
 
 TOKENS = 64
@@ -58,37 +52,6 @@ def photos(row: Row) -> None:
         row.check(f"Photos on tiny {label}: requests/s over bare vLLM's", ratio, "x", target)
 
 
-def transformers(row: Row) -> None:
-    """SmolLM2-135M on the transformers engine, beside plain `generate`. Both use a GPU if any."""
-    row.versions = servers.versions(MAIN)
-    row.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-    tokens = row.size(TOKENS // 2, 4)
-    model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers"}
-    model["resources"] = {"cpus": 0, "gpus": 1 if row.gpu else 0}
-    with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
-        server, generate = up["beamsplit"], _plain_generate("cuda" if row.gpu else "cpu")
-        generate(4)
-        closed_loop(server.url, workloads.texts("text", 2, 4), 1)
-        for order in row.turns(["generate", "1 client", "8 clients"]):
-            for name in order:
-                run_only(name if name == "generate" else "beamsplit", up)
-                if name == "generate":
-                    row.add("generate: tokens/s", generate(tokens))
-                    continue
-                clients = int(name.split()[0])
-                bodies = workloads.texts("text", clients, tokens)
-                run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
-                rates = [reply.tokens / (reply.ended - reply.asked) for reply in run.replies]
-                row.add(f"{name}: tokens/s", run.tokens_per_s)
-                row.add(f"{name}: slowest stream", min(rates) / max(rates))
-    alone = row.ratio("1 client: tokens/s", "generate: tokens/s")
-    row.check("transformers, 1 client: tokens/s over plain generate's", alone, "x", "≥ 0.9")
-    crowd = row.ratio("8 clients: tokens/s", "1 client: tokens/s")
-    row.check("transformers, 8 clients: total rate over 1 client's", crowd, "x", "≥ 1")
-    slowest = row.samples["8 clients: slowest stream"]
-    row.check("transformers, 8 clients: slowest stream over the fastest", slowest, "x")
-
-
 def compare_text(row: Row, up: dict[str, Server], model: str) -> None:
     tokens = row.size(TOKENS, 4)
     for server in up.values():
@@ -131,22 +94,3 @@ def _check_text(row: Row, peer: str, label: str, targets: tuple[str, str]) -> No
     for load, target in zip(CLIENTS, targets, strict=True):
         ratio = row.ratio(f"beamsplit, {load}: tokens/s", f"{peer}, {load}: tokens/s")
         row.check(f"vLLM, {load}: tokens/s over {label}", ratio, "x", target)
-
-
-def _plain_generate(device: str) -> Callable[[int], float]:
-    """Returns a function from a reply's length to tokens/s, with the engine's dtype and threads."""
-    torch.set_num_threads(psutil.cpu_count(logical=False))
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    dtype = "float32" if device == "cpu" else "auto"
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype, device_map=device)
-
-    def generate(tokens: int) -> float:
-        start = time.perf_counter()
-        inputs = tokenizer.apply_chat_template(
-            workloads.question(), add_generation_prompt=True, return_tensors="pt"
-        ).to(device)
-        length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(**inputs, **length, do_sample=False).cpu()
-        return tokens / (time.perf_counter() - start)
-
-    return generate
