@@ -81,6 +81,18 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Preamble:
+    """What a reply may hold before its answer. Stop strings do not apply there."""
+
+    reasoning_open: str
+    reasoning_close: str
+    is_open: bool = False
+    """Whether the prompt has already opened the reasoning."""
+    answer_open: str = ""
+    """The header of the answer, for a model that writes one."""
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     """How far a reply had got when its replica was lost."""
 
@@ -105,6 +117,7 @@ class Generation:
     continues_prompt: bool = False
     """The reply is more of the prompt's text, so a leading space counts."""
     progress: Progress = field(default_factory=Progress)
+    preamble: Preamble | None = None
 
     @property
     def context_ids(self) -> list[int]:

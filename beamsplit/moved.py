@@ -44,7 +44,10 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.prompts.functionary": ["beamsplit.prompts.tools.functionary"],
     "beamsplit.prompts.generic": ["beamsplit.prompts.tools.generic"],
     "beamsplit.prompts.lark": ["beamsplit.prompts.grammar.lark"],
-    "beamsplit.prompts.parser": ["beamsplit.prompts.parsing.parser"],
+    "beamsplit.prompts.parser": [
+        "beamsplit.prompts.parsing.parser",
+        "beamsplit.prompts.grammar.patterns",
+    ],
     "beamsplit.prompts.patterns": ["beamsplit.prompts.grammar.patterns"],
     "beamsplit.prompts.scanners": ["beamsplit.prompts.parsing.scanners"],
     "beamsplit.prompts.schemas": [

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from beamsplit.generation import Delta, FinishReason, Generation, Logprob
+from beamsplit.generation import Delta, FinishReason, Generation, Logprob, Preamble
 
 # This many tokens of the prompt tell the decoder whether the next token starts a word.
 PRIMER_TOKENS = 4
@@ -42,6 +42,48 @@ def _partial_start(text: str, stop: str) -> int:
     return len(text) if at < 0 else at
 
 
+class AnswerFinder:
+    """Tells a reply's reasoning and headers from its answer, as the text arrives."""
+
+    def __init__(self, preamble: Preamble) -> None:
+        self._preamble = preamble
+        self._is_reasoning, self._has_reasoned = preamble.is_open, preamble.is_open
+        self._held = ""
+        self._recent = ""
+        self._found = False
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """Returns the text that comes before the answer, and the text that is part of it."""
+        text, self._held, at = self._held + text, "", 0
+        while not self._found and at < len(text):
+            at += self._reasoning(text[at:]) if self._is_reasoning else self._header(text[at:])
+        return text[: at - len(self._held)], text[at:]
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _reasoning(self, text: str) -> int:
+        close, seen = self._preamble.reasoning_close, self._recent + text
+        _, found, rest = seen.partition(close)
+        self._is_reasoning, self._recent = not found, "" if found else seen[-len(close) :]
+        return len(text) - len(rest)
+
+    def _header(self, text: str) -> int:
+        opener, header = self._preamble.reasoning_open, self._preamble.answer_open
+        start = text.lstrip()
+        spaces = len(text) - len(start)
+        if start.startswith(opener):
+            self._is_reasoning = self._has_reasoned = True
+            return spaces + len(opener)
+        is_header = bool(header) and start.startswith(header)
+        if not is_header and (opener.startswith(start) or header.startswith(start)):
+            self._held = text
+            return len(text)
+        self._found = True
+        return spaces + len(header) if is_header else spaces * self._has_reasoned
+
+
 class Detokenizer:
     """One model's vocabulary, ready to decode any number of replies."""
 
@@ -62,6 +104,8 @@ class ReplyText:
         self._hidden = vocabulary.special_ids - generation.visible_token_ids
         self._sampling = generation.sampling
         self._stops = StopStrings(generation.sampling.stop)
+        preamble = generation.preamble if generation.sampling.stop else None
+        self._answer = AnswerFinder(preamble) if preamble else None
         self._stream = DecodeStream(skip_special_tokens=False)
         self._count = 0
         if generation.continues_prompt:
@@ -83,18 +127,25 @@ class ReplyText:
                 finish, logprobs = "stop", logprobs[: self._count - before - 1]
                 break
             piece = self._decode(token_id)
+            if self._answer:
+                before_answer, piece = self._answer.feed(piece)
+                text += before_answer
             text += self._stops.feed(piece) if self._count > self._sampling.min_tokens else piece
             if self._stops.found or self._count >= self._sampling.max_tokens:
                 finish = "stop" if self._stops.found else "length"
                 break
         if finish:
-            text += self._stops.finish()
+            text += self._held_text()
         used = self._count - before
         return Delta(text, tuple(token_ids[:used]), tuple(logprobs[:used]), finish)
 
     def finish(self, reason: FinishReason) -> Delta:
         """End a reply that the engine ended for a reason of its own."""
-        return Delta(self._stops.finish(), finish_reason=reason)
+        return Delta(self._held_text(), finish_reason=reason)
+
+    def _held_text(self) -> str:
+        undecided = self._stops.feed(self._answer.finish()) if self._answer else ""
+        return undecided + self._stops.finish()
 
     def _decode(self, token_id: int) -> str:
         if token_id in self._hidden:

@@ -160,4 +160,5 @@ def _generation(
         grammar=prompt.grammar,
         visible_token_ids=prompt.visible_token_ids,
         continues_prompt=prompt.raw,
+        preamble=prompt.preamble,
     )

@@ -72,6 +72,7 @@ class Reply:
         self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
         self.cached_tokens = 0
+        self._parsers = [parser for _, parser in choices]
         parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
         self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
 
@@ -82,12 +83,17 @@ class Reply:
                 folded[update.choice].add(update)
         return folded
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(parser.reasoning_tokens for parser in self._parsers)
+
     def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self.prompt_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 
     async def _parsed(
@@ -104,7 +110,7 @@ class Reply:
                         self.cached_tokens + delta.cached_tokens,
                         False,
                     )
-                events = parser.feed(delta.text)
+                events = parser.feed(delta.text, delta.token_ids)
                 if delta.finish_reason:
                     events = [*events, *parser.finish()]
                 called = called or any(type(event) is CallStart for event in events)

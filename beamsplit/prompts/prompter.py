@@ -1,22 +1,23 @@
 """Builds a prompt from a conversation: its tokens, its grammar and how to parse the reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, Tool
 from beamsplit.errors import InvalidRequest, quoted
-from beamsplit.generation import Grammar, MediaKind, MediaPart
+from beamsplit.generation import Grammar, MediaKind, MediaPart, Preamble
 from beamsplit.prompts import turns
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.constraints import Constrainer, PrefixConstrainer, check_tools
 from beamsplit.prompts.history import in_call_order
-from beamsplit.prompts.parsing.parser import Expected, ReplyParser, Thinking
+from beamsplit.prompts.learning.choice import choose_dialect
+from beamsplit.prompts.parsing.parser import Expected, ReplyParser
 from beamsplit.prompts.template import ChatTemplate, template_sources
 from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
 from beamsplit.prompts.tools import functionary, generic
-from beamsplit.prompts.tools.dialects import END_THINK, GROUNDING_MARKERS, THINK, dialect_for
+from beamsplit.prompts.tools.dialects import GROUNDING_MARKERS
 
 OPTIONS = "chat_template_kwargs"
 RESERVED_OPTIONS = frozenset(
@@ -45,6 +46,15 @@ class Prompt:
     raw: bool = False
     """The prompt has no template, so the reply continues its text."""
 
+    @property
+    def preamble(self) -> Preamble | None:
+        dialect, thinking = self.expected.dialect, self.expected.thinking
+        header = "" if self.expected.answer_is_open else dialect.answer.open.strip()
+        if thinking == "never" and not header:
+            return None
+        thought = dialect.thought
+        return Preamble(thought.open.strip(), thought.close.strip(), thinking == "open", header)
+
     def parser(self) -> ReplyParser:
         return ReplyParser(self.expected)
 
@@ -56,16 +66,15 @@ class Prompter:
         settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
         self._model = settings.name
         sources = template_sources(checkpoint)
-        source = "\n".join(sources.values())
-        self._dialect = dialect = dialect_for(
-            settings.tool_format, source, tokenizer.get_added_vocab()
-        )
+        self.learnt = choose_dialect(checkpoint, sources)
+        self._dialect = dialect = self.learnt.dialect
         self.tool_format: str = dialect.name
 
         self._kinds = _placeholder_kinds(checkpoint)
         self._placeholders = {k: tokenizer.convert_ids_to_tokens(i) for i, k in self._kinds.items()}
-        markers = [source, THINK, END_THINK, *dialect.markers, *self._placeholders.values()]
-        self._tokens = tokens = Tokens(tokenizer, " ".join(markers))
+        markers = [*dialect.reply_markers, *dialect.markers, *dialect.stops]
+        markup = [*sources.values(), *markers, *self._placeholders.values()]
+        self._tokens = tokens = Tokens(tokenizer, " ".join(markup))
         variables = dict(tokenizer.special_tokens_map)
         self._reserved_options = RESERVED_OPTIONS | variables.keys()
         self._templates = {
@@ -73,17 +82,15 @@ class Prompter:
             for name in ("default", "tool_use")
             if name in sources and not dialect.is_functionary
         }
-        self._thinks = THINK in source and not dialect.is_functionary
 
         # A text model's template writes its own BOS; a processor leaves that to the tokenizer.
         bos = tokenizer.bos_token_id
         adds_bos = checkpoint.family.images and self.encode("a")[0] == bos
         self._bos: int | None = bos if adds_bos or dialect.is_functionary else None
 
-        ends = [tokens.leading_control(t.after_reply) or "" for t in self._templates.values()]
-        self._stops = checkpoint.eos_token_ids | tokens.ids_of([*dialect.stops, *ends])
-        self._visible = tokens.ids_of([THINK, END_THINK, *GROUNDING_MARKERS])
-        self._visible_with_tools = self._visible | tokens.ids_of(dialect.markers)
+        self._stops = checkpoint.eos_token_ids | tokens.ids_of(dialect.stops)
+        self._visible = _ids_in([*dialect.reply_markers, *GROUNDING_MARKERS], tokens)
+        self._visible_with_tools = self._visible | _ids_in(dialect.markers, tokens)
         constrainer = Constrainer if settings.spec.takes_grammars else PrefixConstrainer
         other_stops = self._stops - {tokenizer.eos_token_id}
         self._constrainer = constrainer(dialect, tokens.controls, other_stops)
@@ -125,7 +132,8 @@ class Prompter:
             conversation = replace(conversation, tools=(), code_interpreter=False)
         self._check(conversation)
         shielded, media = self._render(self._shielded(conversation))
-        constraint = self._constrainer.constrain(conversation, self._thinking(shielded))
+        thinking = self._dialect.thinking_after(shielded)
+        constraint = self._constrainer.constrain(conversation, thinking)
         shielded += constraint.suffix
         ids = self._tokens.encode_shielded(shielded)
         if self._bos is not None and ids[:1] != [self._bos]:
@@ -141,7 +149,7 @@ class Prompter:
             stop_token_ids=self._stops,
             visible_token_ids=self._visible_with_tools if has_tools else self._visible,
             typed_control_token=self._tokens.typed_control(shielded),
-            expected=constraint.expected,
+            expected=replace(constraint.expected, decode=self._tokens.decode),
         )
 
     def _check(self, conversation: Conversation) -> None:
@@ -166,11 +174,12 @@ class Prompter:
                 )
 
     def _shielded(self, conversation: Conversation) -> Conversation:
+        options = self.learnt.effort.translated(conversation.template_kwargs)
         return replace(
             conversation,
             messages=tuple(map(self._shielded_message, in_call_order(conversation.messages))),
             tools=tuple(map(self._shielded_tool, conversation.tools)),
-            template_kwargs=self._tokens.shield_json(conversation.template_kwargs, OPTIONS),
+            template_kwargs=self._tokens.shield_json(options, OPTIONS),
         )
 
     def _shielded_message(self, message: Message) -> Message:
@@ -205,17 +214,13 @@ class Prompter:
                 "its `chat_template` to a Jinja file in the server's config",
                 "messages",
             )
-        if self._dialect.name == "generic" or not template.takes_tools:
-            conversation = generic.with_tools_as_text(conversation, self._dialect)
+        if self._dialect.name == "generic" or not template.takes_calls:
+            conversation = generic.with_calls_as_text(conversation, self._dialect)
+        if self._dialect.name == "generic" or not template.lists_tools:
+            conversation = generic.with_instructions(conversation, self._dialect)
         messages = tuple(turns.fitted(conversation.messages, template, bool(conversation.tools)))
         conversation = replace(conversation, messages=messages)
         return turns.render(conversation, template, self._tokens), conversation.media_parts
-
-    def _thinking(self, shielded: str) -> Thinking:
-        ending = shielded[-64:].rstrip()
-        if ending.endswith(THINK) and self._thinks:
-            return "open"
-        return "maybe" if self._thinks and not ending.endswith(END_THINK) else "never"
 
     def _in_prompt_order(self, parts: list[MediaPart], ids: Sequence[int]) -> tuple[MediaPart, ...]:
         """A template may put a turn's images before its clips, but it must keep every one."""
@@ -230,6 +235,11 @@ class Prompter:
             )
         queues = {kind: iter([p for p in parts if p.kind == kind]) for kind in set(kinds)}
         return tuple(next(queues[kind]) for kind in kinds)
+
+
+def _ids_in(markers: Iterable[str], tokens: Tokens) -> frozenset[int]:
+    text = " ".join(markers)
+    return tokens.ids_of(control for control in tokens.controls if control in text)
 
 
 def _placeholder_kinds(checkpoint: Checkpoint) -> dict[int, MediaKind]:

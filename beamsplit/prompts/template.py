@@ -71,6 +71,7 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         self._variables = variables
+        self.needs_json_arguments = False
         self.needs_parts = FIRST not in self._try([{"role": "user", "content": FIRST}])
         """LLaVA's template renders string content as nothing."""
         spellings = {kind: self._spelling(kind, token) for kind, token in placeholders.items()}
@@ -81,7 +82,11 @@ class ChatTemplate:
         self.takes_late_system = all(self._keeps(*roles) for roles in LATE_SYSTEM)
         self.system_needs_user_last = not self._keeps("system", "user", "assistant")
         self.needs_alternation = not self._keeps("user", "user")
-        self.takes_tools = self._takes_calls(1)
+        self.lists_tools = self._keeps("user", tools=True)
+        self.needs_json_arguments = self._prints_arguments_unchanged()
+        self.needs_named_ids = self._prints_only_ids()
+        self.takes_calls = self._takes_calls(1) and (self.lists_tools or self._takes_later_calls())
+        self.takes_tools = self.lists_tools and self.takes_calls
         self.takes_parallel_calls = self._takes_calls(2)
         self.takes_text_arguments = self._takes_calls(1, arguments=f'{{"key": "{SECOND}')
         """Whether it shows arguments that are not an object, such as those of a call cut short."""
@@ -147,6 +152,8 @@ class ChatTemplate:
     def _calls(self, count: int, arguments: Any, text: str = "") -> list[Turn]:
         """An assistant's turn with that many calls, and their results."""
         ids = [f"call{n:05}" for n in range(count)]
+        if self.needs_json_arguments and not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
         function = {"name": "zq_call", "arguments": arguments}
         calls = [{"id": i, "type": "function", "function": function} for i in ids]
         results = [self._turn("tool", THIRD) | {"tool_call_id": i, "name": "zq_call"} for i in ids]
@@ -195,10 +202,36 @@ class ChatTemplate:
         return added if added.count(placeholder) == 1 else None
 
     def _takes_calls(self, count: int, arguments: str | None = None) -> bool:
-        """Whether the tools, that many calls in one turn, and their results all show."""
+        """Whether that many calls in one turn, and their results, all show."""
         calls = self._calls(count, arguments or {"key": SECOND})
         rendered = self._try([self._turn("user", FIRST), *calls], [TRIAL_TOOL])
-        return "zq_tool" in rendered and min(map(rendered.count, (SECOND, THIRD))) >= count
+        return min(map(rendered.count, (SECOND, THIRD))) >= count
+
+    def _takes_later_calls(self) -> bool:
+        """DeepSeek R1's template writes a conversation's first turn of calls, but no later one."""
+        turns = [self._turn("user", FIRST), *self._calls(1, {}, SECOND)]
+        return self._try(turns * 2).count(SECOND) == 2
+
+    def _prints_only_ids(self) -> bool:
+        call, _ = self._calls(1, {})
+        call["tool_calls"][0]["id"] = call_id = named_id("zq_id", 0)
+        rendered = self._try([self._turn("user", FIRST), call], [TRIAL_TOOL])
+        return call_id in rendered and "zq_call" not in rendered
+
+    def _prints_arguments_unchanged(self) -> bool:
+        """Whether it writes JSON only when given JSON text, as DeepSeek V3's template does."""
+        arguments = {"key": SECOND}
+        text = json.dumps(arguments)
+        as_object, as_text = (
+            self._try([self._turn("user", FIRST), *self._calls(1, given)], [TRIAL_TOOL])
+            for given in (arguments, text)
+        )
+        return text in as_text and (SECOND not in as_object or str(arguments) in as_object)
+
+
+def named_id(name: str, number: int) -> str:
+    """A call's id for a template that writes no name, as Kimi's models expect it."""
+    return f"functions.{name}:{number}"
 
 
 def _shared_length(one: str, other: str) -> int:

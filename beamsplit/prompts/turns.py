@@ -1,5 +1,6 @@
 """Shielded messages to a prompt, through a chat template and whatever shape it insists on."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from beamsplit.conversation import Conversation, Message, Role, ToolCall
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.history import parsed_arguments
-from beamsplit.prompts.template import ChatTemplate, Turn, reasoning_fields
+from beamsplit.prompts.template import ChatTemplate, Turn, named_id, reasoning_fields
 from beamsplit.prompts.tokens import Tokens, unmarked
 
 Parts = tuple[str | MediaPart, ...]
@@ -177,9 +178,12 @@ def _call(call: ToolCall, number: int, template: ChatTemplate, tokens: Tokens) -
     arguments = _arguments(call.arguments, tokens)
     if isinstance(arguments, str) and not template.takes_text_arguments:
         arguments = {"arguments": arguments}
+    if template.needs_json_arguments and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    call_id = call.id if is_fit else f"c{number:08}"
     function = {"name": call.name, "arguments": arguments}
     return {
-        "id": call.id if is_fit else f"c{number:08}",
+        "id": named_id(call.name, number) if template.needs_named_ids else call_id,
         "type": "function",
         "function": function,
     }

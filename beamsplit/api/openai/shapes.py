@@ -15,11 +15,16 @@ def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]
     }
 
 
+class CompletionDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     prompt_tokens_details: dict[str, int] = {}
     completion_tokens: int
     total_tokens: int
+    completion_tokens_details: CompletionDetails
 
 
 class Alternative(BaseModel):

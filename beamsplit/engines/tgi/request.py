@@ -15,7 +15,7 @@ def request_body(generation: Generation, server: Server, tokenizer: Any) -> dict
     parameters = {
         "details": True,
         "max_new_tokens": min(sampling.max_tokens, _room(inputs, server, tokenizer)),
-        "stop": _stops(sampling, tokenizer)[: server.max_stop_sequences],
+        "stop": _stops(generation, tokenizer)[: server.max_stop_sequences],
         "repetition_penalty": sampling.repetition_penalty,
         "frequency_penalty": sampling.frequency_penalty or None,
         "top_n_tokens": sampling.logprobs or None,
@@ -47,11 +47,13 @@ def _room(inputs: str, server: Server, tokenizer: Any) -> int:
     return server.max_total_tokens - count
 
 
-def _stops(sampling: Sampling, tokenizer: Any) -> list[str]:
+def _stops(generation: Generation, tokenizer: Any) -> list[str]:
     """They only save TGI work: it takes few and misses some, so the engine matches all itself."""
-    added = tokenizer.added_tokens_decoder
+    sampling, added = generation.sampling, tokenizer.added_tokens_decoder
     markers = sorted((sampling.stop_token_ids - {tokenizer.eos_token_id}) & added.keys())
-    return [*(added[token_id].content for token_id in markers), *sampling.stop]
+    # TGI would also match a stop string inside the reasoning.
+    strings = () if generation.preamble else sampling.stop
+    return [*(added[token_id].content for token_id in markers), *strings]
 
 
 def _randomness(sampling: Sampling) -> dict[str, Any]:

@@ -12,10 +12,15 @@ from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, To
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
-from beamsplit.prompts.grammar.lark import LarkWriter, Shape, pattern
-from beamsplit.prompts.parsing.parser import Expected, Thinking
+from beamsplit.prompts.grammar.arguments import argument_types
+from beamsplit.prompts.grammar.branches import Branches
+from beamsplit.prompts.grammar.lark import LarkWriter, Shape
+from beamsplit.prompts.grammar.rules import pattern
+from beamsplit.prompts.parsing.pairs import ArgumentTypes
+from beamsplit.prompts.parsing.parser import Expected
 from beamsplit.prompts.tokens import check_unicode
-from beamsplit.prompts.tools.dialects import ARGUMENTS, CODE_TOOL, END_THINK, NAME, Dialect, Form
+from beamsplit.prompts.tools.dialects import ARGUMENTS, CODE_TOOL, NAME, Dialect, Thinking
+from beamsplit.prompts.tools.forms import Form
 
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 1024 * 1024
@@ -66,7 +71,10 @@ class Constrainer:
             conversation.parallel_calls,
             _answer(output) if output else None,
             thinking,
+            frozenset(tool.name for tool in conversation.tools if tool.strict),
         )
+        if dialect.form.pairs and dialect.form.pairs.hides_types:
+            expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})
         return self._enforce(shape, expected, output)
 
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
@@ -103,18 +111,21 @@ class PrefixConstrainer(Constrainer):
             )
         else:
             constraint = Constraint(expected, _single(output), self._dialect.text_header)
-        end_thinking = f"\n{END_THINK}\n\n" if shape.thinking == "open" else ""
-        expected = replace(constraint.expected, thinking="never")
-        return Constraint(expected, constraint.grammar, end_thinking + constraint.suffix)
+        dialect, expected = self._dialect, replace(constraint.expected, thinking="never")
+        suffix = dialect.thought.close if shape.thinking == "open" else ""
+        if not (expected.prefix and dialect.calls_apart):
+            suffix += dialect.answer.open
+            expected = replace(expected, answer_is_open=True)
+        return Constraint(expected, constraint.grammar, suffix + constraint.suffix)
 
     def _force(self, shape: Shape, expected: Expected) -> Constraint:
         dialect, form = self._dialect, self._dialect.form
-        if len(shape.tools) > 1:
+        if len(shape.tools) > 1 or form.pairs:
             wrapped = Dialect(dialect.name, (ONE_OF_SEVERAL,))
             grammar = Grammar("", json.dumps(_one_of(shape.tools)))
             return Constraint(replace(expected, dialect=wrapped, prefix=""), grammar)
         name, schema = shape.tools[0] if shape.tools else (CODE_TOOL, None)
-        prefix = form.open + form.before + form.spell(name) + form.middle.rstrip(" ")
+        prefix = (dialect.padding + form.header(name)).rstrip(" ")
         if schema is None:
             prefix = dialect.code_marker or prefix
         arguments = Grammar("", json.dumps({"properties": {}} | _plain(schema))) if schema else None
@@ -131,12 +142,12 @@ def check_tools(conversation: Conversation, dialect: Dialect) -> None:
         )
     if (count := len(conversation.tools)) > MAX_TOOLS:
         raise InvalidRequest(f"there are {count} tools; the limit is {MAX_TOOLS}", "tools")
-    reserved = (dialect.text_recipient, CODE_TOOL if conversation.code_interpreter else None)
+    reserved = {*dialect.reserved_names, CODE_TOOL if conversation.code_interpreter else None}
     size = 0
     for tool in conversation.tools:
         if tool.name in reserved:
             raise InvalidRequest(
-                f"the name {quoted(tool.name)} is reserved in {dialect.name}; rename the tool",
+                f"the name {quoted(tool.name)} is reserved by this model; rename the tool",
                 tool.param,
             )
         size += len(tool.description) + len(schemas.checked_text(tool.parameters or {}, tool.param))
@@ -161,6 +172,11 @@ def _arguments_schema(tool: Tool) -> str:
         schema.setdefault("additionalProperties", False)  # it takes no arguments
     text = json.dumps(schema | {"type": "object"})
     return _enforceable(text, tool.strict, f"the tool {quoted(tool.name)}", tool.param)
+
+
+@lru_cache(maxsize=512)
+def _types(schema: str) -> ArgumentTypes:
+    return argument_types(Branches(json.loads(schema), strict=False))
 
 
 def _output_schema(output: OutputFormat) -> str:

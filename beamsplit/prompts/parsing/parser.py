@@ -1,21 +1,19 @@
 """Splits a model's text into reasoning, content and tool calls, however it is chunked."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import regex
 
-from beamsplit.prompts.grammar.patterns import patterns_of
+from beamsplit.prompts.grammar.patterns import NOTHING, patterns_of
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.prompts.parsing.pairs import ArgumentTypes, PairsReader
 from beamsplit.prompts.parsing.scanners import ObjectScanner, Trimmer
-from beamsplit.prompts.tools.dialects import CODE_TOOL, DIALECTS, END_THINK, THINK, Dialect
+from beamsplit.prompts.parsing.usage import ReasoningCounter
+from beamsplit.prompts.tools.dialects import CODE_TOOL, DIALECTS, Dialect, Thinking
 
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Reasoning", "ReplyParser"]
 
-Thinking = Literal["never", "maybe", "open"]
-THINK_START = regex.compile(rf"\s{{0,8}}{THINK}")
-THINK_END = regex.compile(END_THINK)
 SPACES = regex.compile(r"\s*")
 
 
@@ -32,6 +30,12 @@ class Expected:
     thinking: Thinking = "maybe"
     forced: bool = False
     calls_alone: bool = False
+    types: Mapping[str, ArgumentTypes] = field(default_factory=dict)
+    """For each tool, the types of its arguments, where the dialect does not write them."""
+    answer_is_open: bool = False
+    """Whether the prompt already holds the header of the answer."""
+    decode: Callable[[Iterable[int]], str] | None = None
+    """The model's decoder, for counting reasoning tokens."""
 
 
 class ReplyParser:
@@ -44,7 +48,12 @@ class ReplyParser:
         self._events: list[Event] = []
         self._content, self._other_text = Trimmer(), Trimmer()
         self._object = ObjectScanner()
+        self._pairs: PairsReader | None = None
         self._index, self._form = -1, 0
+        self._counter = ReasoningCounter(
+            expected.decode or (lambda _: ""), self._patterns.reasoning_end
+        )
+        self._may_reason, self._has_reasoned = expected.thinking != "never", False
         self._sink: Callable[[str], None] = self._emit_content
         self._passing = False
         starts = {"never": self._reply, "maybe": self._maybe_thinking, "open": self._thinking}
@@ -54,15 +63,23 @@ class ReplyParser:
     @property
     def mid_call(self) -> bool:
         """Whether the text so far ends inside a call's arguments."""
-        return self._state == self._arguments
+        return self._state in (self._arguments, self._paired_arguments)
 
-    def feed(self, text: str) -> list[Event]:
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens given to `feed` were reasoning, its markers included."""
+        return self._counter.count if self._has_reasoned else 0
+
+    def feed(self, text: str, token_ids: Sequence[int] = ()) -> list[Event]:
         if self._passing:
             return [Content(text)] if text else []
         self._text = self._text[self._at :] + text
         self._at = 0
         while self._at < len(self._text) and self._state():
             pass
+        if self._may_reason:
+            self._may_reason = self._state in (self._maybe_thinking, self._thinking)
+            self._counter.add(token_ids, is_last=self._has_reasoned and not self._may_reason)
         events, self._events = self._events, []
         return events
 
@@ -76,13 +93,14 @@ class ReplyParser:
     # States
 
     def _maybe_thinking(self) -> bool:
-        match = THINK_START.match(self._text, self._at, partial=True)
+        match = self._patterns.reasoning_start.match(self._text, self._at, partial=True)
         if match is None or (match.partial and self._finished):
             return self._go(self._reply)
         return not match.partial and self._go(self._thinking, match.end())
 
     def _thinking(self) -> bool:
-        match = self._read_until(THINK_END, self._emit_reasoning)
+        self._has_reasoned = True
+        match = self._read_until(self._patterns.reasoning_end, self._emit_reasoning)
         if match is None:
             if self._finished:
                 self._emit_reasoning(self._rest())
@@ -94,15 +112,52 @@ class ReplyParser:
         return self._skip_spaces() and self._go(self._reply)
 
     def _reply(self) -> bool:
+        has_header = self._expected.dialect.answer.open and not self._expected.answer_is_open
+        return self._go(self._message if has_header else self._answer)
+
+    def _message(self) -> bool:
+        """Reads the header that says whether an answer, more reasoning or calls come next."""
+        patterns, expected = self._patterns, self._expected
+        headers = [
+            (patterns.answer_start, self._answer),
+            (patterns.reasoning_start, self._thinking),
+        ]
+        is_cut = False
+        for pattern, state in headers:
+            if match := pattern.match(self._text, self._at, partial=True):
+                if not match.partial:
+                    return self._go(state, match.end())
+                is_cut = True
+        start = _after_spaces(self._text, self._at)
+        call = patterns.opening.match(self._text, start, partial=True) if expected.names else None
+        if call and not call.partial and self._open(call):
+            return True
+        return not (is_cut or (call and call.partial)) and self._go(self._answer)
+
+    def _answer(self) -> bool:
         expected = self._expected
-        if not (expected.names or expected.code):
+        if not (expected.names or expected.code) or expected.dialect.calls_apart:
             return self._go(self._plain)
         return self._go(self._first if expected.prefix or expected.calls_alone else self._prose)
 
     def _plain(self) -> bool:
+        """Text in which no call can open."""
+        if self._patterns.answer_end is not NOTHING:
+            match = self._read_until(self._patterns.answer_end, self._emit_content)
+            if match is None and self._finished:
+                self._emit_content(self._rest())
+            return match is not None and self._go(self._after_answer)
         self._passing = True
         self._events.append(Content(self._content.release() + self._rest()))
         return False
+
+    def _after_answer(self) -> bool:
+        """The answer's ending may be the start of the longer text that leads to calls."""
+        for pattern in self._patterns.answer_endings:
+            match = pattern.match(self._text, self._at, partial=True)
+            if match:
+                return not match.partial and self._go(self._reply, match.end())
+        return self._go(self._reply, self._at + 1)
 
     def _first(self) -> bool:
         """Looks for a call at the start of the reply, the only place where one may open."""
@@ -121,11 +176,15 @@ class ReplyParser:
 
     def _prose(self) -> bool:
         """Text, or a call's raw body, up to the next call."""
-        match = self._read_until(self._patterns.opening, self._sink)
+        match = self._read_until(self._patterns.text_end, self._sink)
         if match is None:
             if self._finished and not self._is_cut_call():
                 self._sink(self._rest())
             return False
+        if match.groupdict().get("answer_end"):
+            # The same marker may also be the start of a call.
+            call = self._patterns.opening.match(self._text, self._at, partial=True)
+            return not (call and call.partial) and self._go(self._after_answer)
         if not self._open(match):
             self._sink(self._text[self._at])
             self._at += 1
@@ -147,6 +206,13 @@ class ReplyParser:
             self._at = len(self._text)
             return False
         return self._go(self._after_arguments, end)
+
+    def _paired_arguments(self) -> bool:
+        assert self._pairs
+        text, self._at, has_ended = self._pairs.read(self._text, self._at)
+        if text:
+            self._events.append(CallArguments(self._index, text))
+        return has_ended and self._go(self._after_arguments)
 
     def _malformed_arguments(self) -> bool:
         """Passes on arguments that are not an object. Only an unconstrained model writes them."""
@@ -193,6 +259,10 @@ class ReplyParser:
             return self._go(self._text_state, header.end())
         if name in expected.names:
             self._start_call(name)
+            form = expected.dialect.forms[self._form]
+            if form.pairs:
+                self._pairs = PairsReader(form, form.pairs, expected.types.get(name, {}))
+                return self._go(self._paired_arguments, header.end())
             if header.groupdict().get("bare") is None:
                 return self._go(self._before_arguments, header.end())
             self._events.append(CallArguments(self._index, "{}"))
@@ -221,6 +291,8 @@ class ReplyParser:
 
     @property
     def _text_state(self) -> Callable[[], bool]:
+        if self._expected.dialect.calls_apart:
+            return self._message
         return self._plain if self._expected.calls_alone and self._index < 0 else self._prose
 
     # Reading
@@ -240,8 +312,7 @@ class ReplyParser:
         return rest
 
     def _skip_spaces(self) -> bool:
-        if spaces := SPACES.match(self._text, self._at):
-            self._at = spaces.end()
+        self._at = _after_spaces(self._text, self._at)
         return self._at < len(self._text)
 
     def _is_cut_call(self) -> bool:
@@ -264,3 +335,7 @@ class ReplyParser:
     def _pass_arguments(self, text: str) -> None:
         if ready := self._other_text.take(text):
             self._events.append(CallArguments(self._index, ready))
+
+
+def _after_spaces(text: str, at: int) -> int:
+    return spaces.end() if (spaces := SPACES.match(text, at)) else at

@@ -1,11 +1,14 @@
-"""How each family of models writes a tool call. The parser and the grammar both follow from it."""
+"""The record of how a model writes a reply, and the records that are written by hand.
 
-import json
+Most records are learnt from a chat template. The grammar and the parser both follow from one.
+"""
+
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from beamsplit.conversation import ToolCall
+from beamsplit.prompts.tools.forms import Form, pieces
 from beamsplit.settings import ToolFormat
 
 CODE_TOOL = "python"
@@ -15,32 +18,21 @@ GROUNDING_MARKERS = tuple(
 )
 
 
+Thinking = Literal["never", "maybe", "open"]
+"""Whether a reply can start with reasoning, or is already inside it."""
+
+
 @dataclass(frozen=True)
-class Form:
-    """Calls are `open before NAME middle ARGUMENTS (join NAME middle ARGUMENTS)* close`."""
+class Markers:
+    """The text that opens and closes one part of a reply."""
 
-    open: str
-    before: str
-    middle: str
-    join: str
+    open: str = ""
     close: str = ""
-
-    @property
-    def is_json(self) -> bool:
-        """Whether the name and the arguments are members of one JSON object."""
-        return self.middle.startswith(",")
-
-    def spell(self, name: str) -> str:
-        return json.dumps(name, ensure_ascii=False) if self.is_json else name
-
-    def write(self, calls: Iterable[ToolCall]) -> str:
-        body = self.join.join(self.spell(c.name) + self.middle + c.arguments for c in calls)
-        return self.open + self.before + body + self.close if body else ""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    name: ToolFormat
+    name: ToolFormat | Literal["learnt"]
     forms: tuple[Form, ...]
     """The parser and the grammar accept every form. Beamsplit writes the first."""
     stops: tuple[str, ...] = ()
@@ -54,6 +46,16 @@ class Dialect:
     """A reply is text or calls, never both."""
     ordinary_marker: bool = False
     """The opening marker also occurs in prose, so it counts only right before a name."""
+    reasoning: Markers | None = None
+    """None if the model is not known to reason."""
+    answer: Markers = Markers()
+    """What the model writes around text for the user, such as gpt-oss's final channel."""
+    calls_apart: bool = False
+    """Calls are messages of their own, outside `answer`."""
+    answer_to_calls: str = ""
+    """With `calls_apart`, what leads from text to calls. Empty if calls cannot follow text."""
+    padding: str = ""
+    """White space that the model writes before its first call."""
 
     @property
     def form(self) -> Form:
@@ -74,10 +76,42 @@ class Dialect:
         return self.text_recipient + self.form.middle if self.text_recipient else ""
 
     @property
+    def reserved_names(self) -> frozenset[str]:
+        """Recipients that mean the user or the model itself, and so cannot be tools."""
+        start = re.escape(self.form.open + self.form.before)
+        headers = (self.thought.open, self.answer.open) if self.calls_apart else ()
+        found = (re.match(rf"\s*{start}([\w.-]+)", header) for header in headers)
+        return frozenset(filter(None, [self.text_recipient, *(m and m[1] for m in found)]))
+
+    @property
+    def thought(self) -> Markers:
+        """The reasoning markers to look for. A model may use think tags without announcing it."""
+        return self.reasoning or Markers(THINK, END_THINK)
+
+    @property
     def markers(self) -> frozenset[str]:
-        literals = [text for f in self.forms for text in (f.open, f.before, f.middle, f.close)]
+        """The pieces of text that calls are written with."""
+        literals = [text for form in self.forms for text in form.literals]
         found = [piece for text in [*literals, self.code_marker or ""] for piece in pieces(text)]
         return frozenset([*found, *([CALL_ID] if "[ARGS]" in found else [])])
+
+    @property
+    def reply_markers(self) -> frozenset[str]:
+        """The text that sets reasoning and the answer apart."""
+        thought, answer = self.thought, self.answer
+        return frozenset(
+            [thought.open, thought.close, answer.open, answer.close, self.answer_to_calls]
+        )
+
+    def thinking_after(self, prompt: str) -> Thinking:
+        if self.reasoning is None:
+            return "never"
+        ending = prompt[-256:].rstrip()
+        if ending.endswith(self.reasoning.open.strip()):
+            return "open"
+        # Where each part is a message, reasoning closes with the header that every prompt ends in.
+        is_closed = ending.endswith(self.reasoning.close.strip()) and not self.answer.open
+        return "never" if is_closed else "maybe"
 
 
 NAME = '{"name": '
@@ -96,6 +130,18 @@ TAGGED = Form(
 )
 TAGGED_ARRAY = Form("<tool_call>", f"[{NAME}", ARGUMENTS, f"}}, {NAME}", "}]</tool_call>")
 LLAMA_JSON = Form('{"name"', ": ", ', "parameters": ', f"}}; {NAME}", "}")
+LLAMA_TYPED = replace(
+    LLAMA_JSON,
+    open='{"type": "function"',
+    before=', "name": ',
+    join='}; {"type": "function", "name": ',
+)
+LLAMA_FORMS = (
+    LLAMA_JSON,
+    replace(LLAMA_JSON, open=PYTHON_TAG, before=NAME),
+    LLAMA_TYPED,
+    replace(LLAMA_TYPED, open=PYTHON_TAG, before=LLAMA_TYPED.open + LLAMA_TYPED.before),
+)
 MISTRAL_ARRAY = Form("[TOOL_CALLS]", f"[{NAME}", ARGUMENTS, f"}}, {NAME}", "}]")
 MISTRAL_V11 = Form("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]")
 V2_BLOCK = Form(
@@ -105,7 +151,7 @@ V2_BLOCK = Form(
     join="\n<|from|>assistant\n<|recipient|>",
 )
 
-DIALECTS: dict[ToolFormat, Dialect] = {
+DIALECTS: dict[str, Dialect] = {
     dialect.name: dialect
     for dialect in (
         Dialect("functionary-v2", (V2_BLOCK,), ("<|stop|>",), text_recipient="all"),
@@ -124,12 +170,7 @@ DIALECTS: dict[ToolFormat, Dialect] = {
             code_marker=PYTHON_TAG,
         ),
         Dialect("hermes", (TAGGED,), ("<|im_end|>", "<|endoftext|>")),
-        Dialect(
-            "llama3",
-            (LLAMA_JSON, replace(LLAMA_JSON, open=PYTHON_TAG, before=NAME)),
-            LLAMA_STOPS,
-            calls_alone=True,
-        ),
+        Dialect("llama3", LLAMA_FORMS, LLAMA_STOPS, calls_alone=True),
         Dialect("mistral", (MISTRAL_ARRAY, MISTRAL_V11), ("</s>",)),
         Dialect("generic", (TAGGED_ARRAY, TAGGED), no_calls="<tool_call>[]</tool_call>"),
     )
@@ -165,9 +206,3 @@ def _detect(template: str, added_tokens: Container[str]) -> ToolFormat:
         "llama3": PYTHON_TAG in template and '"parameters"' in template,
     }
     return next((name for name, seen in signs.items() if seen), "generic")
-
-
-def pieces(literal: str) -> list[str]:
-    """A form's text, cut into markers, JSON punctuation, keys and line breaks."""
-    cuts = r'(<[^<>]+>|\[[A-Z_]+\]|"\w+"|[:,;] ?|[{}\[\]\n])'
-    return [piece for piece in re.split(cuts, literal) if piece]

@@ -23,6 +23,11 @@ EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": 
 
 
 def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
+    return with_instructions(with_calls_as_text(conversation, dialect), dialect)
+
+
+def with_calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """Writes earlier calls into the assistant's text, and their results into user turns."""
     messages: list[Message] = []
     unused = {tool.name for tool in conversation.tools}
     for role, group in groupby(conversation.messages, lambda message: message.role):
@@ -34,6 +39,12 @@ def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversa
             messages.append(merged([*map(_result, results), nudge], "user", gap="\n"))
         else:
             messages += (_calls(message, dialect) for message in group)
+    return replace(conversation, messages=tuple(messages))
+
+
+def with_instructions(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """Describes the tools, and how to call them, in the system message."""
+    messages = list(conversation.messages)
     if conversation.tools:
         system = [messages.pop(0)] if messages[0].role == "system" else []
         instructions = Message("system", (_instructions(conversation, dialect),))

@@ -1,6 +1,5 @@
 """Writes a reply as the Responses API's events. A whole reply is what the last event holds."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -37,7 +36,6 @@ class ResponseWriter:
             "store": False,
             **request.echo(),
         }
-        self._model = model
         self._tokens = tokens
         self._items: list[Item] = []
         self._logprobs: list[Json] = []
@@ -74,7 +72,7 @@ class ResponseWriter:
                 if update.finish == "length":
                     status = "incomplete"
         closing = list(self._close_last(status))
-        self._response |= {"status": status, "usage": await self._usage(reply)}
+        self._response |= {"status": status, "usage": self._usage(reply)}
         if status == "completed":
             self._response["completed_at"] = int(time.time())
         else:
@@ -113,15 +111,12 @@ class ResponseWriter:
             yield self._add("")
         yield from self._items[-1].close(status)
 
-    async def _usage(self, reply: Reply) -> Json:
-        # A delta does not say which of its tokens were reasoning, so that text is counted again.
-        thought = "".join(item.text for item in self._items if isinstance(item, OutputReasoning))
-        reasoning = await asyncio.to_thread(self._model.prompter.count, thought) if thought else 0
+    def _usage(self, reply: Reply) -> Json:
         return {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": reply.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": min(reasoning, reply.completion_tokens)},
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
 

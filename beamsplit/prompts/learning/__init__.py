@@ -1,0 +1,1 @@
+"""Learns how a model writes its replies by rendering its chat template with probe conversations."""
