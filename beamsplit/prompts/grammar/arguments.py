@@ -4,9 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from beamsplit.prompts.grammar.branches import Branch, Branches, members
+from beamsplit.prompts.grammar.key_order import AnyOrderValues
 from beamsplit.prompts.grammar.rules import Rules, either, not_starting, pattern, string
 from beamsplit.prompts.grammar.strings import string_terminal
-from beamsplit.prompts.grammar.values import ValueWriter, spellings, without
+from beamsplit.prompts.grammar.values import spellings, without
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
 from beamsplit.prompts.tools.pairs import Notation, Pairs
 
@@ -27,7 +28,7 @@ def argument_types(branches: Branches) -> ArgumentTypes:
 class PairsWriter:
     def __init__(self, rules: Rules, branches: Branches, pairs: Pairs) -> None:
         self._rules, self._branches, self._pairs = rules, branches, pairs
-        self._values = ValueWriter(rules, branches, pairs.notation)
+        self._values = AnyOrderValues(rules, branches, pairs.notation)
         self._types = argument_types(branches)
 
     def arguments(self) -> str:

@@ -69,9 +69,10 @@ class Constrainer:
             conversation.code_interpreter,
             forced,
             conversation.parallel_calls,
-            _answer(output) if output else None,
+            _regex(output.regex, output.param) if output and output.regex is not None else None,
             thinking,
             frozenset(tool.name for tool in conversation.tools if tool.strict),
+            _output_schema(output) if output and output.regex is None else None,
         )
         if dialect.form.pairs and dialect.form.pairs.hides_types:
             expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})
@@ -195,23 +196,18 @@ def _enforceable(text: str, strict: bool, owner: str, param: str) -> str:
         ) from None
 
 
-def _answer(output: OutputFormat) -> str:
-    if output.regex is None:
-        return f"%json {_output_schema(output)}"
-    check_unicode(output.regex, output.param)
-    if len(output.regex) > MAX_REGEX_CHARACTERS:
+def _regex(regex: str, param: str) -> str:
+    check_unicode(regex, param)
+    if len(regex) > MAX_REGEX_CHARACTERS:
         raise InvalidRequest(
-            f"{output.param} has {len(output.regex)} characters; "
-            f"the limit is {MAX_REGEX_CHARACTERS}",
-            output.param,
+            f"{param} has {len(regex)} characters; the limit is {MAX_REGEX_CHARACTERS}",
+            param,
         )
-    expression = pattern(f"(?:{output.regex})")
+    expression = pattern(f"(?:{regex})")
     # Check the bare pattern too, since an unbalanced one could close the group around it.
-    for candidate in (pattern(output.regex or "()"), expression):
+    for candidate in (pattern(regex or "()"), expression):
         if error := schemas.grammar_error(f"start: {candidate}"):
-            raise InvalidRequest(
-                f"{output.param} {quoted(output.regex)} cannot be enforced: {error}", output.param
-            )
+            raise InvalidRequest(f"{param} {quoted(regex)} cannot be enforced: {error}", param)
     return expression
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.grammar.arguments import PairsWriter
 from beamsplit.prompts.grammar.branches import Branches
+from beamsplit.prompts.grammar.key_order import json_value
 from beamsplit.prompts.grammar.patterns import loose
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
@@ -40,6 +41,8 @@ class Shape:
     thinking: Thinking = "never"
     strict: frozenset[str] = frozenset()
     """The tools whose schemas must be enforced in full."""
+    schema: str | None = None
+    """A schema that compiles, which takes the place of `answer`."""
 
 
 class LarkWriter:
@@ -79,7 +82,8 @@ class LarkWriter:
     def _reply(self) -> str:
         shape, dialect, rules = self._shape, self._dialect, self._rules
         open_answer = rules.exact(dialect.answer.open)
-        formatted = shape.answer and f"{shape.answer} {optional(rules.exact(dialect.answer.close))}"
+        answer = json_value(rules, shape.schema) if shape.schema else shape.answer
+        formatted = answer and f"{answer} {optional(rules.exact(dialect.answer.close))}"
         if not (shape.tools or shape.code):
             return f"{open_answer} {formatted or ''}"
         calls = self._calls()
@@ -115,7 +119,7 @@ class LarkWriter:
 
     def _arguments(self, name: str, schema: str) -> str:
         if (pairs := self._dialect.form.pairs) is None:
-            return f"%json {schema}"
+            return json_value(self._rules, schema)
         branches = Branches(json.loads(schema), strict=name in self._shape.strict)
         try:
             return PairsWriter(self._rules, branches, pairs).arguments()

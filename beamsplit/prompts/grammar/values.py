@@ -98,6 +98,9 @@ class ValueWriter:
         return self._written[key]
 
     def _json(self, branch: Branch) -> str:
+        return self._rules.add("json", f"%json {json.dumps(self._standalone(branch))}")
+
+    def _standalone(self, branch: Branch) -> Branch:
         root = self._branches.root
         schema = branch | {"x-guidance": root["x-guidance"]}
         if '"$ref"' in json.dumps(branch):
@@ -106,7 +109,7 @@ class ValueWriter:
             for node in subschemas(schema):
                 if isinstance(ref := node.get("$ref"), str):
                     node["$ref"] = "#/$defs/root" + ref.removeprefix("#")
-        return self._rules.add("json", f"%json {json.dumps(schema)}")
+        return schema
 
     def _string(self, branch: Branch) -> str:
         quote, text = self._notation.quote, string_terminal(branch, self._branches)

@@ -4,13 +4,14 @@ import json
 import random
 from datetime import date
 from functools import cache
+from itertools import permutations
 from typing import Annotated, Literal
 
 import jsonschema
 import llguidance.hf
 import numpy as np
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, SecretStr
 
 from beamsplit.prompts.grammar.schemas import enforceable
@@ -18,7 +19,7 @@ from tests.inprocess import serving
 from tests.scripted import scripted_model
 from tests.templates import real_templates, save_byte_model
 
-MODELS = ["qwen2_5"]
+MODELS = ["qwen2_5", "qwen3_coder"]
 ASK = [{"role": "user", "content": "Go"}]
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 EMAIL = TEXT | {"pattern": r"^(?!\.)[a-z.]+$", "maxLength": 8}
@@ -60,7 +61,10 @@ class Enforced:
 
     def allows(self, value):
         assert self.answer.status == 200, self.answer.text
-        reply = self._as_call(value) if self.is_tool else json.dumps(value)
+        as_json = json.dumps(value, ensure_ascii=False)
+        return self.allows_text(self._as_call(value) if self.is_tool else as_json)
+
+    def allows_text(self, reply):
         matcher = self.matcher.deep_copy()
         ids = self.checkpoint.tokenizer.encode(reply, add_special_tokens=False)
         return matcher.consume_tokens(ids) and matcher.is_accepting()
@@ -197,6 +201,57 @@ def test_strict_still_refuses_a_constraint_that_it_cannot_enforce(enforced, valu
     assert keyword in answer.error["message"]
 
 
+PAGE = having(["query"], query=TEXT, offset=INTEGER, limit=INTEGER)
+
+
+def test_keys_may_come_in_any_order_unless_the_schema_is_strict(enforced):
+    grammar = enforced(PAGE)
+    for pairs in permutations([("query", "a"), ("offset", 1), ("limit", 2)]):
+        assert grammar.allows(dict(pairs))
+    assert not grammar.allows({"limit": 2, "offset": 1})
+    assert not grammar.allows({"limit": "a", "query": "a"})
+    assert not grammar.allows({"query": "a", "other": 1})
+
+
+def test_a_strict_format_keeps_the_order_of_its_keys(server):
+    grammar = Enforced(server, "chat format qwen2_5", PAGE, strict=True)
+    assert grammar.allows({"query": "a", "limit": 2})
+    assert not grammar.allows({"limit": 2, "query": "a"})
+
+
+@pytest.mark.parametrize(
+    ("value", "wrapped"),
+    [
+        (PAGE, lambda page: page),
+        (PAGE | {"nullable": True}, lambda page: page),
+        ({"type": "array", "items": {"$ref": "#/$defs/Page"}}, lambda page: [page, page]),
+        ({"type": "object", "additionalProperties": PAGE}, lambda page: {"é (1): a": page}),
+        ({"anyOf": [TEXT, having(["id"], id=INTEGER), PAGE]}, lambda page: page),
+        ({"anyOf": [PAGE, {"$ref": "#"}]}, lambda page: {"v": {"v": page}}),
+        ({"allOf": [having(offset=INTEGER), PAGE]}, lambda page: page),
+    ],
+    ids=["object", "nullable", "list", "map", "union", "recursive", "allOf"],
+)
+def test_keys_may_come_in_any_order_at_any_depth(enforced, value, wrapped):
+    grammar = enforced(having(["v"], v=value) | {"$defs": {"Page": PAGE}})
+    assert grammar.allows({"v": wrapped({"limit": 2, "offset": 1, "query": "a"})})
+    assert not grammar.allows({"v": wrapped({"limit": 2, "offset": 1})})
+
+
+@pytest.mark.parametrize("others", [False, True])
+def test_a_listed_key_cannot_come_twice(server, others):
+    grammar = Enforced(server, "chat format qwen2_5", PAGE | {"additionalProperties": others})
+    assert grammar.allows({"other": 1, "query": "a"}) == others
+    assert not grammar.allows_text('{"query": "a", "limit": 1, "limit": 2}')
+    assert not grammar.allows_text('{"query": "a", "li\\u006dit": "b"}')
+
+
+def test_a_wide_union_of_objects_does_not_overflow_the_parser(server):
+    choices = [having([f"k{n}_0"], **{f"k{n}_{m}": INTEGER for m in range(40)}) for n in range(40)]
+    grammar = Enforced(server, "chat format qwen2_5", having(v={"anyOf": choices}))
+    assert grammar.allows({"v": {"k39_0": 1, "k39_39": 2}})
+
+
 def test_a_reference_may_be_an_anchor_or_point_into_a_list(enforced):
     schema = having(
         a={"anyOf": [INTEGER | {"$anchor": "count"}, {"type": "boolean"}]},
@@ -264,11 +319,16 @@ def test_any_schema_that_is_not_strict_gets_a_grammar_that_works(enforced):
             assert not grammar.allows({"n": "a"}), schema
 
 
-def test_no_schema_of_openais_api_loses_a_required_key(public_data):
+def test_openais_own_schema_for_a_chat_request_is_enforced(public_data):
     spec = json.loads((public_data / "specs" / "openai-openapi.json").read_text())
-    schemas = spec["components"]["schemas"]
-    objects = [schema for schema in schemas.values() if schema.get("required")]
-    assert len(objects) > 100
-    for schema in objects[::16]:
-        enforced = enforceable(json.dumps(schema | {"components": spec["components"]}), False)
-        assert json.loads(enforced)["required"] == schema["required"]
+    root = {"$ref": "#/components/schemas/CreateChatCompletionRequest"}
+    schema = enforceable(json.dumps(root | {"components": spec["components"]}), False)
+
+    def allows(**request):
+        matcher = LLMatcher(LLTokenizer("byte"), f"start: %json {schema}", log_level=0)
+        return matcher.consume_tokens(list(json.dumps(request).encode())) and matcher.is_accepting()
+
+    messages = [{"content": "Hi", "role": "user"}]
+    assert allows(messages=messages, model="m", max_tokens=None)
+    assert not allows(messages=messages)
+    assert not allows(messages=[], model="m")
