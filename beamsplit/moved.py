@@ -55,6 +55,10 @@ MOVED: dict[str, list[str]] = {
         "beamsplit.prompts.grammar.references",
         "beamsplit.prompts.grammar.keywords",
     ],
+    "beamsplit.prompts.turns": [
+        "merged=beamsplit.prompts.turns:combined",
+        "Glue=beamsplit.prompts.turns:Added",
+    ],
     "beamsplit.prompts.typescript": ["beamsplit.prompts.tools.typescript"],
     # media
     "beamsplit.media.addresses": ["beamsplit.media.sources.addresses"],

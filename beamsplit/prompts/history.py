@@ -1,4 +1,4 @@
-"""Pairs tool results with their calls. Few prompts carry ids, so order must say which is whose."""
+"""Pairs tool results with their calls. Most templates print no ids, so the order must match."""
 
 import json
 from collections import deque

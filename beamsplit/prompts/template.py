@@ -15,7 +15,7 @@ from beamsplit.generation import MediaKind
 
 Turn = dict[str, Any]
 FIRST, SECOND, THIRD = "Zq1", "Zq2", "Zq3"
-"""Trial texts that no template holds."""
+"""Texts for the trial renderings, chosen so that no template contains them."""
 TRIAL_TOOL = {
     "type": "function",
     "function": {
@@ -74,10 +74,10 @@ class ChatTemplate:
         self.needs_json_arguments = False
         self.needs_parts = FIRST not in self._try([{"role": "user", "content": FIRST}])
         """LLaVA's template renders string content as nothing."""
-        spellings = {kind: self._spelling(kind, token) for kind, token in placeholders.items()}
-        self.takes_media = any(spellings.values())
+        markups = {kind: self._media_markup(kind, token) for kind, token in placeholders.items()}
+        self.takes_media = any(markups.values())
         """Whether it places a user's media itself."""
-        self.media_text = {kind: spellings[kind] or token for kind, token in placeholders.items()}
+        self.media_text = {kind: markups[kind] or token for kind, token in placeholders.items()}
         self.takes_system = self._keeps("system", "user")
         self.takes_late_system = all(self._keeps(*roles) for roles in LATE_SYSTEM)
         self.system_needs_user_last = not self._keeps("system", "user", "assistant")
@@ -191,7 +191,7 @@ class ChatTemplate:
         turns = [self._turn("user", FIRST), call | reasoning_fields(reasoning), result, *later]
         return SECOND in self._try(turns, [TRIAL_TOOL])
 
-    def _spelling(self, kind: MediaKind, placeholder: str) -> str | None:
+    def _media_markup(self, kind: MediaKind, placeholder: str) -> str | None:
         """What one image or clip adds to a user's turn, if that holds its placeholder."""
         text = {"type": "text", "text": FIRST}
         without = self._try([{"role": "user", "content": [text]}])

@@ -1,4 +1,4 @@
-"""Text to token ids, such that only the template can write a control token.
+"""Encodes prompts so that only the template, and never a client, can write a control token.
 
 Client text is *shielded* before rendering: a mark goes inside each control token that it spells,
 so that the spelling no longer matches. The marks come out again as the prompt is encoded.
@@ -64,7 +64,7 @@ class Tokens:
     def shield(self, text: str, param: str) -> str:
         text = LONE_SURROGATE.sub("\ufffd", text)
         text = self._first_character.sub(rf"\g<0>{MARK}", text)
-        # A token's first half, which the next piece of text could complete.
+        # The text may end with the start of a token, which the next text could complete.
         trimmed = text.rstrip()
         for start in self._start.finditer(trimmed, max(0, len(trimmed) - self._longest)):
             if trimmed[start.start() :] in self._prefixes:
@@ -81,7 +81,7 @@ class Tokens:
         return value
 
     def typed_control(self, shielded: str) -> str | None:
-        """The first control token that was spelt by a client and not by the template."""
+        """The first control token whose text came from a client and not from the template."""
         text = unmarked(shielded)
         for end in accumulate(map(len, shielded.split(MARK)[:-1])):
             if match := self._control.match(text, end - 1):
@@ -89,7 +89,7 @@ class Tokens:
         return None
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Exactly what the tokenizer gives."""
+        """Encodes as the tokenizer does, so a control token's text becomes that token."""
         if self._backend is None:
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
         return _encode(self._backend, text, add_special_tokens)

@@ -1,4 +1,4 @@
-"""Shielded messages to a prompt, through a chat template and whatever shape it insists on."""
+"""Reshapes messages into turns that a chat template accepts, and renders them as a prompt."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def fitted(
 
 
 def render(conversation: Conversation, template: ChatTemplate, tokens: Tokens) -> str:
-    """`conversation` is shielded and fitted."""
+    """The conversation must have been through `Tokens.shield` and `fitted`."""
     numbers = count()
     ids: Iterator[str] = iter(())
     turns = []
@@ -47,26 +47,26 @@ def render(conversation: Conversation, template: ChatTemplate, tokens: Tokens) -
     return template.render(turns, tools or None, conversation.template_kwargs)
 
 
-def merged(messages: Sequence[Message], role: Role, gap: str = "\n\n") -> Message:
-    """One message of several, with `gap` between their texts."""
+def combined(messages: Sequence[Message], role: Role, gap: str = "\n\n") -> Message:
+    """Makes one message out of several, with `gap` between their texts."""
     parts: list[str | MediaPart] = []
     for message in filter(lambda m: any(m.parts), messages):
-        parts += [Glue(gap), *message.parts] if parts else message.parts
+        parts += [Added(gap), *message.parts] if parts else message.parts
     reasoning = gap.join(message.reasoning for message in messages if message.reasoning)
     return replace(messages[-1], role=role, parts=tuple(parts), reasoning=reasoning or None)
 
 
-class Glue(str):
-    """Text of ours, which joins its neighbours into one part with nothing more between them."""
+class Added(str):
+    """Text that the server adds. It and the texts on either side become a single part."""
 
 
-def _glued(parts: Parts) -> Parts:
+def _joined(parts: Parts) -> Parts:
     runs: list[list[str] | MediaPart] = []
     for part in parts:
         last = runs[-1] if runs else None
         if isinstance(part, MediaPart):
             runs.append(part)
-        elif isinstance(last, list) and (isinstance(part, Glue) or isinstance(last[-1], Glue)):
+        elif isinstance(last, list) and (isinstance(part, Added) or isinstance(last[-1], Added)):
             last.append(part)
         else:
             runs.append([part])
@@ -82,13 +82,13 @@ def _place_system(
     rest = [m for m in messages if m.role != "system"]
     users = [position for position, message in enumerate(rest) if message.role == "user"]
     has_user = users or not template.needs_user[has_tools]
-    ends_well = not template.system_needs_user_last or messages[-1].role == "user"
-    if template.takes_system and has_user and ends_well:
-        return messages if template.takes_late_system else [merged(system, "system"), *rest]
+    can_end = not template.system_needs_user_last or messages[-1].role == "user"
+    if template.takes_system and has_user and can_end:
+        return messages if template.takes_late_system else [combined(system, "system"), *rest]
     if not users:
-        return [merged(system, "user"), *rest]
+        return [combined(system, "user"), *rest]
     position = users[-1] if template.takes_system else users[0]
-    rest[position] = merged([*system, rest[position]], "user")
+    rest[position] = combined([*system, rest[position]], "user")
     return rest
 
 
@@ -121,7 +121,7 @@ def _keeping_text_with_calls(messages: list[Message], template: ChatTemplate) ->
             yield replace(message, parts=(), reasoning=None)
         elif message.reasoning and not template.takes_text_and_reasoning_with_calls:
             # gpt-oss's template writes either one as reasoning, but refuses to take both.
-            parts = (message.reasoning, Glue("\n\n"), *message.parts)
+            parts = (message.reasoning, Added("\n\n"), *message.parts)
             yield replace(message, parts=parts, reasoning=None)
         else:
             yield message
@@ -148,13 +148,13 @@ def _alternating(messages: list[Message]) -> list[Message]:
             continue
         if role == previous:
             fit.append(Message("assistant" if role == "user" else "user", ()))
-        fit.append(merged(list(group), role))
+        fit.append(combined(list(group), role))
         previous = role
     return fit
 
 
 def _content(message: Message, template: ChatTemplate) -> str | list[dict[str, str]]:
-    parts = _glued(message.parts) or ("",)
+    parts = _joined(message.parts) or ("",)
     if message.role == "assistant" and not (any(parts) or message.calls):
         parts = ("" if template.takes_empty_reply else " ",)
     has_media = any(isinstance(part, MediaPart) for part in parts)
@@ -174,13 +174,13 @@ def _content(message: Message, template: ChatTemplate) -> str | list[dict[str, s
 
 def _call(call: ToolCall, number: int, template: ChatTemplate, tokens: Tokens) -> dict[str, Any]:
     # Mistral's templates take only ids of nine letters and digits.
-    is_fit = re.fullmatch("[A-Za-z0-9]{9}", call.id or "")
+    is_valid = re.fullmatch("[A-Za-z0-9]{9}", call.id or "")
     arguments = _arguments(call.arguments, tokens)
     if isinstance(arguments, str) and not template.takes_text_arguments:
         arguments = {"arguments": arguments}
     if template.needs_json_arguments and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    call_id = call.id if is_fit else f"c{number:08}"
+    call_id = call.id if is_valid else f"c{number:08}"
     function = {"name": call.name, "arguments": arguments}
     return {
         "id": named_id(call.name, number) if template.needs_named_ids else call_id,
@@ -190,7 +190,7 @@ def _call(call: ToolCall, number: int, template: ChatTemplate, tokens: Tokens) -
 
 
 def _arguments(shielded: str, tokens: Tokens) -> Any:
-    """An object, as templates expect; or the text itself, where it does not hold a sound one."""
+    """An object, as templates expect; or the text itself, if it is not a valid JSON object."""
     value = parsed_arguments(unmarked(shielded).strip() or "{}")
     try:
         # Parsing undoes escapes, which may have hidden a control token.

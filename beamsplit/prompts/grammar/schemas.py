@@ -1,4 +1,4 @@
-"""Clients' JSON schemas: their limits, their references, and the form that a grammar enforces."""
+"""Checks a client's JSON schema against the limits, and turns it into one that compiles."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -66,7 +66,7 @@ def checked_text(schema: Schema, param: str) -> str:
 
 @lru_cache(maxsize=512)
 def enforceable(text: str, strict: bool) -> str:
-    """The nearest schema that llguidance compiles. ValueError if a strict one does not."""
+    """The closest schema that llguidance compiles. Raises ValueError if a strict one fails."""
     schema = json.loads(text)
     normalise(schema, strict)
     _limit_bounds(schema, strict)

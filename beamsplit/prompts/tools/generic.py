@@ -6,7 +6,7 @@ from itertools import groupby
 
 from beamsplit.conversation import Conversation, Message, ToolCall
 from beamsplit.prompts.tools.dialects import Dialect
-from beamsplit.prompts.turns import Glue, merged
+from beamsplit.prompts.turns import Added, combined
 
 INSTRUCTIONS = """\
 You can call functions to carry out the user's request. These are the tools that you have:
@@ -36,7 +36,7 @@ def with_calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversa
             unused -= {result.name for result in results}
             # Any mention of calling makes a small model repeat the call that it has just made.
             nudge = Message("user", (ANSWER_OR_CALL if unused else ANSWER_NOW,))
-            messages.append(merged([*map(_result, results), nudge], "user", gap="\n"))
+            messages.append(combined([*map(_result, results), nudge], "user", gap="\n"))
         else:
             messages += (_calls(message, dialect) for message in group)
     return replace(conversation, messages=tuple(messages))
@@ -48,7 +48,7 @@ def with_instructions(conversation: Conversation, dialect: Dialect) -> Conversat
     if conversation.tools:
         system = [messages.pop(0)] if messages[0].role == "system" else []
         instructions = Message("system", (_instructions(conversation, dialect),))
-        messages.insert(0, merged([*system, instructions], "system"))
+        messages.insert(0, combined([*system, instructions], "system"))
     return replace(conversation, messages=tuple(messages), tools=())
 
 
@@ -66,9 +66,9 @@ def _calls(message: Message, dialect: Dialect) -> Message:
         return message
     calls = [replace(call, arguments=call.arguments or "{}") for call in message.calls]
     text = ("\n" if any(message.parts) else "") + dialect.form.write(calls)
-    return replace(message, parts=(*message.parts, Glue(text)), calls=())
+    return replace(message, parts=(*message.parts, Added(text)), calls=())
 
 
 def _result(message: Message) -> Message:
-    parts = (Glue("<tool_response>\n"), *message.parts, Glue("\n</tool_response>"))
+    parts = (Added("<tool_response>\n"), *message.parts, Added("\n</tool_response>"))
     return Message("user", parts, param=message.param)
