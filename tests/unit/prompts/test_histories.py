@@ -221,7 +221,7 @@ def test_a_call_that_was_cut_short_can_be_sent_back(server, model, answered, rou
     assert in_order(prompt_of(server, model, history, route=route), "Loch Sh", "Again")
 
 
-@pytest.mark.parametrize("model", ["qwen3", "mistral_large_4"])
+@pytest.mark.parametrize("model", ["qwen3", "mistral_large_4", "gptoss", "muse_glimmer"])
 @pytest.mark.parametrize("text", [None, "Checking."])
 def test_reasoning_in_a_tool_loop_shows_once(server, model, text):
     turn = calling(call("a"), call("b"), content=text, reasoning_content="Two ports.")
