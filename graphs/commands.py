@@ -54,6 +54,8 @@ def check(flags: argparse.Namespace) -> None:
     """Validate a config and show what it asks of a cluster."""
     config = select(flags)
     print(table(plan(config)))
+    for advice in config.advice():
+        _warn(advice)
     if found := [*config.traps(), *mistakes(config.settings)]:
         raise ConfigError("\n".join(found))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
-from ray.serve.config import AutoscalingConfig
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.schema import (
     DeploymentSchema,
     HTTPOptionsSchema,
@@ -18,6 +18,7 @@ from ray.serve.schema import (
 
 from beamsplit.errors import ConfigError
 from beamsplit.settings import Settings, describe, parse_settings, suggestion
+from deployments.autoscaling import POLICY, Targets
 
 IMPORT_PATH = "graphs.app:build"
 DEFAULT_CONFIG = Path(str(files("graphs") / "default.yaml"))
@@ -68,6 +69,19 @@ class Config:
                     "included; use `resources` under args"
                 )
 
+    def advice(self) -> Iterator[str]:
+        """Settings that work as they read, where a better one exists."""
+        for model in self.settings.models:
+            block = self.overrides.get(model.name, {}).get("autoscaling_config")
+            scaling = AutoscalingConfig(**block or {})
+            grows = scaling.max_replicas > max(1, scaling.min_replicas)
+            if grows and model.spec.loads_weights and scaling.policy.is_default_policy_function():
+                yield (
+                    f"deployment {model.name!r} scales on its requests alone. To count queued "
+                    "tokens and KV-cache use too, add this to its autoscaling_config: "
+                    f"policy: {{policy_function: '{POLICY}'}}"
+                )
+
 
 class _StrictLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -111,6 +125,11 @@ def parse_config(document: Yaml) -> Config:
         config = Config(ServeDeploySchema.model_validate(document), settings)
     except ValidationError as error:
         raise ConfigError(describe(error, "")) from None
+    except (ImportError, AttributeError) as error:
+        # Serve imports each autoscaling policy as it validates the file.
+        raise ConfigError(
+            f"a policy_function cannot be imported: {error}. Beamsplit's is {POLICY}"
+        ) from None
     _known_keys(document.get("http_options"), HTTPOptionsSchema, "http_options")
     names = ["ingress", "media", *(model.name for model in settings.models)]
     for block in application.get("deployments", []):
@@ -125,10 +144,26 @@ def _check_deployment(block: Yaml, names: list[str]) -> None:
     _known_keys(block, DeploymentSchema, f"deployments.{name}")
     place, scaling = f"deployments.{name}.autoscaling_config", block.get("autoscaling_config")
     _known_keys(scaling, AutoscalingConfig, place)
+    if isinstance(scaling, dict) and "policy" in scaling:
+        _check_policy(scaling["policy"], f"{place}.policy")
     try:
         AutoscalingConfig(**(scaling or {}))
     except ValidationError as error:
         raise ConfigError(describe(error, place)) from None
+
+
+def _check_policy(block: object, place: str) -> None:
+    """Serve would ignore a misspelt key, and meet a bad argument only in its controller."""
+    _known_keys(block, AutoscalingPolicy, place)
+    if not isinstance(block, dict) or "policy_function" not in block:
+        raise ConfigError(f"{place} must be a mapping that has policy_function, such as {POLICY}")
+    if block["policy_function"] == POLICY:
+        targets = block.get("policy_kwargs", {})
+        _known_keys(targets, Targets, f"{place}.policy_kwargs")
+        try:
+            Targets.model_validate(targets)
+        except ValidationError as error:
+            raise ConfigError(describe(error, f"{place}.policy_kwargs")) from None
 
 
 def _known_keys(block: object, schema: type[BaseModel], place: str) -> None:

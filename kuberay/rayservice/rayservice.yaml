@@ -71,6 +71,7 @@ spec:
 
         # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
         # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
+        # The policy also grows a model whose prompts queue up or whose KV cache fills.
         # With a surge, an update starts a model's new replica before it stops the old, and waits for
         # a spare GPU to do so. Where none will come, set max_surge_percent to 0.
         deployments:
@@ -96,6 +97,9 @@ spec:
               target_ongoing_requests: 76
               upscale_delay_s: 20
               downscale_delay_s: 600
+              policy:
+                policy_function: deployments.autoscaling:EngineLoadPolicy
+                policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
           - name: qwen2-vl
             max_surge_percent: 25
             autoscaling_config:
@@ -104,6 +108,9 @@ spec:
               target_ongoing_requests: 38
               upscale_delay_s: 20
               downscale_delay_s: 600
+              policy:
+                policy_function: deployments.autoscaling:EngineLoadPolicy
+                policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
           - name: llava
             max_surge_percent: 25
             autoscaling_config:
@@ -112,6 +119,9 @@ spec:
               target_ongoing_requests: 9
               upscale_delay_s: 20
               downscale_delay_s: 600
+              policy:
+                policy_function: deployments.autoscaling:EngineLoadPolicy
+                policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
 
   rayClusterConfig:
     rayVersion: 2.61.0
