@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 MediaKind = Literal["image", "video"]
 Detail = Literal["auto", "low", "high"]
 FinishReason = Literal["stop", "length"]
+Blocks = dict[int, int]
+"""The keys of a prompt's blocks in order, each with the number of tokens up to its end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,10 @@ class Generation:
     """The reply is more of the prompt's text, so a leading space counts."""
     progress: Progress = field(default_factory=Progress)
     preamble: Preamble | None = None
+    placeholder_ids: Mapping[MediaKind, int | None] = field(default_factory=dict)
+    """The token that stands for each kind of `media`."""
+    blocks: Blocks | None = None
+    """Set by the router, when it has several replicas to choose from."""
 
     @property
     def context_ids(self) -> list[int]:

@@ -6,7 +6,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, engines, footprint, graph, scaling, transformers_engine
+from benchmarks import chart, engines, footprint, graph, routing, scaling, transformers_engine
 from benchmarks.results import Row, merged_into, table, with_table
 from benchmarks.servers import Server
 from tests.servers import ROOT
@@ -21,6 +21,7 @@ ROWS = {
         engines.direct,
         engines.photos,
         transformers_engine.transformers,
+        routing.routing,
         scaling.scaling,
         footprint.footprint,
     )

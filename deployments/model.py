@@ -13,12 +13,13 @@ from beamsplit.settings import ModelSettings, Settings
 from beamsplit.streams import interleaved
 from deployments.load_average import LoadAverage
 from deployments.logs import log_through_serve
-from deployments.options import worker_options
+from deployments.options import MODEL_ROUTER, worker_options
 from deployments.process import collect_garbage_seldom
 from deployments.ray_internals import USES_GRPC
 from deployments.startup import start_engine
 from deployments.transport.coalescing import Coalescer
 from deployments.transport.grpc_internals import keep_grpc_flowing
+from deployments.transport.prefixes import RecentPrompts
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class ModelReplica:
         capacity = cls.capacity_for(model)
         queue = max(SHORTEST_QUEUE, QUEUED_PER_SLOT * capacity)
         options = worker_options(settings, model.resources, capacity, queue)
+        options["request_router_config"] |= MODEL_ROUTER
         options["ray_actor_options"]["num_gpus"] = model.gpus
         if accelerator := model.resources.accelerator_type:
             options["ray_actor_options"]["accelerator_type"] = accelerator
@@ -56,11 +58,13 @@ class ModelReplica:
         self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
         self._coalescer = Coalescer() if USES_GRPC else Coalescer(per_s=ACTOR_MESSAGES_PER_S)
         self._load = LoadAverage(self._engine)
+        self._prompts = RecentPrompts()
         collect_garbage_seldom()
 
     async def generate(
         self, generation: Generation, stream: bool
     ) -> AsyncGenerator[ReplicaMessage]:
+        self._prompts.add(generation)
         yield None
         try:
             paced = self._coalescer.pace(self._engine.generate(generation), stream=stream)
@@ -77,6 +81,9 @@ class ModelReplica:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take()
+
+    async def record_routing_stats(self) -> dict[str, list[int]]:
+        return self._prompts.routing_stats()
 
     async def check_health(self) -> None:
         try:

@@ -3,10 +3,18 @@
 from typing import Any
 
 from beamsplit.settings import Resources, Settings
+from deployments.transport.prefix_router import PrefixRouter
 from deployments.transport.router import AffinityRouter
 
 # A tier grows when its replicas are this full, so that a new one is up before they are full.
 TARGET_LOAD = 0.6
+MAX_BACKOFF_S = 0.1
+# How often a model's replica tells every router its latest prompts.
+REPORT_PERIOD_S = 1
+MODEL_ROUTER = {
+    "request_router_class": PrefixRouter,
+    "request_routing_stats_period_s": REPORT_PERIOD_S,
+}
 
 
 def common_options(settings: Settings, resources: Resources, capacity: int) -> dict[str, Any]:
@@ -31,6 +39,9 @@ def worker_options(
     """For the tiers behind the ingress. Each ingress replica queues `queue` requests at most."""
     return common_options(settings, resources, capacity) | {
         "max_queued_requests": queue,
-        "request_router_config": {"request_router_class": AffinityRouter, "max_backoff_s": 0.1},
+        "request_router_config": {
+            "request_router_class": AffinityRouter,
+            "max_backoff_s": MAX_BACKOFF_S,
+        },
         "logging_config": {"enable_access_log": False},
     }

@@ -161,4 +161,5 @@ def _generation(
         visible_token_ids=prompt.visible_token_ids,
         continues_prompt=prompt.raw,
         preamble=prompt.preamble,
+        placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
     )

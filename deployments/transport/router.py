@@ -25,7 +25,7 @@ class AffinityRouter(PerRequestRouter):
         key = pending_request.metadata.session_id
         if not key or len(candidate_replicas) < 2:
             return [candidate_replicas]
-        favourite = max(candidate_replicas, key=lambda replica: _weight(key, replica))
+        favourite = favourite_for(key, candidate_replicas)
         lead = self._load(favourite) - min(map(self._load, candidate_replicas))
         if lead > LEAD * favourite.max_ongoing_requests:
             return [candidate_replicas]
@@ -35,6 +35,10 @@ class AffinityRouter(PerRequestRouter):
         return self.replica_queue_len_cache.get(replica.replica_id) or 0
 
 
-def _weight(key: str, replica: RunningReplica) -> bytes:
+def favourite_for(key: str, replicas: list[RunningReplica]) -> RunningReplica:
     """Rendezvous hashing: a replica that comes or goes moves only its own keys."""
+    return max(replicas, key=lambda replica: _weight(key, replica))
+
+
+def _weight(key: str, replica: RunningReplica) -> bytes:
     return hashlib.blake2b(f"{key}{replica.replica_id.unique_id}".encode()).digest()

@@ -1,0 +1,114 @@
+"""Sends a prompt to the model replica where it costs least: what is not cached, plus the load."""
+
+import asyncio
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
+
+from beamsplit.generation import Generation
+from deployments.transport.prefixes import PrefixIndex, blocks_of
+from deployments.transport.router import AffinityRouter, favourite_for
+
+# Decoding beside a request delays a prompt far less than prefilling it would. So a running
+# request counts as this share of its tokens.
+RUNNING_SHARE = 1 / 32
+# A prompt counts as at least this long, since its reply takes a slot however short it is.
+LEAST_TOKENS = 256
+# A router does not see first tokens, so it takes the prompts that it sent to drain at this pace.
+PREFILL_HALF_LIFE_S = 1.0
+# Until a report arrives, only the affinity key says where another router sent the last turn.
+# Its replica is credited with this share of the tokens that no replica is known to hold.
+FAVOURITE_SHARE = 1 / 4
+# The weight of the newest prompt in a replica's mean prompt length.
+NEWEST_SHARE = 1 / 8
+# A prefix is as popular as the number of these latest requests whose longest match it was.
+RECENT_REQUESTS = 256
+MOST_SHARERS = 16
+
+
+@dataclass
+class ReplicaState:
+    """What one router knows about one replica."""
+
+    index: PrefixIndex = field(default_factory=PrefixIndex)
+    mean_tokens: float = 0
+    _prefill_tokens: float = 0
+    _sent_at: float = 0
+
+    def prefill_tokens(self, now: float) -> float:
+        return float(self._prefill_tokens * 0.5 ** ((now - self._sent_at) / PREFILL_HALF_LIFE_S))
+
+    def expect(self, tokens: int, cached: int, now: float) -> None:
+        # Cached tokens count a little too: Serve counts a burst's requests only after routing all.
+        work = tokens - cached + RUNNING_SHARE * cached
+        self._prefill_tokens, self._sent_at = self.prefill_tokens(now) + work, now
+        self.mean_tokens += (tokens - self.mean_tokens) * (NEWEST_SHARE if self.mean_tokens else 1)
+
+
+class PrefixRouter(AffinityRouter):
+    """Each ingress replica has one. They agree because the replicas report what they hold."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._states: defaultdict[ReplicaID, ReplicaState] = defaultdict(ReplicaState)
+        self._matched: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().update_replicas(replicas)
+        for gone in self._states.keys() - self.curr_replicas.keys():
+            del self._states[gone]
+        for replica in replicas:
+            self._states[replica.replica_id].index.add(replica.routing_stats.get("blocks", ()))
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        generation = pending_request and _generation_of(pending_request)
+        if not (pending_request and generation) or len(candidate_replicas) < 2:
+            return await super().choose_replicas(candidate_replicas, pending_request)
+        pending_request.routing_context.should_backoff = True
+        # Serve asks again while every replica is full, so the blocks are kept with the request.
+        is_new = generation.blocks is None
+        blocks = blocks_of(generation) if generation.blocks is None else generation.blocks
+        tokens, now = _tokens(generation), asyncio.get_running_loop().time()
+        states = {replica: self._states[replica.replica_id] for replica in candidate_replicas}
+        cached = {replica: state.index.cached_tokens(blocks) for replica, state in states.items()}
+        longest = max(cached.values())
+        prefix = next((key for key in reversed(blocks) if blocks[key] == longest), None)
+        # Many prompts will gain from another copy of a popular prefix, so they share its cost.
+        sharers = min(1 + self._matched.count(prefix), MOST_SHARERS)
+        costs = {
+            replica: (longest - cached[replica]) / sharers
+            + state.prefill_tokens(now)
+            + RUNNING_SHARE * self._load(replica) * (state.mean_tokens or tokens)
+            for replica, state in states.items()
+        }
+        favourite = favourite_for(pending_request.metadata.session_id, candidate_replicas)
+        costs[favourite] -= FAVOURITE_SHARE * (tokens - longest)
+        best, *others = sorted(costs, key=costs.__getitem__)
+        if is_new:
+            pending_request.args[0] = replace(generation, blocks=blocks)
+            self._matched.append(prefix)
+            # This is counted before it is sent, so that the rest of a burst goes elsewhere.
+            states[best].expect(tokens, cached[best], now)
+        return [[best], self.select_available_replicas(others)[:1], candidate_replicas]
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
+    ) -> None:
+        generation = _generation_of(pending_request)
+        if generation and generation.blocks and (state := self._states.get(replica_id)):
+            state.index.add(generation.blocks)
+
+
+def _generation_of(request: PendingRequest) -> Generation | None:
+    return request.args[0] if request.args and isinstance(request.args[0], Generation) else None
+
+
+def _tokens(generation: Generation) -> int:
+    images = sum(item.tokens - 1 for item in generation.media)
+    return max(len(generation.token_ids) + images, LEAST_TOKENS)
