@@ -87,6 +87,7 @@ class Ingress:
             get_curr_time_s=self._loop.time,
             max_backoff_s=MAX_BACKOFF_S,
         )
+        self.router.initialize_state()
         self.router.update_replicas(replicas)
         self._reporting = asyncio.create_task(self._relay_reports(replicas))
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
@@ -50,8 +49,7 @@ class ReplicaState:
 class PrefixRouter(AffinityRouter):
     """Each ingress replica has one. They agree because the replicas report what they hold."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def initialize_state(self, **_: object) -> None:
         self._states: defaultdict[ReplicaID, ReplicaState] = defaultdict(ReplicaState)
         self._matched: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
 
