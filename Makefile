@@ -32,6 +32,7 @@ test-vllm: .venv-vllm/installed
 
 test-slow: $(VENV)/slow-installed .venv-vllm/installed
 	$(BIN)/pytest tests/slow $(ARGS)
+	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py $(VLLM_ARGS)
 
 bench: $(VENV)/bench-installed .venv-vllm/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks $(ARGS)

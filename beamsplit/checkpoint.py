@@ -4,15 +4,16 @@ import importlib
 import json
 import pkgutil
 import threading
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from llguidance import LLTokenizer
 
 from beamsplit import hub
 from beamsplit.errors import ConfigError
-from beamsplit.families import Family, family_of
+from beamsplit.families import OTHER_VIDEO, OTHER_VISION, Family, family_of
 from beamsplit.generation import MediaKind
 from beamsplit.settings import ModelSettings
 
@@ -78,7 +79,12 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._load("AutoTokenizer", self.tokenizer_folder, **STANDARD_TOKENIZER)
+        tokenizer = self._load("AutoTokenizer", self.tokenizer_folder, **STANDARD_TOKENIZER)
+        # SmolVLM2's <video> is no token. The model never sees it, but prompts need an id for it.
+        missing = set(self.placeholder_tokens.values()) - tokenizer.get_added_vocab().keys()
+        if missing:
+            tokenizer.add_tokens(sorted(missing), special_tokens=True)
+        return tokenizer
 
     @cached_property
     def processor(self) -> Any:
@@ -125,8 +131,38 @@ class Checkpoint:
         size = max(self.vocab_size, len(self.tokenizer))
         return from_tokenizer(self.tokenizer, n_vocab=size, eos_token=sorted(self.eos_token_ids))
 
+    @cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """The tokens that are not plain text. Some vocabularies add runs of white space too."""
+        added = self.tokenizer.get_added_vocab()
+        ids = [token_id for text, token_id in added.items() if text.replace("▁", " ").strip()]
+        ids += map(self.placeholder_id, get_args(MediaKind))
+        return frozenset(token_id for token_id in ids if token_id is not None)
+
+    @cached_property
+    def placeholder_tokens(self) -> dict[MediaKind, str]:
+        """The placeholders that the family's record names or, with no record, the processor."""
+        source: object = self.family
+        if self.family in (OTHER_VISION, OTHER_VIDEO):
+            # The model must still answer text. The media tier reports why it takes no images.
+            with suppress(Exception):
+                source = self.processor
+        tokens = {kind: getattr(source, f"{kind}_token", None) for kind in get_args(MediaKind)}
+        return {kind: str(token) for kind, token in tokens.items() if token}
+
+    @cached_property
+    def video_wrapper(self) -> list[int]:
+        """The two tokens around a clip's placeholder, if any. A processor may replace them too."""
+        for name in ("video", "vision"):
+            keys = (f"{name}_start_token_id", f"{name}_end_token_id")
+            if all(getattr(self.model_config, key, None) for key in keys):
+                return [getattr(self.model_config, key) for key in keys]
+        return []
+
     def placeholder_id(self, kind: MediaKind) -> int | None:
         """The token that stands for one image or one clip in a prompt."""
+        if token := self.placeholder_tokens.get(kind):
+            return int(self.tokenizer.convert_tokens_to_ids(token))
         for key in (f"{kind}_token_id", f"{kind}_token_index"):
             if (token_id := getattr(self.model_config, key, None)) is not None:
                 return int(token_id)

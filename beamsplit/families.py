@@ -17,6 +17,8 @@ class Geometry:
     """The budget for one image, unless the operator sets another."""
     lone_image_tiles: bool = False
     """Whether transformers cuts an image into tiles only when the prompt has no other."""
+    timestamps: bool = False
+    """Whether the processor writes each frame's time among a clip's tokens, as Qwen3-VL's does."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,25 @@ class Family:
     ignored_defaults: tuple[str, ...] = ()
     """Keys of generation_config.json that would defeat a client's sampling."""
     geometry: Geometry | None = None
+    """Without one, sizes and token counts are measured on the processor."""
     model_class: str | None = None
     model_inputs: str | None = None
     """Where transformers lacks the architecture, the `module:name` of its class and its inputs."""
+    image_token: str | None = None
+    video_token: str | None = None
+    """The placeholders that the chat template writes, where config.json does not name them."""
+    item_axis: int | None = None
+    """Where the processor cannot mix images and clips, the axis on which to join their pixels."""
+    frames_are_tiles: bool = False
+    """Whether frames must have the size of an image's tiles, whatever the checkpoint says."""
+    frames_as_images: bool = False
+    """Whether a clip is text and unsplit images to the model, so that any engine can take one."""
 
 
 TEXT = Family("text", images=False)
+# A checkpoint with no record. Its processor is loaded to learn even its placeholders.
 OTHER_VISION = Family("vision")
+OTHER_VIDEO = Family("vision", video=True)
 QWEN2_VL = Family(
     "qwen2-vl",
     ("qwen2_vl", "qwen2_5_vl"),
@@ -53,12 +67,35 @@ LLAVA_ONEVISION = Family(
     video=True,
     geometry=Geometry("tiles", ("LlavaOnevisionProcessor",), lone_image_tiles=True),
 )
+QWEN3_VL = Family(
+    "qwen3-vl",
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    video=True,
+    geometry=Geometry("patches", ("Qwen3VLProcessor",), image_tokens=1280, timestamps=True),
+)
+GEMMA3 = Family("gemma3", ("gemma3",), image_token="<start_of_image>")
+GEMMA4 = Family("gemma4", ("gemma4",), video=True, video_token="<|video|>")
+MISTRAL3 = Family("mistral3", ("mistral3",))
+LLAMA4 = Family("llama4", ("llama4",), image_token="<|image|>")
+INTERNVL = Family(
+    "internvl", ("internvl",), video=True, video_token="<video>", item_axis=0, frames_are_tiles=True
+)
+IDEFICS3 = Family("idefics3", ("idefics3",))
+SMOLVLM2 = Family(
+    "smolvlm2", ("smolvlm",), video=True, video_token="<video>", item_axis=1, frames_as_images=True
+)
 
-FAMILIES = (QWEN2_VL, LLAVA, LLAVA_NEXT, LLAVA_ONEVISION)
+FAMILIES = (
+    *(QWEN2_VL, QWEN3_VL, GEMMA3, GEMMA4, MISTRAL3, LLAMA4, INTERNVL),
+    *(LLAVA, LLAVA_NEXT, LLAVA_ONEVISION, IDEFICS3, SMOLVLM2),
+)
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
     for family in FAMILIES:
         if config.get("model_type") in family.model_types:
             return family
-    return OTHER_VISION if "vision_config" in config else TEXT
+    if config.keys().isdisjoint({"vision_config", "image_token_id", "image_token_index"}):
+        return TEXT
+    takes_video = config.get("video_token_id") or config.get("video_token_index")
+    return OTHER_VIDEO if takes_video else OTHER_VISION

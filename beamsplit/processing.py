@@ -1,6 +1,7 @@
-"""The arguments of a model's processor. Engines and the media tier share them, so sizes agree."""
+"""How to call a model's processor. Engines and the media tier share this, so that sizes agree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from beamsplit.checkpoint import Checkpoint
@@ -19,10 +20,40 @@ def processor_kwargs(checkpoint: Checkpoint) -> dict[str, Any]:
         options = _without_bounds(options)
         cell_area = cell_side(checkpoint) ** 2
         largest = image_budget(checkpoint) * cell_area
-        options["size"] = {"shortest_edge": cell_area, "longest_edge": largest}
+        size = {"shortest_edge": cell_area, "longest_edge": largest}
+        if (checkpoint.family.geometry or Geometry).timestamps:
+            # Qwen3-VL's bound on a clip is for all its frames together.
+            frames = checkpoint.model_config.vision_config.temporal_patch_size
+            whole_clip = checkpoint.settings.media.max_video_tokens * cell_area * frames
+            sizes = {"images_kwargs": size, "videos_kwargs": size | {"longest_edge": whole_clip}}
+            options |= {key: options.get(key, {}) | {"size": sizes[key]} for key in SCOPES}
+        else:
+            options["size"] = size
     if checkpoint.family.video:
         options["do_sample_frames"] = False
     return options
+
+
+def run_processor(
+    checkpoint: Checkpoint, media: Sequence[Media], options: Mapping[str, Any] = {}
+) -> tuple[Any, list[slice]]:
+    """Processes media with a separator around each item, and finds each item's `input_ids`."""
+    processor, family = checkpoint.processor, checkpoint.family
+    tokenizer, arguments = processor.tokenizer, processor_kwargs(checkpoint) | dict(options)
+    if family.frames_are_tiles and "size" not in arguments:
+        tile = {"size": dict(processor.image_processor.size)}
+        arguments["videos_kwargs"] = tile | arguments.get("videos_kwargs", {})
+    text = tokenizer.eos_token
+    for item in media:
+        token = checkpoint.placeholder_tokens.get(item.kind)
+        token = token or tokenizer.convert_ids_to_tokens(checkpoint.placeholder_id(item.kind))
+        wrapper = checkpoint.video_wrapper if item.kind == "video" else []
+        wrapped = token.join(tokenizer.convert_ids_to_tokens(wrapper))
+        text += (wrapped or token) + tokenizer.eos_token
+    arguments |= processor_inputs(media)
+    inputs = processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments)
+    separators = (inputs["input_ids"][0] == tokenizer.eos_token_id).nonzero().flatten().tolist()
+    return inputs, [slice(start + 1, end) for start, end in pairwise(separators)]
 
 
 def processor_inputs(media: Sequence[Media]) -> dict[str, Any]:
@@ -46,6 +77,8 @@ def limit_mm_per_prompt(checkpoint: Checkpoint) -> dict[str, int]:
     budget, family = checkpoint.settings.media, checkpoint.family
     if not family.images:
         return {}
+    if family.frames_as_images:
+        return {"image": budget.max_images + budget.max_videos * budget.max_frames, "video": 0}
     return {"image": budget.max_images, "video": budget.max_videos if family.video else 0}
 
 
@@ -70,7 +103,7 @@ def image_budget(checkpoint: Checkpoint) -> int:
 
 
 def min_image_tokens(checkpoint: Checkpoint) -> int:
-    """How many cells Qwen2-VL enlarges a small image to."""
+    """How many cells a Qwen model enlarges a small image to."""
     own: int = checkpoint.processor.image_processor.size["shortest_edge"]
     pixels = _stated_bound(checkpoint, "min_pixels", "shortest_edge") or own
     return max(1, min(pixels // cell_side(checkpoint) ** 2, image_budget(checkpoint)))

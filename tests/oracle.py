@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache
 
+import pytest
+import torch
 import transformers
 from llguidance.hf import from_tokenizer
 
@@ -14,6 +16,7 @@ class Expected:
     prompt_ids: list
     token_ids: list
     text: str
+    logprobs: list
 
 
 @cache
@@ -30,19 +33,30 @@ def greedy(source, messages, vision=True, tokens=TOKENS, **media):
     reader, model = _loaded(str(source), vision)
     if vision:
         text = reader.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = reader(text=[text], return_tensors="pt", **media)
+        # `apply_chat_template(tokenize=True)` has the same rule against a second BOS.
+        has_bos = text.startswith(reader.tokenizer.bos_token or ())
+        inputs = reader(text=[text], add_special_tokens=not has_bos, return_tensors="pt", **media)
+        inputs = inputs.to(torch.float32)
     else:
         inputs = reader.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
     prompt = inputs["input_ids"][0].tolist()
-    output = model.generate(**inputs, do_sample=False, max_new_tokens=tokens, repetition_penalty=1)
-    made = output[0, len(prompt) :].tolist()
-    return Expected(prompt, made, reader.decode(made, skip_special_tokens=True))
+    output = model.generate(
+        **inputs,
+        do_sample=False,
+        max_new_tokens=tokens,
+        repetition_penalty=1,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    made = output.sequences[0, len(prompt) :].tolist()
+    logprobs = [logits.log_softmax(-1).max().item() for logits in output.logits]
+    return Expected(prompt, made, reader.decode(made, skip_special_tokens=True), logprobs)
 
 
 def assert_same_reply(endpoint, model, source, messages, expected):
-    """The server's prompt and greedy tokens, read through HTTP, are the expected ones."""
+    """The server's prompt, greedy tokens and logprobs, read through HTTP, are the expected ones."""
     body = {"model": model, "messages": messages}
     assert endpoint.send("/tokenize", body).json["tokens"] == expected.prompt_ids
     reply = endpoint.client.chat.completions.create(
@@ -55,6 +69,9 @@ def assert_same_reply(endpoint, model, source, messages, expected):
     ended = reply.choices[0].finish_reason == "stop"
     wanted = expected.token_ids[:-1] if ended else expected.token_ids
     assert made == [vocabulary.decode_bytes([token_id]) for token_id in wanted]
+    # A wrong position or mask can leave the tokens as they are, but not their probabilities.
+    logprobs = [entry.logprob for entry in reply.choices[0].logprobs.content]
+    assert logprobs == pytest.approx(expected.logprobs[: len(wanted)], abs=0.01)
 
 
 @cache

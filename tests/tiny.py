@@ -96,8 +96,10 @@ CLIP_FEATURES = {
 
 
 def tiny_checkpoint(kind):
-    """The folder of a checkpoint of one of `KINDS`, built on first use. Do not write to it."""
+    """A checkpoint from here or from tiny_vision.py, built on first use. Do not write to it."""
     recipe = Path(__file__).read_bytes() + version("transformers").encode()
+    if kind not in KINDS:
+        recipe += Path(__file__).with_name("tiny_vision.py").read_bytes()
     cache = Path(tempfile.gettempdir()) / f"beamsplit-tiny-{os.getuid()}"
     folder = cache / hashlib.sha256(recipe).hexdigest()[:12] / kind
     if not folder.exists():
@@ -117,13 +119,16 @@ def tiny_checkpoint(kind):
 def _build(kind, folder):
     import torch
 
+    from tests.tiny_vision import RECIPES
+
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model, processor = _RECIPES[kind]()
+        model, processor = (_RECIPES | RECIPES)[kind]()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    if kind.startswith("llava"):
+    if kind.startswith("llava") or kind == "gemma3":
         _name_tower_as_the_hub_does(folder / "model.safetensors")
+    if kind.startswith("llava"):
         # Tokenizers read the .jinja file too; only processors read the .json one.
         (folder / "chat_template.jinja").unlink()
         template = {"chat_template": processor.chat_template}
@@ -140,7 +145,7 @@ def _name_tower_as_the_hub_does(path):
     save_file(weights, path, metadata={"format": "pt"})
 
 
-def _tokenizer(*special_tokens, adds_bos=False):
+def tokenizer_with(*special_tokens, adds_bos=False):
     from tokenizers.processors import TemplateProcessing
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -163,7 +168,7 @@ def _tokenizer(*special_tokens, adds_bos=False):
     return tokenizer
 
 
-def _language(tokenizer, **extra):
+def language_config(tokenizer, **extra):
     return {
         # Real checkpoints pad their embeddings past the tokenizer too.
         "vocab_size": -(-len(tokenizer) // 64) * 64,
@@ -184,18 +189,18 @@ def _language(tokenizer, **extra):
 def _text():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    tokenizer = _tokenizer()
-    return LlamaForCausalLM(LlamaConfig(**_language(tokenizer))), tokenizer
+    tokenizer = tokenizer_with()
+    return LlamaForCausalLM(LlamaConfig(**language_config(tokenizer))), tokenizer
 
 
 def _qwen(model_class, processor_class, tower):
     from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 
-    tokenizer = _tokenizer(*QWEN_TOKENS)
+    tokenizer = tokenizer_with(*QWEN_TOKENS)
     token_id = tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
     config = model_class.config_class(
-        text_config=_language(tokenizer, rope_parameters=rope),
+        text_config=language_config(tokenizer, rope_parameters=rope),
         vision_config={"depth": 2, "num_heads": 1, "initializer_range": 0.2, **tower},
         image_token_id=token_id("<|image_pad|>"),
         video_token_id=token_id("<|video_pad|>"),
@@ -244,7 +249,7 @@ def _qwen2_5_vl():
 def _clip_llava(model_class, tokenizer, language):
     return model_class(
         model_class.config_class(
-            text_config=_language(tokenizer, model_type=language),
+            text_config=language_config(tokenizer, model_type=language),
             vision_config={"model_type": "clip_vision_model", "image_size": 336, **TOWER},
             image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
             tie_word_embeddings=False,
@@ -255,7 +260,7 @@ def _clip_llava(model_class, tokenizer, language):
 def _llava():
     from transformers import CLIPImageProcessor, LlavaForConditionalGeneration, LlavaProcessor
 
-    tokenizer = _tokenizer("<image>", adds_bos=True)
+    tokenizer = tokenizer_with("<image>", adds_bos=True)
     return _clip_llava(LlavaForConditionalGeneration, tokenizer, "llama"), LlavaProcessor(
         CLIPImageProcessor(**CLIP_SIZES), tokenizer, chat_template=LLAVA_TEMPLATE, **CLIP_FEATURES
     )
@@ -268,7 +273,7 @@ def _llava_next():
         LlavaNextProcessor,
     )
 
-    tokenizer = _tokenizer("<image>", adds_bos=True)
+    tokenizer = tokenizer_with("<image>", adds_bos=True)
     model = _clip_llava(LlavaNextForConditionalGeneration, tokenizer, "llama")
     images = LlavaNextImageProcessor(
         image_grid_pinpoints=model.config.image_grid_pinpoints, **CLIP_SIZES
@@ -287,10 +292,10 @@ def _llava_onevision():
         LlavaOnevisionVideoProcessor,
     )
 
-    tokenizer = _tokenizer("<image>", "<video>")
+    tokenizer = tokenizer_with("<image>", "<video>")
     tower = {"model_type": "siglip_vision_model", "image_size": 384, "vision_use_head": False}
     config = LlavaOnevisionConfig(
-        text_config=_language(tokenizer, model_type="qwen2"),
+        text_config=language_config(tokenizer, model_type="qwen2"),
         vision_config=tower | TOWER,
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         video_token_index=tokenizer.convert_tokens_to_ids("<video>"),

@@ -73,3 +73,5 @@ class Plan:
     """How many to sample."""
     repeats: int = 0
     """How many copies of the last frame to append."""
+    fps: float | None = None
+    """The rate of the sampled frames, if it is not their number over the clip's length."""

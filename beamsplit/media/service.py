@@ -186,7 +186,7 @@ def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSetting
 
 
 def _finish(part: MediaPart, header: Header, plan: Plan, pixels: Pixels) -> Media:
-    fps = plan.frames / header.seconds if part.kind == "video" else None
+    fps = (plan.fps or plan.frames / header.seconds) if part.kind == "video" else None
     if plan.repeats:
         pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
     digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())

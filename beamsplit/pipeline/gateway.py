@@ -24,6 +24,7 @@ from beamsplit.pipeline.inputs import (
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.usage import measured
+from beamsplit.placeholders import expanded_ids
 from beamsplit.settings import Settings
 
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
@@ -66,7 +67,8 @@ class Gateway:
             context = self.catalogue.max_model_len(model)
             room = room_for_each_image(context, prompt, request.token_limit()[1])
             media = await self._media(model, prompt.media_parts, room)
-        return Input(prompt, media, affinity_of(conversation))
+        expanded = expanded_ids(model.checkpoint, prompt.token_ids, media) if media else ()
+        return Input(prompt, media, affinity_of(conversation), expanded)
 
     def prepare_raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
         """Take text or token ids as they are, with no template. This blocks."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from beamsplit.conversation import Conversation
@@ -27,6 +28,8 @@ class Input:
     media: tuple[Media, ...] = ()
     affinity: str = ""
     """Equal for inputs that probably share a prefix, so that they share a replica's cache."""
+    expanded: Sequence[int] = ()
+    """If there are media, the prompt's ids with their tokens in place of the placeholders."""
 
     @property
     def media_tokens(self) -> int:
@@ -34,16 +37,11 @@ class Input:
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt.token_ids) - len(self.media) + self.media_tokens
+        return len(self.expanded or self.prompt.token_ids)
 
     def expanded_ids(self, model: Model) -> list[int]:
         """The ids that the model reads, with each placeholder as long as its image."""
-        placeholders = {model.checkpoint.placeholder_id(item.kind) for item in self.media}
-        media, ids = iter(self.media), list[int]()
-        for token_id in self.prompt.token_ids:
-            item = next(media) if token_id in placeholders else None
-            ids += (item.expansion or [token_id] * item.tokens) if item else [token_id]
-        return ids
+        return list(self.expanded or self.prompt.token_ids)
 
 
 async def build_prompt(model: Model, conversation: Conversation) -> Prompt:

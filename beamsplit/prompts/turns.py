@@ -159,7 +159,8 @@ def _content(message: Message, template: ChatTemplate) -> str | list[dict[str, s
         parts = ("" if template.takes_empty_reply else " ",)
     has_media = any(isinstance(part, MediaPart) for part in parts)
     # Templates tend to look for media only in a user's turn.
-    places_media = template.takes_media and message.role == "user"
+    kinds = {part.kind for part in parts if isinstance(part, MediaPart)}
+    places_media = kinds <= template.placed_kinds and message.role == "user"
     takes_many = template.takes_many_parts[message.role]
     if takes_many and (places_media if has_media else template.needs_parts):
         return [

@@ -1,21 +1,33 @@
 """A vision family gives transformers' own tokens. Needs `endpoint`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import numpy as np
 import pytest
 
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.settings import ModelSettings
 from tests import oracle
+from tests.inprocess import serving
 from tests.pictures import asking, data_url, image_part, lossless_clip, scene
 from tests.tiny import tiny_checkpoint
 
 IMAGES = [scene(1, (500, 375)), scene(2, (230, 410))]
-SLOT = {"type": "image"}
+SLOT, CLIP_SLOT = {"type": "image"}, {"type": "video"}
 
 
-def greedy_text(endpoint, model, messages):
+def serving_tiny(kind, **settings):
+    return serving({"models": [{"name": kind, "source": str(tiny_checkpoint(kind)), **settings}]})
+
+
+def frames_part(frames):
+    return {"type": "video", "video": [image_part(frame)["image_url"]["url"] for frame in frames]}
+
+
+def greedy_text(endpoint, model, messages, tokens=oracle.TOKENS):
     reply = endpoint.client.chat.completions.create(
-        model=model, messages=messages, temperature=0, max_tokens=oracle.TOKENS
+        model=model, messages=messages, temperature=0, max_tokens=tokens
     )
     return reply.choices[0].message.content
 
@@ -36,12 +48,14 @@ class TinyModel:
 
 
 class VisionContract(TinyModel):
+    image_options = MappingProxyType({})
+    """What to tell transformers' processor, if the engine is known to differ from its default."""
+
     @pytest.mark.parametrize("count", [0, 1, 2])
     def test_prompt_and_greedy_tokens_are_transformers_own(self, endpoint, model, source, count):
         images = IMAGES[:count]
-        expected = oracle.greedy(
-            source, asking("Describe.", *[SLOT] * count), images=[images] if images else None
-        )
+        given = {"images": [images], **self.image_options} if images else {}
+        expected = oracle.greedy(source, asking("Describe.", *[SLOT] * count), **given)
         messages = asking("Describe.", *map(image_part, images))
         oracle.assert_same_reply(endpoint, model, source, messages, expected)
 
@@ -50,7 +64,7 @@ class VisionContract(TinyModel):
             said = {"role": "assistant", "content": [{"type": "text", "text": "A lake."}]}
             return [*asking("What is this?", first), said, *asking("And this?", second)]
 
-        expected = oracle.greedy(source, chat(SLOT, SLOT), images=[IMAGES])
+        expected = oracle.greedy(source, chat(SLOT, SLOT), images=[IMAGES], **self.image_options)
         oracle.assert_same_reply(endpoint, model, source, chat(*map(image_part, IMAGES)), expected)
 
     def test_string_content_reaches_the_model(self, endpoint, model, source):
@@ -73,6 +87,17 @@ class VisionContract(TinyModel):
 
         assert 4 < usage("<image><|image_pad|>")["prompt_tokens"] - usage("a")["prompt_tokens"] < 16
 
+    def test_the_familys_own_typed_placeholder_is_text(self, endpoint, model, source):
+        checkpoint = Checkpoint(ModelSettings(name="m", source=str(source)))
+        placeholder = checkpoint.placeholder_id("image")
+
+        def count(text):
+            body = {"model": model, "messages": asking(text, image_part(IMAGES[0]))}
+            assert endpoint.chat(**body, max_tokens=1).status == 200
+            return endpoint.send("/tokenize", body).json["tokens"].count(placeholder)
+
+        assert count(checkpoint.tokenizer.convert_ids_to_tokens(placeholder)) == count("a")
+
     @pytest.mark.parametrize("size", [(1, 1), (26, 28), (4096, 18), (690, 15420)])
     def test_odd_shapes_are_answered(self, endpoint, model, size):
         messages = asking("Describe.", image_part(scene(3, size), "JPEG"))
@@ -87,19 +112,42 @@ class VisionContract(TinyModel):
 
 
 class VideoContract(TinyModel):
+    frame_size = (392, 280)
+    """One that the family's processor scales as the media tier does, or not at all."""
+    clip_options = MappingProxyType({})
+    """What transformers' processor must be told to process a clip."""
+
+    def frames(self, count=4, seed=0):
+        return [scene(seed + index, self.frame_size) for index in range(count)]
+
+    def expected(self, source, messages, clips, **images):
+        metadata = [
+            {"total_num_frames": len(clip), "fps": 2, "frames_indices": list(range(len(clip)))}
+            for clip in clips
+        ]
+        videos = {"videos": list(map(np.stack, clips)), "video_metadata": metadata}
+        options = {"do_sample_frames": False, **self.clip_options}
+        return oracle.greedy(source, messages, **videos, **images, **options)
+
     @pytest.mark.parametrize("form", ["clip", "frames"])
     def test_video_gives_transformers_own_tokens(self, endpoint, model, source, form):
-        frames = [scene(seed, (392, 280)) for seed in range(4)]
-        expected = oracle.greedy(
-            source,
-            asking("Describe.", {"type": "video"}),
-            videos=[np.stack(frames)],
-            video_metadata=[{"total_num_frames": 4, "fps": 2, "frames_indices": [0, 1, 2, 3]}],
-            do_sample_frames=False,
-        )
+        frames = self.frames()
+        expected = self.expected(source, asking("Describe.", CLIP_SLOT), [frames])
         if form == "clip":
             url = data_url(lossless_clip(frames, fps=2), "video/x-matroska")
             part = {"type": "video_url", "video_url": {"url": url}}
         else:
-            part = {"type": "video", "video": [image_part(f)["image_url"]["url"] for f in frames]}
+            part = frames_part(frames)
         oracle.assert_same_reply(endpoint, model, source, asking("Describe.", part), expected)
+
+    def test_each_of_two_clips_of_different_lengths_counts(self, endpoint, model):
+        def first_logprob(*clips):
+            messages = asking("Describe.", *map(frames_part, clips))
+            reply = endpoint.client.chat.completions.create(
+                model=model, messages=messages, temperature=0, max_tokens=1, logprobs=True
+            )
+            return round(reply.choices[0].logprobs.content[0].logprob, 3)
+
+        long, short = self.frames(3), self.frames(1)
+        pairs = [(long, short), (self.frames(3, seed=9), short), (long, self.frames(1, seed=9))]
+        assert len({first_logprob(*pair) for pair in pairs}) == 3

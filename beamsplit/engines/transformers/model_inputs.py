@@ -1,49 +1,78 @@
 """Builds a transformers model's input from token ids and pixels, through its own processor."""
 
 import pkgutil
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import BatchFeature
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.generation import Generation
-from beamsplit.processing import processor_inputs, processor_kwargs
+from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.generation import Generation, Media
+from beamsplit.placeholders import expanded_runs, marked_span
+from beamsplit.processing import run_processor
 
 
 def model_inputs(checkpoint: Checkpoint, generation: Generation) -> Any:
-    """Processors take text, but tokenising the prompt again would turn typed markers into real
-    ones. So the processor expands the placeholders alone, and the results are spliced in."""
-    ids = torch.tensor([generation.context_ids])
+    """The processor sees only the media. Its tokens are then put among the prompt's."""
     if not generation.media:
-        return BatchFeature({"input_ids": ids})
+        return BatchFeature({"input_ids": torch.tensor([generation.context_ids])})
     if checkpoint.family.model_inputs:
         return pkgutil.resolve_name(checkpoint.family.model_inputs)(checkpoint, generation)
 
-    placeholders = [checkpoint.placeholder_id(item.kind) for item in generation.media]
-    tokenizer = checkpoint.tokenizer
-    text = "".join(tokenizer.convert_ids_to_tokens(p) + tokenizer.eos_token for p in placeholders)
-    options = processor_kwargs(checkpoint) | processor_inputs(generation.media)
-    inputs = checkpoint.processor(
-        text=[text], add_special_tokens=False, return_tensors="pt", **options
-    )
-    expanded = inputs["input_ids"]
-    ends = (expanded[0] == tokenizer.eos_token_id).nonzero().flatten().tolist()
-    slots = [at for at, token_id in enumerate(generation.token_ids) if token_id in placeholders]
-    for key, value in inputs.items():
-        if isinstance(value, torch.Tensor) and value.shape == expanded.shape:
-            filler = int(key == "attention_mask")
-            around = ids if key == "input_ids" else torch.full_like(ids, filler)
-            inputs[key] = _spliced(around, slots, value, ends)
+    try:
+        inputs, spans = _processed(checkpoint, generation.media)
+    except ValueError as error:  # OneVision's clips, for example, must all be equally long.
+        raise InvalidRequest(
+            "The model's processor cannot take these images and clips together; give every clip "
+            f"as many frames, or send fewer. It says: {quoted(str(error), 200)}",
+            "messages",
+        ) from error
+    processed = inputs["input_ids"][0].tolist()
+    media = [
+        replace(item, expansion=tuple(processed[span]))
+        for item, span in zip(generation.media, spans, strict=True)
+    ]
+    runs = expanded_runs(checkpoint, generation.token_ids, media)
+    runs[-1] += generation.progress.token_ids
+
+    # Masks and token types follow the ids. Text takes the value of the separator in its place.
+    origins = [spans[0].start - 1] * len(runs[0])
+    for item, span, text in zip(media, spans, runs[2::2], strict=True):
+        origins += range(span.start, span.stop)[marked_span(checkpoint, item.expansion)]
+        origins += [span.stop] * len(text)
+    for key in token_keys(inputs):
+        inputs[key] = inputs[key][:, origins]
+    if "cross_attention_mask" in inputs:
+        _attend_to_adjacent_images(inputs["cross_attention_mask"][0], runs[2:-1:2])
+    inputs["input_ids"] = torch.tensor([[token_id for run in runs for token_id in run]])
     return inputs
 
 
-def _spliced(
-    around: torch.Tensor, slots: list[int], expansions: torch.Tensor, ends: list[int]
-) -> torch.Tensor:
-    """`around`, with the token at each slot replaced by the next run of `expansions`."""
-    pieces, start, run_start = [], 0, 0
-    for slot, end in zip(slots, ends, strict=True):
-        pieces += [around[:, start:slot], expansions[:, run_start:end]]
-        start, run_start = slot + 1, end + 1
-    return torch.cat([*pieces, around[:, start:]], dim=1)
+def _processed(checkpoint: Checkpoint, media: Sequence[Media]) -> tuple[Any, list[slice]]:
+    if (axis := checkpoint.family.item_axis) is None:
+        return run_processor(checkpoint, media)
+    inputs, spans = run_processor(checkpoint, media[:1])
+    for item in media[1:]:
+        more, (span,) = run_processor(checkpoint, [item])
+        offset, per_token = inputs["input_ids"].shape[1], token_keys(more)
+        spans.append(slice(span.start + offset, span.stop + offset))
+        for key, value in more.items():
+            inputs[key] = torch.cat([inputs[key], value], dim=1 if key in per_token else axis)
+    return inputs, spans
+
+
+def _attend_to_adjacent_images(mask: torch.Tensor, texts_between: list[list[int]]) -> None:
+    """A token attends to the last image before it, and to those that directly precede that one."""
+    for image in reversed(range(len(texts_between))):
+        if not texts_between[image]:
+            mask[mask[:, image + 1].any(-1).bool(), image] = mask[:, image].amax(0)
+
+
+def token_keys(inputs: Any) -> list[str]:
+    """The inputs that have a value for each token."""
+    shape = inputs["input_ids"].shape
+    named = (key for key in inputs if key.endswith(("_ids", "_mask", "_indices")))
+    return [key for key in named if getattr(inputs[key], "shape", ())[:2] == shape]

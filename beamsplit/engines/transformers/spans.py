@@ -8,7 +8,7 @@ import torch
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.model_inputs import model_inputs
+from beamsplit.engines.transformers.model_inputs import model_inputs, token_keys
 from beamsplit.engines.transformers.sequence import MediaSpan, Sequence
 from beamsplit.generation import Generation, Progress
 
@@ -90,8 +90,3 @@ def _narrowed(inputs: Any, start: int, end: int, offset: int) -> dict[str, Any]:
             narrowed[key] = inputs[key][:, start:end]
     narrowed.pop("attention_mask", None)
     return narrowed
-
-
-def token_keys(inputs: Any) -> list[str]:
-    shape = inputs["input_ids"].shape
-    return [key for key, value in inputs.items() if getattr(value, "shape", None) == shape]

@@ -10,7 +10,6 @@ from typing import Any
 from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
-from vllm.inputs import TokensPrompt
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.usage.usage_lib import UsageContext
@@ -24,10 +23,11 @@ from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.engines.vllm.internals import grow_encoder_cache
 from beamsplit.engines.vllm.load import LoadMeter
+from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Delta, Generation, Logprob
-from beamsplit.processing import encoder_tokens, video_metadata
+from beamsplit.processing import encoder_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ ENGINE_DIED = "vLLM's engine process died."
 
 class VllmEngine:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.settings.name
+        self._checkpoint, self._name = checkpoint, checkpoint.settings.name
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._meter = LoadMeter()
         with root_cause_raised():
@@ -96,7 +96,8 @@ class VllmEngine:
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
             begun = False
-            (prompt,) = await self._llm.renderer.render_cmpl_async([_prompt(generation)])
+            unrendered = tokens_prompt(self._checkpoint, generation)
+            (prompt,) = await self._llm.renderer.render_cmpl_async([unrendered])
             outputs = self._llm.generate(prompt, _params(generation), uuid.uuid4().hex)
             async with aclosing(outputs):
                 async for output in outputs:
@@ -132,20 +133,6 @@ def _start(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
             disable_log_stats=args.disable_log_stats,
             stat_loggers=None if args.disable_log_stats else loggers,
         )
-
-
-def _prompt(generation: Generation) -> TokensPrompt:
-    prompt = TokensPrompt(prompt_token_ids=generation.context_ids)
-    if generation.media:
-        data: dict[str, list[Any]] = {}
-        digests: dict[str, list[str | None]] = {}
-        for item in generation.media:
-            value = item.pixels if item.kind == "image" else (item.pixels, video_metadata(item))
-            data.setdefault(item.kind, []).append(value)
-            digests.setdefault(item.kind, []).append(item.digest)
-        prompt["multi_modal_data"] = data
-        prompt["multi_modal_uuids"] = digests
-    return prompt
 
 
 def _params(generation: Generation) -> SamplingParams:

@@ -19,7 +19,7 @@ MAX_CROPPED_ASPECT = 4
 
 @dataclass(frozen=True)
 class Patches:
-    """Qwen2-VL: any size in whole cells, and a token for each cell."""
+    """The Qwen models: any size in whole cells, and a token for each cell."""
 
     cell: int
     min_tokens: int

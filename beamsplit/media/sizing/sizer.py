@@ -1,11 +1,13 @@
 """Plans a part's size from its own options, the model's budget and the room in the context."""
 
 import pkgutil
+from functools import partial
 from typing import Protocol, cast
 
 from beamsplit import processing
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
+from beamsplit.families import Geometry
 from beamsplit.generation import MediaPart
 from beamsplit.media.plans import Bounds, Header, Plan, Size
 from beamsplit.media.sizing.geometry import Patches, Square, Tiles
@@ -26,8 +28,13 @@ class Sizer:
         self._name = checkpoint.settings.name
         self._budget = checkpoint.settings.media
         self._image_tokens = processing.image_budget(checkpoint)
-        self._layout = _layout(checkpoint)
-        self._takes_video = checkpoint.family.video
+        self._probe = Probe(checkpoint)
+        self._layout = _layout(checkpoint, self._probe)
+        self._takes_video = checkpoint.family.video and hasattr(
+            checkpoint.processor, "video_processor"
+        )
+        timestamps = (checkpoint.family.geometry or Geometry).timestamps
+        self._measures_clips = timestamps or self._layout is self._probe
 
     def plan(self, part: MediaPart, header: Header, room: int, image_count: int) -> Plan:
         self._check_pixel_bounds(part)
@@ -37,7 +44,7 @@ class Sizer:
                 tokens = min(tokens // 2, LOW_DETAIL_TOKENS)
             bounds = Bounds(tokens, part.min_pixels, part.max_pixels, alone=image_count <= 1)
             return self._layout.image(header.size, bounds)
-        if not (self._takes_video and isinstance(self._layout, Patches | Tiles)):
+        if not (self._takes_video and isinstance(self._layout, Patches | Tiles | Probe)):
             raise InvalidRequest(f"the model {self._name!r} takes no video")
         tokens = min(room, self._budget.max_video_tokens)
         if part.detail == "low":
@@ -45,7 +52,10 @@ class Sizer:
         bounds = Bounds(
             tokens, part.min_pixels, self._frame_pixels(part), self._frames(part, header)
         )
-        return self._layout.video(header, bounds)
+        plan_for = partial(self._layout.video, header)
+        if self._measures_clips:
+            return self._probe.counted(header, bounds, plan_for)
+        return plan_for(bounds)
 
     def listed_fps(self, part: MediaPart) -> float:
         """The rate at which a list of frames was taken."""
@@ -80,10 +90,10 @@ class Sizer:
             raise InvalidRequest(f"min_pixels is {part.min_pixels}, above {limit} of {ceiling}")
 
 
-def _layout(checkpoint: Checkpoint) -> Layout:
+def _layout(checkpoint: Checkpoint, probe: Probe) -> Layout:
     geometry, processor = checkpoint.family.geometry, checkpoint.processor
     if geometry is None or type(processor).__name__ not in geometry.processors:
-        return Probe(checkpoint)
+        return probe
     if ":" in geometry.layout:
         return cast(Layout, pkgutil.resolve_name(geometry.layout)(checkpoint))
     config, vision = checkpoint.model_config, checkpoint.model_config.vision_config
@@ -92,7 +102,7 @@ def _layout(checkpoint: Checkpoint) -> Layout:
         return Patches(cell, least, vision.temporal_patch_size)
     side = vision.image_size
     if geometry.layout == "square":
-        return Square(side, Probe(checkpoint).read(Size(side, side)).plan.tokens)
+        return Square(side, probe.read(Size(side, side)).plan.tokens)
     pooling = getattr(config, "vision_aspect_ratio", "").removeprefix("anyres_max_")
     return Tiles(
         side,

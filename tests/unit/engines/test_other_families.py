@@ -1,5 +1,6 @@
 """The families that the shared graph does not hold, on the transformers engine, through HTTP."""
 
+import openai
 import pytest
 
 from tests.inprocess import serving
@@ -27,3 +28,8 @@ class TestLlava(VisionContract):
 
 class TestLlavaOneVision(VisionContract, VideoContract):
     kind = "llava-onevision"
+
+    def test_each_of_two_clips_of_different_lengths_counts(self, endpoint, model):
+        """transformers' OneVision cannot take them, and the client is told so."""
+        with pytest.raises(openai.BadRequestError, match="give every clip as many frames"):
+            super().test_each_of_two_clips_of_different_lengths_counts(endpoint, model)
