@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -16,6 +16,16 @@ REFUSALS = (401, 403, 404)
 
 class HubOutage(OSError):
     """The hub did not answer; it may later."""
+
+
+def is_here(source: str, revision: str | None = None) -> bool:
+    """Whether the source is a folder on this machine, or its config is in the model cache."""
+    if Path(source).expanduser().is_dir():
+        return True
+    try:
+        return isinstance(try_to_load_from_cache(source, "config.json", revision=revision), str)
+    except HFValidationError:
+        return False
 
 
 def small_files(source: str, revision: str | None = None) -> Path:

@@ -14,7 +14,7 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError
 from beamsplit.settings import Settings
-from graphs import local
+from graphs import dialects, local
 from graphs.plan import plan, table
 from graphs.preflight import mistakes
 from graphs.selection import select
@@ -51,13 +51,15 @@ def download(flags: argparse.Namespace) -> None:
 
 
 def check(flags: argparse.Namespace) -> None:
-    """Validate a config and show what it asks of a cluster."""
+    """Validate a config and show what it asks of a cluster and how its models call tools."""
     config = select(flags)
     print(table(plan(config)))
     for advice in config.advice():
         _warn(advice)
     if found := [*config.traps(), *mistakes(config.settings)]:
         raise ConfigError("\n".join(found))
+    for model in config.settings.models:
+        print("", *dialects.describe(model), sep="\n")
 
 
 def _fetch(settings: Settings) -> None:

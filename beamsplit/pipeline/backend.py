@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from beamsplit.generation import Delta, Generation, Media, MediaPart
+from beamsplit.prompts.learning.summary import DialectSummary
 
 State = Literal["ready", "starting", "asleep", "failed"]
 Phase = Literal["downloading", "loading", "waiting_for_resources"]
@@ -21,6 +22,8 @@ class ModelState:
     """Why the last start failed, until one succeeds."""
     max_model_len: int | None = None
     """The context that is served, which is less than the checkpoint's if memory is short."""
+    dialect: DialectSummary | None = None
+    """How the model writes tool calls and reasoning."""
 
 
 class Backend(Protocol):

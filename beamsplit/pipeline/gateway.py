@@ -107,7 +107,8 @@ class Gateway:
                 self.catalogue.fitted_lengths[name] = state.max_model_len
             model = await self.catalogue.peek(name)
             if isinstance(model, Model):
-                states[name] = replace(state, max_model_len=self.catalogue.max_model_len(model))
+                length, dialect = self.catalogue.max_model_len(model), model.prompter.summary
+                states[name] = replace(state, max_model_len=length, dialect=dialect)
             elif model.code == "model_failed":
                 states[name] = replace(state, state="failed", detail=model.message)
             else:

@@ -13,6 +13,7 @@ from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.constraints import Constrainer, PrefixConstrainer, check_tools
 from beamsplit.prompts.history import in_call_order
 from beamsplit.prompts.learning.choice import choose_dialect
+from beamsplit.prompts.learning.summary import summarise
 from beamsplit.prompts.parsing.parser import Expected, ReplyParser
 from beamsplit.prompts.template import ChatTemplate, template_sources
 from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
@@ -89,6 +90,8 @@ class Prompter:
         self._bos: int | None = bos if adds_bos or dialect.is_functionary else None
 
         self._stops = checkpoint.eos_token_ids | tokens.ids_of(dialect.stops)
+        stop_tokens = tokenizer.convert_ids_to_tokens(sorted(self._stops))
+        self.summary = summarise(self.learnt, filter(None, stop_tokens))
         self._visible = _ids_in([*dialect.reply_markers, *GROUNDING_MARKERS], tokens)
         self._visible_with_tools = self._visible | _ids_in(dialect.markers, tokens)
         constrainer = Constrainer if settings.spec.takes_grammars else PrefixConstrainer

@@ -74,7 +74,7 @@ class Constrainer:
             frozenset(tool.name for tool in conversation.tools if tool.strict),
             _output_schema(output) if output and output.regex is None else None,
         )
-        if dialect.form.pairs and dialect.form.pairs.hides_types:
+        if dialect.form.pairs:
             expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})
         return self._enforce(shape, expected, output)
 

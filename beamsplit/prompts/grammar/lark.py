@@ -8,7 +8,7 @@ from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.grammar.arguments import PairsWriter
 from beamsplit.prompts.grammar.branches import Branches
 from beamsplit.prompts.grammar.key_order import json_value
-from beamsplit.prompts.grammar.patterns import loose
+from beamsplit.prompts.grammar.patterns import SPACE, loose
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
     Rules,
@@ -66,7 +66,7 @@ class LarkWriter:
             return ""
         rules, markers = self._rules, self._dialect.thought
         close = markers.close.strip()
-        rules["THOUGHT"] = f"{SOME_TEXT} & {not_starting(ANYTHING + loose(head(close)))}"
+        rules["THOUGHT"] = f"{SOME_TEXT} & {not_starting(ANYTHING + _any_spacing(head(close)))}"
         mentioned = self._dialect.markers - set(rules.tokens_in(close))
         earlier_text = any_number(self._stretches("THOUGHT", mentioned))
         thought = rf"{earlier_text} {rules.up_to('THOUGHT?', close)} /\n{{1,2}}/?"
@@ -177,11 +177,11 @@ class LarkWriter:
         openers = [*(form.open for form in dialect.forms), *filter(None, [dialect.code_marker])]
         endings = filter(None, [dialect.answer.close, dialect.answer_to_calls])
         before_opener = r"\s*" if dialect.calls_alone else ANYTHING
-        banned = [ANYTHING + loose(head(ending)) for ending in endings]
+        banned = [ANYTHING + _any_spacing(head(ending)) for ending in endings]
         if not dialect.calls_apart:
-            banned += [before_opener + loose(opener) for opener in openers]
+            banned += [before_opener + _any_spacing(opener) for opener in openers]
         if self._shape.thinking == "maybe" and not dialect.answer.open:
-            banned.append(r"\s*" + loose(dialect.thought.open))
+            banned.append(r"\s*" + _any_spacing(dialect.thought.open))
         unless = f" & {not_starting('(?:' + '|'.join(dict.fromkeys(banned)) + ')')}"
         self._rules["TEXT"] = SOME_TEXT + (unless if banned else "")
         stretches = self._stretches("TEXT", GROUNDING_MARKERS)
@@ -199,7 +199,12 @@ class LarkWriter:
         """Any text that may come before a marker, and the marker."""
         rules = self._rules
         if not self._dialect.calls_alone:
-            return f"{rules.up_to(MAYBE_TEXT, marker)} {rules.space_after(marker)}"
+            return f"{rules.up_to(MAYBE_TEXT, marker, whole=True)} {rules.space_after(marker)}"
         if marker in self._controls:
             return rules.lenient(marker)
         return rules.add("opener", pattern(r"\s{0,8}" + loose(marker)), "[lazy]")
+
+
+def _any_spacing(marker: str) -> str:
+    """A pattern to keep out of free text. Negating counted white space overflows the lexer."""
+    return loose(marker).replace(SPACE, r"\s*")

@@ -58,9 +58,12 @@ class Rules:
         is_marker = text.endswith((">", "]")) and self._split(text)[-1] in self._controls
         return '" "? ' if is_marker else ""
 
-    def up_to(self, terminal: str, marker: str) -> str:
-        """Text that matches `terminal`, which must exclude `head(marker)`, and then `marker`."""
-        first = marker[: marker.index(head(marker)) + len(head(marker))]
+    def up_to(self, terminal: str, marker: str, whole: bool = False) -> str:
+        """Text that matches `terminal`, and then `marker`.
+
+        The text ends at the marker's head, or with `whole` at all of it, so it must exclude that.
+        """
+        first = marker if whole else marker[: marker.index(head(marker)) + len(head(marker))]
         if not (tokens := self.tokens_in(first)):
             start = self.add("until", f"{terminal} {string(first)}", "[lazy]")
         elif first := first.partition(tokens[0])[0]:

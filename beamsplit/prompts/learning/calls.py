@@ -21,6 +21,7 @@ from beamsplit.prompts.tools.forms import ID_SLOT, NAME_SLOT, Form, pieces
 CallWriter = Callable[[Sequence[Arguments]], str]
 """Writes a reply that calls the first tool, and then the second, with the given arguments."""
 
+DISTINCTIVE = re.compile(r'<.+|\[/?[A-Z_]+\]|"\w+"')
 JSON_ARGUMENTS = re.compile(rf'\{{\s*"{FIRST_KEY}"\s*:\s*{NUMBER}\s*\}}')
 
 
@@ -59,15 +60,15 @@ def with_opener(form: Form) -> Form:
     if not before:
         raise UnreadableTemplate("nothing marks the start of a call")
     parts = pieces(before)
-    # A bracket alone is common in answers, so the marker runs on to the first key.
-    keys = [at for at, piece in enumerate(parts) if re.fullmatch(r'"\w+"', piece)]
-    opener = "".join(parts[: keys[0] + 1 if keys and parts[0] in "[{" else 1])
+    # A word or a bracket is common in answers, so the opener runs on to the first tag or key.
+    ends = (at + 1 for at, piece in enumerate(parts) if DISTINCTIVE.fullmatch(piece))
+    opener = "".join(parts[: next(ends, None)]).rstrip()
     return replace(form, open=opener, before=before.removeprefix(opener))
 
 
 def is_plain_text(opener: str) -> bool:
     """Whether an answer could hold the opener by chance, so that it counts only at the start."""
-    return opener[0] in "[{" and not re.fullmatch(r"\[/?[A-Z_]+\]", opener)
+    return opener[0] in "[{" and not DISTINCTIVE.match(opener)
 
 
 def _with_slots(text: str, probe: Probe) -> str:

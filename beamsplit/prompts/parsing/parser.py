@@ -31,7 +31,7 @@ class Expected:
     forced: bool = False
     calls_alone: bool = False
     types: Mapping[str, ArgumentTypes] = field(default_factory=dict)
-    """For each tool, the types of its arguments, where the dialect does not write them."""
+    """Each tool's keys and their types, for a dialect that writes arguments as pairs."""
     answer_is_open: bool = False
     """Whether the prompt already holds the header of the answer."""
     decode: Callable[[Iterable[int]], str] | None = None

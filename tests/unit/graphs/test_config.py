@@ -13,6 +13,7 @@ from graphs.config import parse_config, read_yaml
 from graphs.plan import needs, plan
 from graphs.preflight import mistakes
 from tests.servers import ROOT, write_config
+from tests.templates import real_templates, save_byte_model
 from tests.tiny import tiny_checkpoint
 
 CONFIG = """\
@@ -181,3 +182,13 @@ def test_serve_fails_at_once_when_the_port_is_taken(beamsplit):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"127.0.0.1:{port}: Address already in use" in beamsplit("serve", "--port", port)
+
+
+def test_check_shows_what_it_learns_from_a_models_template(beamsplit, tmp_path):
+    source = save_byte_model(tmp_path, real_templates()["qwen3_6"])
+    models = [{"name": "here", "source": source}, {"name": "away", "source": "org/model"}]
+    printed = beamsplit("check", "--config", write_config(tmp_path, {"models": models}))
+    assert "here: tool format learnt, from its chat template" in printed
+    assert "<function=NAME>\\n<parameter=KEY>" in printed
+    assert "<think>…</think>" in printed
+    assert "away: run `beamsplit download`" in printed

@@ -111,7 +111,7 @@ def test_the_templates_own_calls_are_allowed_and_come_back(name, plain_tags):
     llm, rng = real(name, plain_tags), random.Random(name)
     prompt = prompt_for(llm)
     for _ in range(4):
-        calls = [OBAN] if name == "inkling" else random_calls(rng, llm)
+        calls = random_calls(rng, llm)
         reply = own_reply(TEMPLATES[name], calls=calls)
         assert round_trip(llm, prompt, reply) == ("", calls, "Hmm." * ("Hmm." in reply))
 
