@@ -1,4 +1,4 @@
-"""One way to call any transformers model, whatever its `forward` names the arguments."""
+"""A loaded transformers model, called in one way whatever its `forward` names the arguments."""
 
 import inspect
 from typing import Any
@@ -14,6 +14,15 @@ class Model:
         accepted = inspect.signature(module.forward).parameters
         self._cache_key = "cache" if "cache" in accepted else "past_key_values"
         self._selects_logits = "logits_to_keep" in accepted
+
+    def store_weights_by_column(self) -> None:
+        """MKL multiplies a few rows by such a matrix in a quarter less time, and one row in about
+        the same. Only the layout changes, and not the shape or the values."""
+        if not torch.backends.mkl.is_available() or self.module.dtype != torch.float32:
+            return
+        for part in self.module.modules():
+            if type(part) is torch.nn.Linear and part.weight.is_cpu:
+                part.weight.data = part.weight.data.T.contiguous().T
 
     def row(self, values: list[int]) -> torch.Tensor:
         return torch.tensor([values], device=self.module.device)
