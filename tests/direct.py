@@ -62,7 +62,7 @@ def assert_as_generate_would(engine, generation, made):
     """The tokens are the same, and so are their logprobs, which show a smaller fault."""
     count = generation.max_tokens_left
     output = engine._model.generate(
-        **model_inputs(engine._checkpoint, generation),
+        **model_inputs(engine._checkpoint, generation).to(torch.float32),
         do_sample=False,
         max_new_tokens=count,
         eos_token_id=None,

@@ -1,5 +1,7 @@
 """Batched and cached or not, every kind of model replies as transformers' `generate` does."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -15,8 +17,9 @@ from tests.direct import (
     words,
 )
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
+from tests.tiny_vision import RECIPES
 
-PLAIN_KINDS = {"qwen3.5", "llama4", "mllama"}
+PLAIN_KINDS = {"qwen3.5", "llama4", "lfm2-vl", "mllama"}
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -29,12 +32,21 @@ SIZES = {
 }
 MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SHARED = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 12,
+    "layer_types": MIXED["layer_types"] * 2,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": 49152,
+}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 # Whether it batches, its model type, and what sets it apart.
 ARCHITECTURES = {
     "sliding window": (True, "mistral", {"sliding_window": 12}),
     "soft-capped attention": (True, "gemma2", MIXED),
     "experts and attention sinks": (True, "gpt_oss", MIXED | EXPERTS),
+    "shared keys and values": (True, "gemma4_text", SHARED),
     "learned positions": (True, "gpt2", {}),
     "convolutions": (False, "lfm2", {"layer_types": ["conv", "full_attention"]}),
     "dynamic RoPE": (False, "llama", {"rope_parameters": DYNAMIC_ROPE}),
@@ -54,7 +66,7 @@ async def test_text_models(name, tmp_path, monkeypatch):
     batches, model_type, fields = ARCHITECTURES[name]
     monkeypatch.setattr("beamsplit.engines.transformers.kv_cache.SPARE_TOKENS", 5)
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **SIZES, **fields)
+    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **SIZES | fields)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
@@ -68,7 +80,7 @@ async def test_text_models(name, tmp_path, monkeypatch):
     assert await assert_same_replies(engine, turns) == ([64, 16] if batches else [0, 0])
 
 
-@pytest.fixture(scope="module", params=[kind for kind in KINDS if kind != "text"])
+@pytest.fixture(scope="module", params=[kind for kind in (*KINDS, *RECIPES) if kind != "text"])
 def seeing(request):
     engine = engine_for(tiny_checkpoint(request.param))
     assert engine.batches == (request.param not in PLAIN_KINDS)
@@ -104,3 +116,16 @@ async def test_a_clip_over_two_turns(seeing):
     second = request(seeing, *prompt, list(made.token_ids), words(9, 4))
     (cached,) = await assert_same_replies(seeing, [second])
     assert (cached > 5) == seeing.batches
+
+
+async def test_an_image_that_attends_both_ways_beyond_a_sliding_window(tmp_path):
+    source = shutil.copytree(tiny_checkpoint("gemma4"), tmp_path / "model")
+    config = AutoConfig.from_pretrained(source)
+    config.text_config.update({"use_bidirectional_attention": "vision", "sliding_window": 12})
+    config.save_pretrained(source)
+    engine = engine_for(source)
+    history = [words(0, 37), picture(1), words(1, 5)]
+    await assert_same_replies(engine, [request(engine, *history)])
+    turn = request(engine, *history, picture(2), words(2, 3))
+    (cached,) = await assert_same_replies(engine, [turn])
+    assert cached > 37
