@@ -40,9 +40,12 @@ class TransformersEngine:
         if reason:
             name = checkpoint.settings.name
             logger.info("Model %r runs with no batching or prefix cache: %s", name, reason)
+        capacity = args.max_num_seqs or CAPACITY
+        if self.batches and capacity > 1:
+            thread.submit(model.store_weights_by_column).result()
         runner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
         self.prefixes = PrefixCache(args.prefix_cache_bytes if self.batches else 0)
-        self._scheduler = Scheduler(runner, self.prefixes, args.max_num_seqs or CAPACITY, thread)
+        self._scheduler = Scheduler(runner, self.prefixes, capacity, thread)
 
     @property
     def load(self) -> EngineLoad:

@@ -16,8 +16,8 @@ class Model:
         self._selects_logits = "logits_to_keep" in accepted
 
     def store_weights_by_column(self) -> None:
-        """MKL multiplies a few rows by such a matrix in a quarter less time, and one row in about
-        the same. Only the layout changes, and not the shape or the values."""
+        """MKL multiplies a few rows by such a matrix in a quarter less time, and one row in a
+        twentieth more. Only the layout changes, and not the shape or the values."""
         if not torch.backends.mkl.is_available() or self.module.dtype != torch.float32:
             return
         for part in self.module.modules():

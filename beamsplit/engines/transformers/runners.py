@@ -34,7 +34,6 @@ class BatchedRunner:
         self._checkpoint, self._model = checkpoint, model
         self._template = DynamicCache(config=model.module.config)
         self._on_cpu = model.module.device.type == "cpu"
-        model.store_weights_by_column()
 
     def start(self, generation: Generation) -> Sequence:
         sequence = split_prompt(self._checkpoint, self._model, generation)
