@@ -55,9 +55,10 @@ class PairsWriter:
 
     def _raw_text(self, choices: list[Branch], types: frozenset[str]) -> str:
         """A terminal for the values that are written as bare text, if any is a string."""
-        strings = [string_terminal(b, self._branches) for b in choices if b["type"] == "string"]
-        if not (self._pairs.raw_strings and strings):
+        texts = [branch for branch in choices if branch["type"] == "string"]
+        if not (self._pairs.raw_strings and texts):
             return ""
+        strings = [string_terminal(branch, self._branches, self._pairs.after) for branch in texts]
         text = f"{either(strings)} & {without(self._pairs.after)}"
         if self._pairs.hides_types:
             # The parser reads text that looks like another allowed type as that type, and the

@@ -3,7 +3,7 @@
 import re
 
 from beamsplit.prompts.grammar.branches import Branch, Branches
-from beamsplit.prompts.grammar.rules import ANYTHING, either, pattern, string
+from beamsplit.prompts.grammar.rules import ANYTHING, either, head, pattern, string
 from beamsplit.prompts.grammar.schemas import grammar_error
 
 DAY = r"(?:0[1-9]|1\d|2[0-8])"
@@ -34,11 +34,13 @@ FORMATS = {
 }
 
 
-def string_terminal(branch: Branch, branches: Branches) -> str:
-    """A Lark expression for the text of every string that fits `branch`."""
-    parts = [pattern(ANYTHING)]
-    if "enum" in branch:
-        parts = [either(string(text) if text else "/(?:)/" for text in branch["enum"])]
+def string_terminal(branch: Branch, branches: Branches, closer: str | None = None) -> str:
+    """A Lark expression for the text of every string that fits `branch`. `closer` ends a string."""
+    listed = branch.get("enum", [])
+    writable = [text for text in listed if closer is None or head(closer) not in text]
+    if writable != listed:
+        branches.give_up(f"a value that holds {head(closer or '')!r}")
+    parts = [either(string(text) if text else "/(?:)/" for text in writable) or pattern(ANYTHING)]
     if branch.keys() & {"minLength", "maxLength"}:
         least, most = branch.get("minLength", 0), branch.get("maxLength")
         parts.append(f"/(?s:.{{{int(least)},{'' if most is None else int(most)}}})/")

@@ -112,7 +112,8 @@ class ValueWriter:
         return schema
 
     def _string(self, branch: Branch) -> str:
-        quote, text = self._notation.quote, string_terminal(branch, self._branches)
+        quote = self._notation.quote
+        text = string_terminal(branch, self._branches, None if self._notation.escapes else quote)
         if not self._notation.escapes:
             inside = self._rules.add("STRING", f"{text} & {without(quote)}")
             return f"{self._rules.exact(quote)} {self._rules.up_to(inside, quote)}"

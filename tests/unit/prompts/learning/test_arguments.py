@@ -87,6 +87,14 @@ def test_strict_refuses_a_keyword_that_pairs_cannot_enforce():
     assert comes_back(llm, forced(llm, schema, strict=False), {"a": 1})
 
 
+def test_a_value_that_holds_its_own_closing_tag_is_refused_or_relaxed():
+    llm = real("qwen3_coder")
+    schema = {"type": "object", "properties": {"v": {"const": "</parameter>"}}, "required": ["v"]}
+    with pytest.raises(InvalidRequest, match="holds '</parameter>'"):
+        forced(llm, schema)
+    assert comes_back(llm, forced(llm, schema, strict=False), {"v": "a"})
+
+
 def test_pairs_stream_as_json_while_they_are_written():
     parser = real("qwen3_coder").build(tools=(PLAN,)).parser()
 
