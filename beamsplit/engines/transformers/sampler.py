@@ -2,6 +2,7 @@
 
 import llguidance
 import llguidance.numpy
+import numpy as np
 import torch
 
 from beamsplit.engines.protocol import TOO_COMPLEX
@@ -38,8 +39,8 @@ class Sampler:
 
     def _constrain(self, scores: torch.Tensor) -> None:
         if self._matcher is not None:
-            mask = llguidance.numpy.allocate_token_bitmask(1, len(scores))
-            llguidance.numpy.fill_next_token_bitmask(self._matcher, mask)
+            # The mask is longer than the scores if the tokenizer has tokens that the model lacks.
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
             llguidance.numpy.apply_token_bitmask_inplace(scores.numpy(), mask)
         if bias := self._sampling.logit_bias:
             scores[list(bias)] += torch.tensor(list(bias.values()))
