@@ -95,7 +95,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
     for family in FAMILIES:
         if config.get("model_type") in family.model_types:
             return family
-    if config.keys().isdisjoint({"vision_config", "image_token_id", "image_token_index"}):
+    if "vision_config" not in config and not config.keys() >= {"text_config", "image_token_id"}:
         return TEXT
     takes_video = config.get("video_token_id") or config.get("video_token_index")
     return OTHER_VIDEO if takes_video else OTHER_VISION

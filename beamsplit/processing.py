@@ -58,11 +58,12 @@ def run_processor(
 
 def processor_inputs(media: Sequence[Media]) -> dict[str, Any]:
     """One prompt's media, as keyword arguments for a transformers processor."""
+    # The lists are nested, or some processors take each item for a separate prompt's.
     inputs: dict[str, Any] = {}
     if images := [item.pixels for item in media if item.kind == "image"]:
-        inputs["images"] = [images]  # Nested, or OneVision takes them for separate prompts.
+        inputs["images"] = [images]
     if clips := [item for item in media if item.kind == "video"]:
-        inputs["videos"] = [clip.pixels for clip in clips]
+        inputs["videos"] = [[clip.pixels for clip in clips]]
         inputs["video_metadata"] = [video_metadata(clip) for clip in clips]
     return inputs
 

@@ -9,6 +9,7 @@ import transformers
 from llguidance.hf import from_tokenizer
 
 TOKENS = 8
+BFLOAT16_ERROR = 0.25
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Expected:
     token_ids: list
     text: str
     logprobs: list
+    margins: list
+    """By how much each token's logprob beat the next best."""
 
 
 @cache
@@ -51,11 +54,12 @@ def greedy(source, messages, vision=True, tokens=TOKENS, **media):
         output_logits=True,
     )
     made = output.sequences[0, len(prompt) :].tolist()
-    logprobs = [logits.log_softmax(-1).max().item() for logits in output.logits]
-    return Expected(prompt, made, reader.decode(made, skip_special_tokens=True), logprobs)
+    best, second = torch.cat(output.logits).log_softmax(-1).topk(2).values.T
+    text = reader.decode(made, skip_special_tokens=True)
+    return Expected(prompt, made, text, best.tolist(), (best - second).tolist())
 
 
-def assert_same_reply(endpoint, model, source, messages, expected):
+def assert_same_reply(endpoint, model, source, messages, expected, bfloat16=False):
     """The server's prompt, greedy tokens and logprobs, read through HTTP, are the expected ones."""
     body = {"model": model, "messages": messages}
     assert endpoint.send("/tokenize", body).json["tokens"] == expected.prompt_ids
@@ -66,11 +70,19 @@ def assert_same_reply(endpoint, model, source, messages, expected):
     assert reply.usage.completion_tokens == len(expected.token_ids)
     vocabulary = _vocabulary(str(source))
     made = [bytes(entry.bytes) for entry in reply.choices[0].logprobs.content]
-    ended = reply.choices[0].finish_reason == "stop"
-    wanted = expected.token_ids[:-1] if ended else expected.token_ids
-    assert made == [vocabulary.decode_bytes([token_id]) for token_id in wanted]
-    # A wrong position or mask can leave the tokens as they are, but not their probabilities.
     logprobs = [entry.logprob for entry in reply.choices[0].logprobs.content]
+    ended = reply.choices[0].finish_reason == "stop"
+    wanted_ids = expected.token_ids[:-1] if ended else expected.token_ids
+    wanted = [vocabulary.decode_bytes([token_id]) for token_id in wanted_ids]
+    if bfloat16:
+        # Rounding may decide a near tie the other way, and nothing after that can be compared.
+        same = next((at for at, token in enumerate(made) if token != wanted[at]), len(made))
+        print(f"{same} of {len(wanted)} tokens agree")
+        assert same == len(wanted) or expected.margins[same] < BFLOAT16_ERROR
+        assert logprobs[:same] == pytest.approx(expected.logprobs[:same], abs=BFLOAT16_ERROR)
+        return
+    assert made == wanted
+    # A wrong position or mask can leave the tokens as they are, but not their probabilities.
     assert logprobs == pytest.approx(expected.logprobs[: len(wanted)], abs=0.01)
 
 

@@ -36,6 +36,8 @@ def endpoint(request):
         "resources": {"gpus": 0},
         "engine_args": {**ON_CPU, "max_model_len": 8192, "disable_log_stats": True},
     }
+    if getattr(request.cls, "bfloat16", False):
+        model["engine_args"]["dtype"] = "bfloat16"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in VARIABLES.items():
             patch.setenv(name, value)
@@ -51,7 +53,7 @@ class TestQwen3VL(families.Qwen3VL):
 
 
 class TestQwen35(families.Qwen35):
-    pass
+    bfloat16 = True  # The CPU build's linear attention takes nothing else.
 
 
 class TestGemma3(families.Gemma3):

@@ -5,7 +5,6 @@ from types import MappingProxyType
 
 import pytest
 
-from tests import oracle
 from tests.pictures import asking, data_url, disc, image_part, lossless_clip
 from tests.suites.vision import (
     CLIP_SLOT,
@@ -26,7 +25,7 @@ class MixedContract(VisionContract, VideoContract):
         slots = asking("Describe.", CLIP_SLOT, SLOT)
         expected = self.expected(source, slots, [frames], images=[IMAGES[:1]])
         messages = asking("Describe.", frames_part(frames), image_part(IMAGES[0]))
-        oracle.assert_same_reply(endpoint, model, source, messages, expected)
+        self.assert_same_reply(endpoint, model, source, messages, expected)
 
 
 class Qwen3VL(MixedContract):
@@ -60,6 +59,21 @@ class InternVL(MixedContract):
 
 class SmolVLM2(VisionContract, VideoContract):
     kind = "smolvlm2"
+
+    def test_a_grammar_works_although_the_placeholder_is_outside_the_vocabulary(
+        self, endpoint, model
+    ):
+        function = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
+        reply = endpoint.client.chat.completions.create(
+            model=model,
+            messages=asking("<video>", frames_part(self.frames(2))),
+            tools=[{"type": "function", "function": function | {"strict": True}}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=100,
+        )
+        assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["ping"]
 
 
 class RealSmolVLM2:

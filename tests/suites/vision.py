@@ -37,6 +37,11 @@ class TinyModel:
     """Which tiny checkpoint the model is."""
     name = None
     """What the server calls it, if not by its kind."""
+    bfloat16 = False
+    """Whether the engine cannot run it in float32, as the oracle does."""
+
+    def assert_same_reply(self, *arguments):
+        oracle.assert_same_reply(*arguments, bfloat16=self.bfloat16)
 
     @pytest.fixture
     def model(self):
@@ -57,7 +62,7 @@ class VisionContract(TinyModel):
         given = {"images": [images], **self.image_options} if images else {}
         expected = oracle.greedy(source, asking("Describe.", *[SLOT] * count), **given)
         messages = asking("Describe.", *map(image_part, images))
-        oracle.assert_same_reply(endpoint, model, source, messages, expected)
+        self.assert_same_reply(endpoint, model, source, messages, expected)
 
     def test_a_second_image_later_in_the_chat_is_seen_in_order(self, endpoint, model, source):
         def chat(first, second):
@@ -65,12 +70,12 @@ class VisionContract(TinyModel):
             return [*asking("What is this?", first), said, *asking("And this?", second)]
 
         expected = oracle.greedy(source, chat(SLOT, SLOT), images=[IMAGES], **self.image_options)
-        oracle.assert_same_reply(endpoint, model, source, chat(*map(image_part, IMAGES)), expected)
+        self.assert_same_reply(endpoint, model, source, chat(*map(image_part, IMAGES)), expected)
 
     def test_string_content_reaches_the_model(self, endpoint, model, source):
         expected = oracle.greedy(source, asking("Describe."))
         messages = [{"role": "user", "content": "Describe."}]
-        oracle.assert_same_reply(endpoint, model, source, messages, expected)
+        self.assert_same_reply(endpoint, model, source, messages, expected)
 
     def test_each_image_gets_its_own_reply_even_at_the_same_time(self, endpoint, model):
         chats = [asking("Describe.", image_part(image)) for image in IMAGES]
@@ -138,7 +143,7 @@ class VideoContract(TinyModel):
             part = {"type": "video_url", "video_url": {"url": url}}
         else:
             part = frames_part(frames)
-        oracle.assert_same_reply(endpoint, model, source, asking("Describe.", part), expected)
+        self.assert_same_reply(endpoint, model, source, asking("Describe.", part), expected)
 
     def test_each_of_two_clips_of_different_lengths_counts(self, endpoint, model):
         def first_logprob(*clips):
