@@ -1,5 +1,7 @@
 """Namo V1 is sized, loaded and served. V2 is refused."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
 from beamsplit.media.plans import Bounds, Size
 from beamsplit.settings import ModelSettings
+from tests.direct import engine_for, picture, request, together, words
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.vision import greedy_text
@@ -102,3 +105,18 @@ def test_what_cannot_run_is_refused_with_the_reason(tmp_path, changes, engine, r
     source = namo(tmp_path / "model", **changes)
     with pytest.raises(ConfigError, match=reason):
         Checkpoint(ModelSettings(name="m", source=str(source), engine=engine))
+
+
+async def test_it_replies_alike_with_and_without_batching(tmp_path, monkeypatch):
+    """`generate` cannot pass Namo its images, so the plain path is the reference."""
+    source = namo(tmp_path / "namo")
+    batched = engine_for(source)
+    monkeypatch.setattr("beamsplit.engines.transformers.engine.obstacle", lambda _: "a test")
+    plain = engine_for(source)
+    wide = replace(picture(1, (84, 56)), tokens=6)
+    square = replace(picture(2, (56, 56)), tokens=4)
+    history = [words(0, 5), wide, words(1, 3)]
+    turns = [request(plain, *history), request(plain, *history, square, words(2, 3))]
+    ours, expected = await together(batched, turns), await together(plain, turns)
+    assert [made.token_ids for made in ours] == [made.token_ids for made in expected]
+    assert [made.cached_tokens for made in (*ours, *expected)] == [0, 11, 0, 0]
