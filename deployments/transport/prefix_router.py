@@ -45,6 +45,9 @@ class ReplicaState:
         self._prefill_tokens, self._sent_at = self.prefill_tokens(now) + work, now
         self.mean_tokens += (tokens - self.mean_tokens) * (NEWEST_SHARE if self.mean_tokens else 1)
 
+    def fall_idle(self) -> None:
+        self._prefill_tokens = 0
+
 
 class PrefixRouter(AffinityRouter):
     """Each ingress replica has one. They agree because the replicas report what they hold."""
@@ -82,11 +85,11 @@ class PrefixRouter(AffinityRouter):
         costs = {
             replica: (longest - cached[replica]) / sharers
             + state.prefill_tokens(now)
-            + RUNNING_SHARE * self._load(replica) * (state.mean_tokens or tokens)
+            + RUNNING_SHARE * self._load(replica) * max(state.mean_tokens or tokens, LEAST_TOKENS)
             for replica, state in states.items()
         }
         favourite = favourite_for(pending_request.metadata.session_id, candidate_replicas)
-        costs[favourite] -= FAVOURITE_SHARE * (tokens - longest)
+        costs[favourite] -= FAVOURITE_SHARE * (max(tokens, LEAST_TOKENS) - longest)
         best, *others = sorted(costs, key=costs.__getitem__)
         if is_new:
             pending_request.args[0] = replace(generation, blocks=blocks)
@@ -102,6 +105,14 @@ class PrefixRouter(AffinityRouter):
         if generation and generation.blocks and (state := self._states.get(replica_id)):
             state.index.add(generation.blocks)
 
+    def decrement_queue_len_cache(self, replica_id: ReplicaID) -> None:
+        """Serve calls this when a reply ends."""
+        super().decrement_queue_len_cache(replica_id)
+        state = self._states.get(replica_id)
+        # Otherwise a short conversation's finished turn would push its next one away.
+        if state and not self.replica_queue_len_cache.get(replica_id):
+            state.fall_idle()
+
 
 def _generation_of(request: PendingRequest) -> Generation | None:
     return request.args[0] if request.args and isinstance(request.args[0], Generation) else None
@@ -109,4 +120,4 @@ def _generation_of(request: PendingRequest) -> Generation | None:
 
 def _tokens(generation: Generation) -> int:
     images = sum(item.tokens - 1 for item in generation.media)
-    return max(len(generation.token_ids) + images, LEAST_TOKENS)
+    return len(generation.token_ids) + images

@@ -117,3 +117,24 @@ def test_agents_wait_under_half_as_long_as_with_serves_router():
         for router in (ROUTER, routing.ROUTERS["Serve's default"])
     )
     assert ours < default / 2
+
+
+@pytest.mark.parametrize("tokens", [30, 300, 500])
+@virtual
+async def test_quick_turns_of_a_short_conversation_keep_to_one_replica(tokens):
+    replicas, ids = fleet(2), text(0, 1000)
+    ingress = Ingress(ROUTER, replicas)
+    for turn in range(6):
+        await ingress.ask(prompt(ids[: tokens + 15 * turn]), "key")
+    assert len(used(replicas)) == 1
+
+
+@virtual
+async def test_a_busy_short_conversation_spills_over():
+    replicas, asked = fleet(2), []
+    ingress = Ingress(ROUTER, replicas)
+    for _ in range(7):
+        asked.append(asyncio.create_task(ingress.ask(prompt(text(0, 20), 3000), "key")))
+        await asyncio.sleep(0.2)
+    assert len(used(replicas)) == 2
+    await asyncio.gather(*asked)
