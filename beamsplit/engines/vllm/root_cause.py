@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from beamsplit.engines.vllm.internals import logging_config_with
-
 CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
 NO_CAUSE = "it logged no cause. A process that is killed, as for lack of memory, logs none"
 
@@ -35,6 +33,9 @@ class CauseHandler(logging.Handler):
 @contextmanager
 def root_cause_raised() -> Iterator[None]:
     """Start vLLM inside this. An operator's own logging config is left alone."""
+    # vLLM may import this module for its handler while it is itself half imported.
+    from beamsplit.engines.vllm.internals import logging_config_with
+
     if CONFIG_VARIABLE in os.environ:
         yield
         return
