@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.prompts.token_cache import TokenCache
 
 MARK = "\ud800"
 """A lone surrogate, which is replaced in client text and so is never mistaken for it."""
@@ -54,6 +55,7 @@ class Tokens:
             self._backend.no_truncation()
             self._backend.no_padding()
         self._literal = _LiteralTokenizer(self._backend, controls) if self._backend else None
+        self._cache = TokenCache(self._encode_whole, self._control, added.values())
 
     def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
         return frozenset(self.controls[text] for text in spellings if text in self.controls)
@@ -98,6 +100,10 @@ class Tokens:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def encode_shielded(self, shielded: str) -> list[int]:
+        # A tokenizer that is written in Python may split its text in any way.
+        return (self._cache.encode if self._backend else self._encode_whole)(shielded)
+
+    def _encode_whole(self, shielded: str) -> list[int]:
         if (typed := self.typed_control(shielded)) is None:
             return self.encode(unmarked(shielded))
         if self._literal is None:
