@@ -6,7 +6,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, engines, footprint, graph, routing, scaling, transformers_engine
+from benchmarks import chart, engines, fast, footprint, graph, routing, scaling, transformers_engine
 from benchmarks.results import Row, merged_into, table, with_table
 from benchmarks.servers import Server
 from tests.servers import ROOT
@@ -14,6 +14,7 @@ from tests.servers import ROOT
 ROWS = {
     row.__name__: row
     for row in (
+        fast.fast,
         graph.streams,
         graph.relay,
         graph.modes,

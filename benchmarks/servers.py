@@ -98,9 +98,10 @@ def run_only(name: str, servers: dict[str, Server]) -> None:
     time.sleep(CATCH_UP_S)
 
 
-def vllm_model(name: str, source: str | Path) -> Json:
+def vllm_model(name: str, source: str | Path, **engine_args: Any) -> Json:
     resources = {"gpus": 0, "cpus": 0}
-    return {"name": name, "source": str(source), "resources": resources, "engine_args": ON_CPU}
+    args = ON_CPU | engine_args
+    return {"name": name, "source": str(source), "resources": resources, "engine_args": args}
 
 
 @contextmanager
