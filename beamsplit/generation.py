@@ -30,7 +30,7 @@ class MediaPart:
     max_frames: int | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Media:
     """An image or a clip, ready for one model: media to ingress to model."""
 

@@ -136,18 +136,18 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.api.wire": ["beamsplit.api.openai.wire"],
     "beamsplit.generation": ["merged=beamsplit.generation:merge_deltas"],
     # deployments and graphs
-    "beamsplit.engines.pacing": [
-        "deployments.transport.coalescing",
-        "Pacer=deployments.transport.coalescing:Coalescer",
+    "deployments.model": [
+        "deployments.startup",
+        "Message=deployments.model:ReplicaMessage",
+        "ACTOR_MESSAGES_PER_S=beamsplit.moved:UNUSED.ACTOR_MESSAGES_PER_S",
     ],
-    "deployments.model": ["deployments.startup", "Message=deployments.model:ReplicaMessage"],
     "deployments.remote": ["deployments.transport.handles"],
     "deployments.router": ["deployments.transport.router"],
     "deployments.wakeups": ["deployments.transport.grpc_internals"],
 }
 
 # Released constants that no longer tune anything.
-UNUSED = SimpleNamespace(LONG_BODY=256 * 1024, FEW_VALUES=2000)
+UNUSED = SimpleNamespace(LONG_BODY=256 * 1024, FEW_VALUES=2000, ACTOR_MESSAGES_PER_S=300)
 
 # A module, and each argument of its classes' methods that was renamed: {new: old}.
 RENAMED_ARGUMENTS = {

@@ -97,6 +97,8 @@ class MediaBudget(Section):
     max_videos: int = Field(default=4, ge=0)
     max_frames: PositiveInt = 64
     fps: PositiveFloat = 2.0
+    cache_bytes: int = Field(default=512 * MIB, ge=0)
+    """The pixels that each of the model's replicas keeps, so that they are sent only once."""
 
 
 class EngineArgs(BaseModel):

@@ -11,6 +11,7 @@ from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
 from deployments.options import worker_options
 from deployments.process import reuse_large_buffers
+from deployments.transport.pixels import named
 
 # Most of a fetch is waiting, so a replica takes more than its cores could decode.
 CAPACITY = 16
@@ -41,15 +42,17 @@ class MediaReplica:
         await asyncio.wait(self._warming, timeout=WARM_WAIT_S)
 
     async def prepare(
-        self, model: str, part: MediaPart, room: int, image_count: int
+        self, model: str, part: MediaPart, room: int, image_count: int, may_name: bool = False
     ) -> Media | ApiError:
+        """With `may_name`, a picture that was prepared before comes back without its pixels."""
         try:
-            return await self._service.prepare(
+            media = await self._service.prepare(
                 part, await self._checkpoint(model), room, image_count
             )
         except ApiError as fault:
             # Return it instead of raising it: Serve logs exceptions, which may quote user text.
             return fault
+        return named(media) if may_name and media.cached else media
 
     async def _warm(self, model: str) -> None:
         """A processor takes seconds to load. One that fails is tried again when it is needed."""

@@ -3,33 +3,34 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, NoReturn
 
 from beamsplit.errors import ApiError, ReplicaLost, reportable
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Delta, Generation, merge_deltas
 from beamsplit.settings import ModelSettings, Settings
-from beamsplit.streams import interleaved
 from deployments.load_average import LoadAverage
 from deployments.logs import log_through_serve
 from deployments.options import MODEL_ROUTER, worker_options
 from deployments.process import collect_garbage_seldom
-from deployments.ray_internals import USES_GRPC
 from deployments.startup import start_engine
-from deployments.transport.coalescing import Coalescer
+from deployments.transport.channel import ReplyAddress
 from deployments.transport.grpc_internals import keep_grpc_flowing
+from deployments.transport.outbox import ChannelClosed, Outboxes
+from deployments.transport.pixels import HeldPixels
 from deployments.transport.prefixes import RecentPrompts
 
 logger = logging.getLogger(__name__)
 
 QUEUED_PER_SLOT = 4
 SHORTEST_QUEUE = 64
-# In Serve's default mode a message is a Ray object on each of two hops, at several times the cost.
-ACTOR_MESSAGES_PER_S = 300
+# Nobody reads a whole reply until it ends. This only shows the ingress that the replica lives.
+WHOLE_REPLY_GAP_S = 10.0
 
 ReplicaMessage = Delta | ApiError | None
-"""What the ingress is sent: None once the request is taken, then deltas or an error."""
+"""What `generate` yields: None once the request is taken, then deltas or an error."""
 
 
 class ModelReplica:
@@ -56,28 +57,41 @@ class ModelReplica:
         log_through_serve()
         keep_grpc_flowing()
         self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
-        self._coalescer = Coalescer() if USES_GRPC else Coalescer(per_s=ACTOR_MESSAGES_PER_S)
         self._load = LoadAverage(self._engine)
         self._prompts = RecentPrompts()
+        self._outboxes = Outboxes()
+        self._pixels = HeldPixels(model.media.cache_bytes)
         collect_garbage_seldom()
+
+    async def reply(
+        self, generation: Generation, stream: bool, address: ReplyAddress
+    ) -> ApiError | None:
+        """Send a reply's deltas on the token channel. Cancelling the call aborts it."""
+        outbox = self._outboxes.to(address)
+        try:
+            deltas = self._engine.generate(self._pixels.complete(generation))
+            self._prompts.add(generation)
+            outbox.put(address.reply, None)
+            async with aclosing(deltas if stream else _in_bulk(deltas)) as pieces:
+                async for delta in pieces:
+                    outbox.put(address.reply, delta)
+        except ChannelClosed:
+            return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
+        except Exception as error:
+            return _reportable(error, generation)
+        return None
 
     async def generate(
         self, generation: Generation, stream: bool
     ) -> AsyncGenerator[ReplicaMessage]:
-        self._prompts.add(generation)
+        """The same through a Serve stream, for a caller that has only a handle."""
         yield None
         try:
-            paced = self._coalescer.pace(self._engine.generate(generation), stream=stream)
-            # In a task of its own, so that a token that is held back wakes none of Serve's layers.
-            deltas = interleaved([paced])
-            async with aclosing(deltas):
+            async with aclosing(self._engine.generate(generation)) as deltas:
                 async for delta in deltas:
                     yield delta
-        except ReplicaLost as loss:
-            _exit(loss)
         except Exception as error:
-            # Yield it instead of raising it: Serve logs exceptions, which may quote user text.
-            yield reportable(error, generation.request_id)
+            yield _reportable(error, generation)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take()
@@ -90,6 +104,24 @@ class ModelReplica:
             await self._engine.check_health()
         except ReplicaLost as loss:
             _exit(loss)
+
+
+async def _in_bulk(deltas: AsyncGenerator[Delta]) -> AsyncGenerator[Delta]:
+    held: list[Delta] = []
+    due = time.monotonic() + WHOLE_REPLY_GAP_S
+    async with aclosing(deltas):
+        async for delta in deltas:
+            held.append(delta)
+            if delta.finish_reason or time.monotonic() > due:
+                yield merge_deltas(held)
+                held, due = [], time.monotonic() + WHOLE_REPLY_GAP_S
+
+
+def _reportable(error: Exception, generation: Generation) -> ApiError:
+    """The error is returned, not raised: Serve logs exceptions, which may quote user text."""
+    if isinstance(error, ReplicaLost):
+        _exit(error)
+    return reportable(error, generation.request_id)
 
 
 def _exit(loss: ReplicaLost) -> NoReturn:

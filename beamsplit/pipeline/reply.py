@@ -28,6 +28,12 @@ class Update:
     logprobs: tuple[Logprob, ...]
     finish: Finish | None
 
+    def plain_text(self) -> str:
+        """Its content, if it holds nothing else."""
+        if len(self.events) != 1 or self.logprobs or self.finish:
+            return ""
+        return event.text if type(event := self.events[0]) is Content else ""
+
 
 @dataclass
 class Call:

@@ -8,20 +8,23 @@ from beamsplit.generation import Delta
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.request import Exchange
 
+# Recording a value costs as much as writing a chunk, so one gap in this many is recorded.
+GAP_SAMPLING = 16
+
 
 async def measured(
     deltas: AsyncGenerator[Delta], prompt_tokens: int, exchange: Exchange, metrics: Metrics
 ) -> AsyncGenerator[Delta]:
-    last, tokens, tags = exchange.arrived, 0, {"model": exchange.model}
+    last, tokens, chunks, tags = exchange.arrived, 0, 0, {"model": exchange.model}
     try:
         async with aclosing(deltas):
             async for delta in deltas:
                 now = time.monotonic()
-                if tokens and delta.token_ids:
-                    metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)
-                elif not tokens and exchange.streamed:
+                if not chunks and exchange.streamed:
                     metrics.first_token.observe(now - last, tags)
-                last, tokens = now, tokens + len(delta.token_ids)
+                elif chunks % GAP_SAMPLING == 1 and delta.token_ids:
+                    metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)
+                last, tokens, chunks = now, tokens + len(delta.token_ids), chunks + 1
                 yield delta
     finally:
         if tokens:

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import ray
 from grpc.aio import AioRpcError
 from ray.exceptions import ObjectLostError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
@@ -19,14 +22,17 @@ from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import Settings
 from deployments.ray_internals import BY_REFERENCE
 from deployments.status import ClusterStatus
+from deployments.transport.inbox import Inbox, Mailbox
+from deployments.transport.pixels import PixelsNotHeld, is_named
 
 Handle = DeploymentHandle[Any]
 
-LOST = (RayActorError, ObjectLostError, AioRpcError)
+LOST = (RayActorError, ObjectLostError, AioRpcError, ConnectionError)
 NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError)
 # Serve's fast transport refuses messages over 4 MiB; larger ones go through the object store.
 SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
+LAST_FRAME_S = 10
 # Serve's default, cloudpickle, builds a pickler for every message.
 PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
 
@@ -40,6 +46,12 @@ class RemoteBackend:
         self._media = media
         self._models = models
         self._metrics = metrics
+        self._inbox = Inbox(ray.util.get_node_ip_address())
+        self._calls: set[asyncio.Task[None]] = set()
+        self._hold_pixels = {model.name for model in settings.models if model.media.cache_bytes}
+        self._pixel_sources: WeakKeyDictionary[Media, Callable[[], Awaitable[Media]]] = (
+            WeakKeyDictionary()
+        )
         self.status = ClusterStatus(settings)
 
     async def states(self) -> dict[str, ModelState]:
@@ -47,10 +59,19 @@ class RemoteBackend:
         return {name: states[name] for name in self._models}
 
     async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media:
+        ask = partial(self._prepare, model, part, room, image_count)
+        media = await ask(may_name=model in self._hold_pixels)
+        if is_named(media):
+            self._pixel_sources[media] = ask
+        return media
+
+    async def _prepare(
+        self, model: str, part: MediaPart, room: int, image_count: int, may_name: bool = False
+    ) -> Media:
         handle = self._media.options(
             method_name="prepare", session_id=source_key(part), **BY_REFERENCE
         )
-        response: Any = handle.remote(model, part, room, image_count)
+        response: Any = handle.remote(model, part, room, image_count, may_name)
         try:
             async with self.status.waiting_for("media", self._wait_s):
                 result: Media | ApiError = await response
@@ -66,33 +87,51 @@ class RemoteBackend:
     async def generate(
         self, model: str, generation: Generation, *, stream: bool, affinity: str
     ) -> AsyncGenerator[Delta]:
-        transport = BY_REFERENCE if _is_bulky(generation) else PICKLED
-        handle = self._models[model].options(
-            method_name="generate", stream=True, session_id=affinity, **transport
-        )
-        asked, taken, finished = time.monotonic(), False, False
-        messages: Any = handle.remote(generation, stream)
         try:
-            async with self.status.waiting_for(model, self._wait_s):
-                await anext(messages)
-            taken = True
-            self._metrics.queue.observe(time.monotonic() - asked, {"model": model})
-            # A node that vanishes closes no connection, so silence has to count as loss.
-            patience_s = self._longest_s
-            while not finished:
-                async with asyncio.timeout(patience_s):
-                    message: Delta | ApiError = await anext(messages)
-                if isinstance(message, ApiError):
-                    raise message
-                finished, patience_s = message.finish_reason is not None, max(self._wait_s, 60)
-                if finished and generation.media:
-                    await _read_to_the_end(messages)
-                yield message
-        except (*NOT_SERVED, StopAsyncIteration) as error:
-            raise await self._fault(error, model, taken) from None
+            mailbox = await self._call(model, generation, stream, affinity)
+        except PixelsNotHeld:
+            media = await asyncio.gather(*map(self._with_pixels, generation.media))
+            generation = replace(generation, media=tuple(media))
+            mailbox = await self._call(model, generation, stream, affinity)
+        try:
+            while not mailbox.is_finished:
+                yield await mailbox.take()
+        except NOT_SERVED as error:
+            raise await self._fault(error, model, taken=True) from None
         finally:
-            if not finished:
-                messages.cancel()
+            self._inbox.close(mailbox)
+
+    async def _call(
+        self, model: str, generation: Generation, stream: bool, affinity: str
+    ) -> Mailbox:
+        """Returns once a replica has taken the reply. The call stays open until the reply ends."""
+        transport = BY_REFERENCE if _is_bulky(generation) else PICKLED
+        handle = self._models[model].options(method_name="reply", session_id=affinity, **transport)
+        # A node that vanishes closes no connection, so silence has to count as loss.
+        mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
+        asked = time.monotonic()
+        try:
+            response = handle.remote(generation, stream, mailbox.address)
+            mailbox.cancel_call = response.cancel
+            self._calls.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
+            call.add_done_callback(self._calls.discard)
+            async with self.status.waiting_for(model, self._wait_s):
+                await mailbox.taken()
+        except BaseException as error:
+            self._inbox.close(mailbox)
+            if isinstance(error, NOT_SERVED):
+                raise await self._fault(error, model) from None
+            raise
+        self._metrics.queue.observe(time.monotonic() - asked, {"model": model})
+        return mailbox
+
+    async def _with_pixels(self, media: Media) -> Media:
+        if not is_named(media):
+            return media
+        again = await self._pixel_sources[media]()
+        if (again.tokens, again.expansion) != (media.tokens, media.expansion):
+            raise Unavailable("An image changed size at its URL while it was read; ask again.")
+        return again
 
     async def _fault(self, error: BaseException, name: str, taken: bool = False) -> ApiError:
         who = "The media tier" if name == "media" else f"Model {name!r}"
@@ -109,15 +148,20 @@ class RemoteBackend:
         return Unavailable(f"{who} had no free replica for {self._wait_s:g} s. {why}")
 
 
-async def _read_to_the_end(messages: Any) -> None:
-    """An unfinished gRPC call is a reference cycle, which keeps its pixels until a collection."""
-    with suppress(*NOT_SERVED):
-        async with asyncio.timeout(1):
-            await anext(messages, None)
+async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
+    try:
+        error: Exception | None = await response
+    except Exception as raised:
+        error = raised
+    if error:
+        mailbox.fail(error)
+    else:
+        # The replica has sent everything. If that does not arrive, the connection has broken.
+        mailbox.deadline = min(mailbox.deadline, time.monotonic() + LAST_FRAME_S)
 
 
 def _is_bulky(generation: Generation) -> bool:
     grammar = generation.grammar.llguidance if generation.grammar else ""
     size = len(generation.context_ids) + len(generation.prompt) + len(grammar)
     pixels = sum(item.pixels.nbytes for item in generation.media)
-    return bool(generation.sampling.logprobs) or size / SMALL_MESSAGE + pixels / SMALL_PIXELS > 1
+    return size / SMALL_MESSAGE + pixels / SMALL_PIXELS > 1

@@ -60,6 +60,20 @@ def test_pixels_on_either_side_of_grpcs_limit_reach_the_model(endpoint, count):
     assert answer.json["usage"]["prompt_tokens"] > count * (980 // 28) ** 2
 
 
+def test_a_picture_gives_one_reply_whether_it_is_sent_named_or_sent_again(endpoint):
+    def reply(colour):
+        messages = asking("Hi", image_part(disc(colour, (311, 207))))
+        answer = endpoint.chat(model="qwen2-vl", messages=messages, temperature=0, max_tokens=8)
+        return answer.json["choices"][0]["message"]["content"]
+
+    sent = reply("red")
+    assert reply("red") == sent
+    # Counting tokens prepares a picture that the model's replica has never been sent.
+    counted = asking("Hi", image_part(disc("green", (311, 207))))
+    assert endpoint.send("/tokenize", {"model": "qwen2-vl", "messages": counted}).status == 200
+    assert reply("green") == reply("green") != sent
+
+
 def test_thirty_two_images_are_answered(endpoint):
     parts = [image_part(disc("red", (60 + side, 60))) for side in range(32)]
     assert (

@@ -4,8 +4,13 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
+import orjson
+
 from beamsplit.api.http.sse import DONE, event
 from beamsplit.pipeline.reply import Reply, Update
+from beamsplit.prompts.parsing.events import Content
+
+SLOT = "\0"
 
 
 async def chunk_events(
@@ -17,13 +22,22 @@ async def chunk_events(
     """`choices` is told whether an update opens its choice."""
     if include_usage:
         head = {**head, "usage": None}
-    opened: set[int] = set()
+
+    def written(update: Update, opening: bool) -> bytes:
+        return b"".join([event({**head, "choices": [each]}) for each in choices(update, opening)])
+
+    # Most chunks are only text, so each choice has the bytes that go before and after it.
+    templates: dict[int, list[bytes]] = {}
     unfinished, events = reply.choices, b""
     async with aclosing(reply.updates) as updates:
         async for update in updates:
-            written = choices(update, update.choice not in opened)
-            opened.add(update.choice)
-            events = b"".join([event({**head, "choices": [choice]}) for choice in written])
+            if (template := templates.get(update.choice)) and (text := update.plain_text()):
+                yield orjson.dumps(text).join(template)
+                continue
+            events = written(update, template is None)
+            if template is None:
+                sample = written(Update(update.choice, [Content(SLOT)], (), None), False)
+                templates[update.choice] = sample.split(orjson.dumps(SLOT))
             # The last events share one write with the ending.
             if unfinished := unfinished - bool(update.finish):
                 yield events
