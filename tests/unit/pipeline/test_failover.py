@@ -1,10 +1,12 @@
 """A replica that dies mid-reply, played by a backend that drops its streams."""
 
+import math
 from contextlib import aclosing
 
 import pytest
 
 from beamsplit.errors import ReplicaLost
+from beamsplit.pipeline.usage import GAP_SAMPLING
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import asking, image_part, scene
 from tests.scripted import say, scripted_model
@@ -93,4 +95,5 @@ def test_media_work_is_retried_and_everything_is_measured(server):
     assert values("prompt_tokens") == [usage["prompt_tokens"]] * 2
     assert values("completion_tokens") == [usage["completion_tokens"]] * 2
     assert len(values("time_to_first_token_seconds")) == len(values("media_seconds")) == 2
-    assert len(values("token_gap_seconds")) == 2 * (usage["completion_tokens"] - 1)
+    gaps = usage["completion_tokens"] - 1
+    assert len(values("token_gap_seconds")) == 2 * math.ceil(gaps / GAP_SAMPLING)
