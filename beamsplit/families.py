@@ -44,12 +44,14 @@ class Family:
     """Whether frames must have the size of an image's tiles, whatever the checkpoint says."""
     frames_as_images: bool = False
     """Whether a clip is text and unsplit images to the model, so that any engine can take one."""
+    pil_images: bool = False
+    """Whether vLLM's code for it needs Pillow's images. Arrays save two copies."""
 
 
 TEXT = Family("text", images=False)
 # A checkpoint with no record. Its processor is loaded to learn even its placeholders.
-OTHER_VISION = Family("vision")
-OTHER_VIDEO = Family("vision", video=True)
+OTHER_VISION = Family("vision", pil_images=True)
+OTHER_VIDEO = Family("vision", video=True, pil_images=True)
 QWEN2_VL = Family(
     "qwen2-vl",
     ("qwen2_vl", "qwen2_5_vl"),
@@ -76,7 +78,7 @@ QWEN3_VL = Family(
 GEMMA3 = Family("gemma3", ("gemma3",), image_token="<start_of_image>")
 GEMMA4 = Family("gemma4", ("gemma4",), video=True, video_token="<|video|>")
 MISTRAL3 = Family("mistral3", ("mistral3",))
-LLAMA4 = Family("llama4", ("llama4",), image_token="<|image|>")
+LLAMA4 = Family("llama4", ("llama4",), image_token="<|image|>", pil_images=True)
 INTERNVL = Family(
     "internvl", ("internvl",), video=True, video_token="<video>", item_axis=0, frames_are_tiles=True
 )

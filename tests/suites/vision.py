@@ -130,7 +130,7 @@ class VideoContract(TinyModel):
             {"total_num_frames": len(clip), "fps": 2, "frames_indices": list(range(len(clip)))}
             for clip in clips
         ]
-        videos = {"videos": list(map(np.stack, clips)), "video_metadata": metadata}
+        videos = {"videos": [list(map(np.stack, clips))], "video_metadata": metadata}
         options = {"do_sample_frames": False, **self.clip_options}
         return oracle.greedy(source, messages, **videos, **images, **options)
 

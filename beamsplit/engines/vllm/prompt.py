@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from PIL import Image
+
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Media
@@ -19,10 +21,16 @@ def tokens_prompt(checkpoint: Checkpoint, generation: Generation) -> Any:
         prompt["mm_processor_kwargs"] = _frame_options(checkpoint, generation)
         generation = _with_frames_as_images(checkpoint, generation)
     for item in generation.media:
-        value = item.pixels if item.kind == "image" else (item.pixels, video_metadata(item))
+        value = _pixels(checkpoint, item)
         prompt.setdefault("multi_modal_data", {}).setdefault(item.kind, []).append(value)
         prompt.setdefault("multi_modal_uuids", {}).setdefault(item.kind, []).append(item.digest)
     return prompt | {"prompt_token_ids": generation.context_ids}
+
+
+def _pixels(checkpoint: Checkpoint, item: Media) -> object:
+    if item.kind == "video":
+        return item.pixels, video_metadata(item)
+    return Image.fromarray(item.pixels) if checkpoint.family.pil_images else item.pixels
 
 
 def _frame_options(checkpoint: Checkpoint, generation: Generation) -> dict[str, Any]:
