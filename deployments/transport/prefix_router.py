@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from beamsplit.generation import Generation
-from deployments.transport.prefixes import PrefixIndex, blocks_of
+from deployments.transport.prefixes import BLOCK_TOKENS, PrefixIndex, blocks_of
 from deployments.transport.router import AffinityRouter, favourite_for
 
 # Decoding beside a request delays a prompt far less than prefilling it would. So a running
 # request counts as this share of its tokens.
 RUNNING_SHARE = 1 / 32
-# A prompt counts as at least this long, since its reply takes a slot however short it is.
-LEAST_TOKENS = 256
 # A router does not see first tokens, so it takes the prompts that it sent to drain at this pace.
 PREFILL_HALF_LIFE_S = 1.0
 # Until a report arrives, only the affinity key says where another router sent the last turn.
@@ -69,7 +67,9 @@ class PrefixRouter(AffinityRouter):
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
         generation = pending_request and _generation_of(pending_request)
-        if not (pending_request and generation) or len(candidate_replicas) < 2:
+        # A prompt shorter than a block has no prefix to look up, so its affinity key decides.
+        is_short = not generation or _tokens(generation) < BLOCK_TOKENS
+        if not (pending_request and generation) or is_short or len(candidate_replicas) < 2:
             return await super().choose_replicas(candidate_replicas, pending_request)
         pending_request.routing_context.should_backoff = True
         # Serve asks again while every replica is full, so the blocks are kept with the request.
@@ -85,11 +85,11 @@ class PrefixRouter(AffinityRouter):
         costs = {
             replica: (longest - cached[replica]) / sharers
             + state.prefill_tokens(now)
-            + RUNNING_SHARE * self._load(replica) * max(state.mean_tokens or tokens, LEAST_TOKENS)
+            + RUNNING_SHARE * self._load(replica) * (state.mean_tokens or tokens)
             for replica, state in states.items()
         }
         favourite = favourite_for(pending_request.metadata.session_id, candidate_replicas)
-        costs[favourite] -= FAVOURITE_SHARE * (max(tokens, LEAST_TOKENS) - longest)
+        costs[favourite] -= FAVOURITE_SHARE * (tokens - longest)
         best, *others = sorted(costs, key=costs.__getitem__)
         if is_new:
             pending_request.args[0] = replace(generation, blocks=blocks)
