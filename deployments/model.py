@@ -65,8 +65,16 @@ class ModelReplica:
 
     async def reply(
         self, generation: Generation, stream: bool, address: ReplyAddress
+    ) -> AsyncGenerator[ApiError | None]:
+        """Send a reply's deltas on the token channel, then yield its error, if it had one.
+
+        It is a stream because Serve's router learns that a replica took a plain gRPC call only when
+        the call ends. It would miscount the load, and never forget a call that was cancelled."""
+        yield await self._send(generation, stream, address)
+
+    async def _send(
+        self, generation: Generation, stream: bool, address: ReplyAddress
     ) -> ApiError | None:
-        """Send a reply's deltas on the token channel. Cancelling the call aborts it."""
         outbox = self._outboxes.to(address)
         try:
             deltas = self._engine.generate(self._pixels.complete(generation))

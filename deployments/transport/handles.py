@@ -106,7 +106,9 @@ class RemoteBackend:
     ) -> Mailbox:
         """Returns once a replica has taken the reply. The call stays open until the reply ends."""
         transport = BY_REFERENCE if _is_bulky(generation) else PICKLED
-        handle = self._models[model].options(method_name="reply", session_id=affinity, **transport)
+        handle = self._models[model].options(
+            method_name="reply", stream=True, session_id=affinity, **transport
+        )
         # A node that vanishes closes no connection, so silence has to count as loss.
         mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
         asked = time.monotonic()
@@ -150,7 +152,7 @@ class RemoteBackend:
 
 async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
     try:
-        error: Exception | None = await response
+        (error,) = [outcome async for outcome in response]
     except Exception as raised:
         error = raised
     if error:

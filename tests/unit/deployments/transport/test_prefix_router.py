@@ -133,7 +133,7 @@ async def test_quick_turns_of_a_short_conversation_keep_to_one_replica(tokens):
 async def test_a_busy_short_conversation_spills_over():
     replicas, asked = fleet(2), []
     ingress = Ingress(ROUTER, replicas)
-    for _ in range(7):
+    for _ in range(replicas[0].max_ongoing_requests // 2):
         asked.append(asyncio.create_task(ingress.ask(prompt(text(0, 20), 3000), "key")))
         await asyncio.sleep(0.2)
     assert len(used(replicas)) == 2
