@@ -126,6 +126,11 @@ class Generation:
     """Set by the router, when it has several replicas to choose from."""
 
     @property
+    def prompt_tokens(self) -> int:
+        """With each placeholder counted as the tokens that it becomes."""
+        return len(self.token_ids) + sum(item.tokens - 1 for item in self.media)
+
+    @property
     def context_ids(self) -> list[int]:
         return [*self.token_ids, *self.progress.token_ids]
 

@@ -68,14 +68,14 @@ class PrefixRouter(AffinityRouter):
     ) -> list[list[RunningReplica]]:
         generation = pending_request and _generation_of(pending_request)
         # A prompt shorter than a block has no prefix to look up, so its affinity key decides.
-        is_short = not generation or _tokens(generation) < BLOCK_TOKENS
+        is_short = not generation or generation.prompt_tokens < BLOCK_TOKENS
         if not (pending_request and generation) or is_short or len(candidate_replicas) < 2:
             return await super().choose_replicas(candidate_replicas, pending_request)
         pending_request.routing_context.should_backoff = True
         # Serve asks again while every replica is full, so the blocks are kept with the request.
         is_new = generation.blocks is None
         blocks = blocks_of(generation) if generation.blocks is None else generation.blocks
-        tokens, now = _tokens(generation), asyncio.get_running_loop().time()
+        tokens, now = generation.prompt_tokens, asyncio.get_running_loop().time()
         states = {replica: self._states[replica.replica_id] for replica in candidate_replicas}
         cached = {replica: state.index.cached_tokens(blocks) for replica, state in states.items()}
         longest = max(cached.values())
@@ -116,8 +116,3 @@ class PrefixRouter(AffinityRouter):
 
 def _generation_of(request: PendingRequest) -> Generation | None:
     return request.args[0] if request.args and isinstance(request.args[0], Generation) else None
-
-
-def _tokens(generation: Generation) -> int:
-    images = sum(item.tokens - 1 for item in generation.media)
-    return len(generation.token_ids) + images

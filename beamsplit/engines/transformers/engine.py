@@ -51,7 +51,7 @@ class TransformersEngine:
     def load(self) -> EngineLoad:
         """The KV cache has no fixed size, so only the queue is reported."""
         queued = [reply.generation for reply in list(self._replies) if not reply.answering]
-        return EngineLoad(sum(map(_prompt_tokens, queued)))
+        return EngineLoad(sum(generation.prompt_tokens for generation in queued))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         loop, grammar = asyncio.get_running_loop(), generation.grammar
@@ -81,7 +81,3 @@ class TransformersEngine:
 
     def _matcher(self, grammar: Grammar) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._checkpoint.vocabulary, grammar.llguidance, log_level=0)
-
-
-def _prompt_tokens(generation: Generation) -> int:
-    return len(generation.token_ids) + sum(item.tokens - 1 for item in generation.media)

@@ -50,7 +50,7 @@ class VllmEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         # The ingress checks this too, but learns a fitted length only after the replica starts.
-        tokens = len(generation.token_ids) + sum(item.tokens - 1 for item in generation.media)
+        tokens = generation.prompt_tokens
         if tokens >= self.max_model_len:
             raise InvalidRequest(
                 f"The prompt needs {tokens:,} tokens; model {self._name!r} holds "
