@@ -57,6 +57,15 @@ class ReplicaLost(Unavailable):
     """The replica or its engine died, so another one may be able to carry on."""
 
 
+def context_overflow(limit: int, needs: str, param: str = "messages") -> InvalidRequest:
+    """It opens with OpenAI's words, by which LiteLLM and others know it and read the limit."""
+    return InvalidRequest(
+        f"This model's maximum context length is {limit} tokens, the reply included. {needs}.",
+        param,
+        "context_length_exceeded",
+    )
+
+
 def reportable(error: Exception, request_id: str) -> ApiError:
     """A traceback goes to the log, and the client gets the id to find it by."""
     if isinstance(error, ApiError):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import context_overflow
 from beamsplit.generation import Media
 from beamsplit.media.routing import source_key
 from beamsplit.pipeline.catalogue import Model
@@ -59,17 +59,13 @@ def room_for_reply(model: Model, context: int, item: Input, request: Request) ->
     field, wanted = request.token_limit()
     if item.tokens + (wanted or 1) <= context:
         return context - item.tokens
-    needs = f"The prompt needs {item.tokens:,} tokens"
+    needs = f"The prompt for {model.name!r} needs {item.tokens:,} tokens"
     if item.media:
         needs += f", {item.media_tokens:,} of them for images and video"
     fits = item.tokens < context
     if fits:
         needs += f", and {field} asks for {wanted:,} more"
-    raise InvalidRequest(
-        f"{needs}; model {model.name!r} holds {context:,}, the reply included.",
-        field if fits else "messages",
-        "context_length_exceeded",
-    )
+    raise context_overflow(context, needs, field if fits else "messages")
 
 
 def affinity_of(conversation: Conversation) -> str:

@@ -47,7 +47,7 @@ def test_a_context_that_does_not_fit_is_shortened_and_reported_everywhere(endpoi
 
     refused = ask("/v1/chat/completions", fitted)
     assert (refused.status, refused.error["code"]) == (400, "context_length_exceeded")
-    assert f"holds {fitted:,}" in refused.error["message"]
+    assert f"maximum context length is {fitted} tokens" in refused.error["message"]
     full = ask("/v1/chat/completions", fitted - 40, ignore_eos=True).json
     assert full["usage"]["total_tokens"] == fitted
 

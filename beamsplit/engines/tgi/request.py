@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from beamsplit.engines.tgi.server import Server
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import InvalidRequest, context_overflow
 from beamsplit.generation import Generation, Sampling
 
 
@@ -39,11 +39,8 @@ def _room(inputs: str, server: Server, tokenizer: Any) -> int:
     count = len(encoding) + server.adds_bos
     limit = min(server.max_input_tokens, server.max_total_tokens - 1)
     if count > limit:
-        raise InvalidRequest(
-            f"The prompt needs {count:,} tokens; this model's TGI server takes {limit:,}.",
-            "messages",
-            "context_length_exceeded",
-        )
+        needs = f"The prompt needs {count:,} tokens, and its TGI server takes {limit:,}"
+        raise context_overflow(server.max_total_tokens, needs)
     return server.max_total_tokens - count
 
 

@@ -25,7 +25,7 @@ from beamsplit.engines.vllm.internals import grow_encoder_cache
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.root_cause import root_cause_raised
-from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost
+from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost, context_overflow
 from beamsplit.generation import Delta, Generation, Logprob
 from beamsplit.processing import encoder_tokens
 
@@ -52,12 +52,7 @@ class VllmEngine:
         # The ingress checks this too, but learns a fitted length only after the replica starts.
         tokens = generation.prompt_tokens
         if tokens >= self.max_model_len:
-            raise InvalidRequest(
-                f"The prompt needs {tokens:,} tokens; model {self._name!r} holds "
-                f"{self.max_model_len:,}, the reply included.",
-                "messages",
-                "context_length_exceeded",
-            )
+            raise context_overflow(self.max_model_len, f"The prompt needs {tokens:,} tokens")
         text = self._detokenizer.start(generation)
         dequeue = self._meter.enqueue(tokens)
         try:

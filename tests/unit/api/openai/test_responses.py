@@ -302,7 +302,7 @@ REFUSALS = [
         "input[1].call_id",
         "'b'",
     ),
-    ({"input": "word " * 9000}, "input", "holds 8,192"),
+    ({"input": "word " * 9000}, "input", "context length is 8192"),
     ({"max_output_tokens": 9000}, "max_output_tokens", "asks for 9,000"),
     (
         {"text": {"format": {"type": "json_schema", "schema": {"type": "x"}, "strict": True}}},
