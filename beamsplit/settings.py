@@ -221,6 +221,7 @@ class IngressSettings(Section):
     api_keys_file: Path | None = None
     cors_origins: tuple[str, ...] = ()
     replica_wait_s: PositiveFloat = 120
+    keep_alive_s: PositiveFloat = 10
     max_failovers: int = Field(default=2, ge=0)
 
 

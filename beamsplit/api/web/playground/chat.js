@@ -53,7 +53,9 @@ async function* chunks(response) {
   for (let read; !(read = await reader.read()).done; ) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    // Keep-alives are comments, which start with a colon.
+    for (const event of events.filter((event) => !event.startsWith(":"))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
