@@ -66,6 +66,8 @@ class Conversation:
     parallel_calls: bool = True
     output: OutputFormat | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continues_last_message: bool = False
+    """The last message is the assistant's, and the reply is the rest of it."""
 
     @property
     def media_parts(self) -> list[MediaPart]:

@@ -160,6 +160,8 @@ class Delta:
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
     """On a reply's first delta, how much of the prompt the engine's prefix cache held."""
+    stop_string: str | None = None
+    """On a reply's last delta, the stop string that ended it."""
 
     def __reduce__(self) -> tuple[type["Delta"], tuple[object, ...]]:
         # A frozen dataclass's own way looks up its fields anew for every message.
@@ -169,6 +171,7 @@ class Delta:
             self.logprobs,
             self.finish_reason,
             self.cached_tokens,
+            self.stop_string,
         )
 
 
@@ -181,4 +184,5 @@ def merge_deltas(deltas: Sequence[Delta]) -> Delta:
         tuple([logprob for delta in deltas for logprob in delta.logprobs]),
         deltas[-1].finish_reason,
         deltas[0].cached_tokens,
+        deltas[-1].stop_string,
     )

@@ -17,15 +17,15 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def feed(self, text: str) -> str:
         if not self._stops:
             return text
         text = self._held + text
-        if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.found, self._held = True, ""
-            return text[: min(hits)]
+        if hits := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            (at, self.found), self._held = min(hits), ""
+            return text[:at]
         safe = min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
@@ -137,7 +137,8 @@ class ReplyText:
         if finish:
             text += self._held_text()
         used = self._count - before
-        return Delta(text, tuple(token_ids[:used]), tuple(logprobs[:used]), finish)
+        ids, scores = tuple(token_ids[:used]), tuple(logprobs[:used])
+        return Delta(text, ids, scores, finish, stop_string=self._stops.found)
 
     def finish(self, reason: FinishReason) -> Delta:
         """End a reply that the engine ended for a reason of its own."""

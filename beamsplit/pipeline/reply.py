@@ -27,6 +27,8 @@ class Update:
     events: list[Event]
     logprobs: tuple[Logprob, ...]
     finish: Finish | None
+    stop_string: str | None = None
+    """The stop string that ended the choice, if one did."""
 
     def plain_text(self) -> str:
         """Its content, if it holds nothing else."""
@@ -50,6 +52,7 @@ class Choice:
     calls: list[Call] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish: Finish | None = None
+    stop_string: str | None = None
 
     def add(self, update: Update) -> None:
         for event in update.events:
@@ -63,7 +66,7 @@ class Choice:
                 case CallArguments(index, text):
                     self.calls[index].arguments += text
         self.logprobs += update.logprobs
-        self.finish = update.finish
+        self.finish, self.stop_string = update.finish, update.stop_string
 
 
 class Reply:
@@ -124,7 +127,7 @@ class Reply:
                 if called and finish == "stop":
                     # A stop string can cut a call, which must not then pass for a whole one.
                     finish = "length" if parser.mid_call else "tool_calls"
-                yield Update(choice, events, delta.logprobs, finish)
+                yield Update(choice, events, delta.logprobs, finish, delta.stop_string)
 
 
 def new_id(prefix: str) -> str:

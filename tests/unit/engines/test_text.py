@@ -40,5 +40,10 @@ def test_tokens_after_the_end_are_not_counted(tokenizer):
     assert (delta.text, len(delta.token_ids), delta.finish_reason) == ("one", 2, "stop")
 
 
+def test_the_stop_string_that_ended_the_reply_is_named(tokenizer):
+    assert reply(tokenizer, "one two three", stop=("three", "wo", "tw")).stop_string == "tw"
+    assert reply(tokenizer, "one<|im_end|>", stop=("two",), stop_token_ids={2}).stop_string is None
+
+
 def test_stop_strings_wait_for_min_tokens(tokenizer):
     assert reply(tokenizer, "one. two. three.", stop=(".",), min_tokens=3).text == "one. two"
