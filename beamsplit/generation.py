@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MediaKind = Literal["image", "video"]
+PartKind = Literal[MediaKind, "document"]
 Detail = Literal["auto", "low", "high"]
 FinishReason = Literal["stop", "length"]
 Blocks = dict[int, int]
@@ -15,10 +16,38 @@ Blocks = dict[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class MediaPart:
-    """An image or a clip as the client named it: ingress to media."""
+class Page:
+    """One page of a PDF: media to ingress, and back again to be rendered."""
 
-    kind: MediaKind
+    digest: str
+    """Of the whole file."""
+    number: int
+    """From 1."""
+    width: float
+    height: float
+    """In points, as a viewer shows the page."""
+    text: str = ""
+    is_scan: bool = False
+    """What it shows is in pictures, and not in its text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """What a file holds: pages for a PDF, or else its text. Media to ingress."""
+
+    pages: tuple[Page, ...] = ()
+    text: str = ""
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + sum(len(page.text) for page in self.pages)
+
+
+@dataclass(frozen=True, slots=True)
+class MediaPart:
+    """An image, a clip or a document as the client named it: ingress to media."""
+
+    kind: PartKind
     source: str | tuple[str, ...]
     """A URL, base64 or a path; a tuple of them is a video's frames."""
     param: str = "messages"
@@ -28,6 +57,10 @@ class MediaPart:
     max_pixels: int | None = None
     fps: float | None = None
     max_frames: int | None = None
+    name: str | None = None
+    """A document's file name or title."""
+    page: Page | None = None
+    """Set on an image that is one page of the PDF in `source`."""
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)

@@ -88,6 +88,28 @@ class SamplingDefaults(Section):
     max_tokens: PositiveInt | None = None
 
 
+class ImageHistory(Section):
+    """How the older images of a long session are shrunk, and then replaced with a note."""
+
+    full: PositiveInt = 4
+    """How many of the newest images are always left as they are."""
+    small: int = Field(default=16, ge=0)
+    """How many before those are kept at low detail."""
+    step: PositiveInt = 8
+    """How many images are shrunk, and replaced, at once."""
+
+    @property
+    def most_images(self) -> int:
+        return self.small + self.full + self.step - 1
+
+    def check_within(self, max_images: int) -> None:
+        if self.most_images > max_images:
+            raise ValueError(
+                f"image_history keeps up to {self.most_images} images (full + small + step - 1), "
+                f"but the model's max_images is {max_images}; lower one of the three"
+            )
+
+
 class MediaBudget(Section):
     """How much of one model's context images and video may take."""
 
@@ -99,6 +121,16 @@ class MediaBudget(Section):
     fps: PositiveFloat = 2.0
     cache_bytes: int = Field(default=512 * MIB, ge=0)
     """The pixels that each of the model's replicas keeps, so that they are sent only once."""
+    image_history: ImageHistory | bool = False
+
+    @field_validator("image_history", mode="before")
+    @classmethod
+    def _history_fits(cls, stated: Any, info: ValidationInfo) -> Any:
+        if stated is False:
+            return stated
+        history = ImageHistory.model_validate({} if stated is True else stated)
+        history.check_within(info.data.get("max_images", history.most_images))
+        return history
 
 
 class EngineArgs(BaseModel):
@@ -199,9 +231,22 @@ class FetchSettings(Section):
         return entries
 
 
+class DocumentSettings(Section):
+    max_bytes: PositiveInt = 64 * MIB
+    max_pages: PositiveInt = 1000
+    max_characters: PositiveInt = 4_000_000
+    """Of text, in all the files of a request."""
+    max_files: int = Field(default=64, ge=0)
+    processes: PositiveInt = 2
+    """How many PDFs a replica works on at once, each in a process of its own."""
+    memory_bytes: int = Field(default=1024 * MIB, ge=128 * MIB)
+    timeout_s: PositiveFloat = 60
+
+
 class MediaSettings(Section):
     resources: Resources = Resources()
     fetch: FetchSettings = FetchSettings()
+    documents: DocumentSettings = DocumentSettings()
     allowed_folders: tuple[Path, ...] = ()
     max_image_bytes: PositiveInt = 64 * MIB
     max_video_bytes: PositiveInt = 1024 * MIB

@@ -191,7 +191,9 @@ def _finish(part: MediaPart, header: Header, plan: Plan, pixels: Pixels) -> Medi
         pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
     digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
     digest.update(pixels.data)
-    return Media(part.kind, pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps)
+    return Media(
+        "video" if fps else "image", pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps
+    )
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from beamsplit.conversation import Conversation
+from beamsplit.settings import ImageHistory
 
 RawPrompt = str | list[int]
 
@@ -34,6 +35,7 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     best_of: int = 1
+    image_history: ImageHistory | bool | None = None
 
     def token_limit(self) -> tuple[str, int | None]:
         return self.max_tokens_param, self.max_tokens

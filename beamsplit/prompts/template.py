@@ -78,7 +78,9 @@ class ChatTemplate:
         self.takes_media = any(markups.values())
         """Whether it places a user's media itself."""
         self.placed_kinds = {kind for kind in markups if markups[kind]}
-        self.media_text = {kind: markups[kind] or token for kind, token in placeholders.items()}
+        self.media_text: dict[str, str] = {
+            kind: markups[kind] or token for kind, token in placeholders.items()
+        }
         self.takes_system = self._keeps("system", "user")
         self.takes_late_system = all(self._keeps(*roles) for roles in LATE_SYSTEM)
         self.system_needs_user_last = not self._keeps("system", "user", "assistant")

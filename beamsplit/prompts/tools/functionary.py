@@ -6,6 +6,7 @@ The fixed texts are those that the models were trained on, from MeetKai's Functi
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 from beamsplit.conversation import Conversation, Message, Tool, ToolCall
 from beamsplit.generation import MediaKind
@@ -65,7 +66,10 @@ def render(
     write = _v2_turn if dialect.name == "functionary-v2" else _llama_turn
     turns = []
     for message in [*system, *conversation.messages]:
-        text = "".join(p if isinstance(p, str) else placeholders[p.kind] for p in message.parts)
+        text = "".join(
+            p if isinstance(p, str) else placeholders[cast(MediaKind, p.kind)]
+            for p in message.parts
+        )
         if message.role != "assistant":
             turns.append(write(message, text, dialect))
         elif text or message.calls:
