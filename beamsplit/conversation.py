@@ -38,6 +38,8 @@ class Tool:
     parameters: Mapping[str, Any] | None = None
     strict: bool = False
     param: str = "tools"
+    is_listed: bool = True
+    """False for a tool that a message describes, so that adding it leaves the prefix alone."""
 
     @property
     def definition(self) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Prompt:
     """The prompt has no template, so the reply continues its text."""
 
     @property
+    def is_continued(self) -> bool:
+        """Whether the reply is more of the prompt's text, so that a leading space counts."""
+        return self.raw or self.expected.continues
+
+    @property
     def preamble(self) -> Preamble | None:
         dialect, thinking = self.expected.dialect, self.expected.thinking
         header = "" if self.expected.answer_is_open else dialect.answer.open.strip()

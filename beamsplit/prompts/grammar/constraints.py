@@ -48,11 +48,14 @@ class Constrainer:
     def constrain(self, conversation: Conversation, thinking: Thinking) -> Constraint:
         """`thinking` says whether the model is known to reason at this point of the prompt."""
         dialect, output = self._dialect, conversation.output
+        mid_answer = conversation.continues_last_message and thinking == "never"
+        if mid_answer and dialect.calls_alone:
+            conversation = replace(conversation, tools=())
         has_tools = bool(conversation.tools or conversation.code_interpreter)
         forced = has_tools and conversation.tool_choice == "required"
-        prefix = dialect.opened if has_tools else ""
+        prefix = dialect.opened if has_tools and not mid_answer else ""
         # A model may write a think block that its template never shows, if no grammar forbids it.
-        is_free = not (prefix or forced or output)
+        is_free = not (prefix or forced or output or mid_answer)
         expected = Expected(
             dialect,
             frozenset(tool.name for tool in conversation.tools),
@@ -61,9 +64,11 @@ class Constrainer:
             "maybe" if is_free and thinking == "never" else thinking,
             forced,
             calls_alone=dialect.calls_alone or (output is not None and not forced),
+            answer_is_open=mid_answer,
+            continues=conversation.continues_last_message,
         )
         if not (has_tools or output):
-            return Constraint(expected, suffix=dialect.text_header)
+            return Constraint(expected, suffix="" if mid_answer else dialect.text_header)
         shape = Shape(
             tuple((tool.name, _arguments_schema(tool)) for tool in conversation.tools),
             conversation.code_interpreter,
@@ -73,6 +78,7 @@ class Constrainer:
             thinking,
             frozenset(tool.name for tool in conversation.tools if tool.strict),
             _output_schema(output) if output and output.regex is None else None,
+            mid_answer=mid_answer,
         )
         if dialect.form.pairs:
             expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})

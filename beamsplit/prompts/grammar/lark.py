@@ -43,6 +43,8 @@ class Shape:
     """The tools whose schemas must be enforced in full."""
     schema: str | None = None
     """A schema that compiles, which takes the place of `answer`."""
+    mid_answer: bool = False
+    """The prompt already holds the start of an answer in free text."""
 
 
 class LarkWriter:
@@ -87,6 +89,8 @@ class LarkWriter:
         if not (shape.tools or shape.code):
             return f"{open_answer} {formatted or ''}"
         calls = self._calls()
+        if shape.mid_answer and not dialect.calls_apart:
+            return self._text_then(calls)
         if dialect.text_recipient:
             text = f"{rules.lenient(dialect.text_header)} {formatted or self._text_then(calls)}"
             choices = ["calls0"] if shape.forced else ["calls0", text]
@@ -96,6 +100,8 @@ class LarkWriter:
         if dialect.calls_apart:
             if shape.forced:
                 return direct
+            if shape.mid_answer:
+                return self._answer_then(direct)
             return either([direct, f"{open_answer} {formatted or self._answer_then(direct)}"])
         if shape.forced:
             return f"{open_answer} {direct}"

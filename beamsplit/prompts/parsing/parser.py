@@ -36,6 +36,8 @@ class Expected:
     """Whether the prompt already holds the header of the answer."""
     decode: Callable[[Iterable[int]], str] | None = None
     """The model's decoder, for counting reasoning tokens."""
+    continues: bool = False
+    """Whether the prompt ends midway through the reasoning or answer, so that spaces count."""
 
 
 class ReplyParser:
@@ -58,7 +60,9 @@ class ReplyParser:
         self._passing = False
         starts = {"never": self._reply, "maybe": self._maybe_thinking, "open": self._thinking}
         self._state: Callable[[], bool] = starts[expected.thinking]
-        self._other_text.trim_start()
+        self._answer_is_open = expected.answer_is_open
+        if not expected.continues:
+            self._other_text.trim_start()
 
     @property
     def mid_call(self) -> bool:
@@ -112,7 +116,8 @@ class ReplyParser:
         return self._skip_spaces() and self._go(self._reply)
 
     def _reply(self) -> bool:
-        has_header = self._expected.dialect.answer.open and not self._expected.answer_is_open
+        has_header = self._expected.dialect.answer.open and not self._answer_is_open
+        self._answer_is_open = False
         return self._go(self._message if has_header else self._answer)
 
     def _message(self) -> bool:
