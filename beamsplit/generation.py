@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 MediaKind = Literal["image", "video"]
 PartKind = Literal[MediaKind, "document"]
 Detail = Literal["auto", "low", "high"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]
 Blocks = dict[int, int]
 """The keys of a prompt's blocks in order, each with the number of tokens up to its end."""
 
@@ -81,6 +81,15 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
+class Repetition:
+    """A reply ends once it has written the same run of tokens `count` times in a row."""
+
+    shortest: int
+    longest: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """How to pick tokens, with every default settled."""
 
@@ -102,6 +111,24 @@ class Sampling:
     """Every token that ends the reply, the model's own included."""
     ignore_eos: bool = False
     best_of: int = 1
+    min_p: float = 0.0
+    allowed_token_ids: tuple[int, ...] = ()
+    """Empty allows every token."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that the reply may not complete."""
+    logprob_token_ids: tuple[int, ...] = ()
+    """The alternatives to report, in place of the likeliest."""
+    prompt_logprobs: int | None = None
+    """As `logprobs`, for the prompt's own tokens."""
+    include_stop: bool = False
+    """Whether the text keeps the stop string or token that ended it."""
+    scores_stop_token: bool = False
+    """Whether the token that ends the reply has a logprob too."""
+    repetition: Repetition | None = None
+    cache_salt: str = ""
+    """Only prompts with the same salt share the engine's prefix cache."""
+    thinking_budget: int | None = None
+    """The reply pauses, as if at `max_tokens`, if it is still reasoning after this many tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +199,11 @@ class Generation:
         return self.sampling.max_tokens - len(self.progress.token_ids)
 
     @property
+    def scores_prompt(self) -> bool:
+        """A reply that is resumed has already delivered its prompt's logprobs."""
+        return self.sampling.prompt_logprobs is not None and not self.progress.token_ids
+
+    @property
     def min_tokens_left(self) -> int:
         return max(0, self.sampling.min_tokens - len(self.progress.token_ids))
 
@@ -181,6 +213,8 @@ class Logprob:
     token_id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None
+    """Given for a prompt's tokens. The likeliest token has rank 1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +229,8 @@ class Delta:
     """On a reply's first delta, how much of the prompt the engine's prefix cache held."""
     stop_string: str | None = None
     """On a reply's last delta, the stop string that ended it."""
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    """On a reply's first delta, if asked for: one for each token of the prompt but the first."""
 
     def __reduce__(self) -> tuple[type["Delta"], tuple[object, ...]]:
         # A frozen dataclass's own way looks up its fields anew for every message.
@@ -205,6 +241,7 @@ class Delta:
             self.finish_reason,
             self.cached_tokens,
             self.stop_string,
+            self.prompt_logprobs,
         )
 
 
@@ -218,4 +255,5 @@ def merge_deltas(deltas: Sequence[Delta]) -> Delta:
         deltas[-1].finish_reason,
         deltas[0].cached_tokens,
         deltas[-1].stop_string,
+        deltas[0].prompt_logprobs,
     )

@@ -18,7 +18,7 @@ from beamsplit.prompts.parsing.parser import (
 )
 from beamsplit.streams import interleaved
 
-Finish = Literal["stop", "length", "tool_calls"]
+Finish = Literal["stop", "length", "repetition", "tool_calls"]
 
 
 @dataclass(slots=True)
@@ -29,6 +29,8 @@ class Update:
     finish: Finish | None
     stop_string: str | None = None
     """The stop string that ended the choice, if one did."""
+    token_ids: tuple[int, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
     def plain_text(self) -> str:
         """Its content, if it holds nothing else."""
@@ -53,6 +55,8 @@ class Choice:
     logprobs: list[Logprob] = field(default_factory=list)
     finish: Finish | None = None
     stop_string: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     def add(self, update: Update) -> None:
         for event in update.events:
@@ -66,6 +70,8 @@ class Choice:
                 case CallArguments(index, text):
                     self.calls[index].arguments += text
         self.logprobs += update.logprobs
+        self.token_ids += update.token_ids
+        self.prompt_logprobs += update.prompt_logprobs
         self.finish, self.stop_string = update.finish, update.stop_string
 
 
@@ -127,7 +133,15 @@ class Reply:
                 if called and finish == "stop":
                     # A stop string can cut a call, which must not then pass for a whole one.
                     finish = "length" if parser.mid_call else "tool_calls"
-                yield Update(choice, events, delta.logprobs, finish, delta.stop_string)
+                yield Update(
+                    choice,
+                    events,
+                    delta.logprobs,
+                    finish,
+                    delta.stop_string,
+                    delta.token_ids,
+                    delta.prompt_logprobs,
+                )
 
 
 def new_id(prefix: str) -> str:

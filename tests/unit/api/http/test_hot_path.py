@@ -79,6 +79,7 @@ def test_a_long_body_is_read_or_refused_as_a_short_one_is(value):
 
 
 def test_a_delta_crosses_the_hop_with_every_field():
-    delta = Delta("Hi", (1, 2), (Logprob(1, -0.5, ((1, -0.5),)),), "stop", 3, "END")
+    logprobs = (Logprob(1, -0.5, ((1, -0.5),)),)
+    delta = Delta("Hi", (1, 2), logprobs, "stop", 3, "END", logprobs)
     assert all(getattr(delta, field.name) != field.default for field in fields(Delta))
     assert pickle.loads(pickle.dumps(delta)) == delta
