@@ -29,6 +29,7 @@ PARALLEL_SIZES = tuple(
     f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context")
 )
 RESERVED_NAMES = ("ingress", "media", "auto")
+REDIS_URL = r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?"
 
 ToolFormat = Literal[
     "functionary-v2",
@@ -270,12 +271,29 @@ class IngressSettings(Section):
     max_failovers: int = Field(default=2, ge=0)
 
 
+class StoreSettings(Section):
+    """Where stored responses live. With either limit at 0, nothing is kept."""
+
+    url: str | None = Field(default=None, repr=False)
+    ttl_s: float = Field(default=24 * 3600, ge=0, le=10**9)
+    max_bytes: int = Field(default=512 * MIB, ge=0)
+
+    @field_validator("url")
+    @classmethod
+    def _redis_url(cls, url: str) -> str:
+        # The value is not quoted, because it may hold a password.
+        if not re.fullmatch(REDIS_URL, url):
+            raise ValueError("write it as redis://HOST:PORT/DATABASE, or with rediss:// for TLS")
+        return url
+
+
 class Settings(Section):
     models: Annotated[tuple[ModelSettings, ...], Field(min_length=1)]
     fallback_model: str | None = None
     longest_stream_s: PositiveFloat = 600
     ingress: IngressSettings = IngressSettings()
     media: MediaSettings = MediaSettings()
+    store: StoreSettings = StoreSettings()
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

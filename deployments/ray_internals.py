@@ -5,6 +5,7 @@ tests/unit/deployments/test_ray_internals.py fails when an upgrade of Ray remove
 
 from typing import Any
 
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.experimental import internal_kv
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.context import _get_global_client
@@ -17,6 +18,9 @@ USES_HAPROXY: bool = RAY_SERVE_ENABLE_HA_PROXY
 
 # gRPC calls are limited to 4 MiB. This handle option sends a call through the object store.
 BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
+
+# Only the head node has this resource. Serve places its own controller with it.
+ON_HEAD_NODE: dict[str, float] = {HEAD_NODE_RESOURCE_NAME: 0.001}
 
 STORE_NAMESPACE = "beamsplit"
 

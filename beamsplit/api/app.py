@@ -43,7 +43,7 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI,)) -
         app.add_middleware(
             CORSMiddleware,
             allow_origins=ingress.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )

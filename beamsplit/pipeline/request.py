@@ -52,6 +52,8 @@ class Exchange:
     request_id: str
     arrived: float = field(default_factory=time.monotonic)
     model: str = ""
+    owner: str = "anyone"
+    """Who may read what this request stores. With API keys it is `key:` and the key's digest."""
     streamed: bool = False
     status: int | None = None
     """Set where the HTTP status is not the outcome, as when a stream fails midway."""

@@ -55,7 +55,7 @@ def check_token_ids(token_ids: Any, model: Model, field: str) -> None:
 def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Sampling:
     """`room` is how many tokens the context has left for the reply."""
     stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
-    chosen = _defaults(model) | stated
+    chosen = defaults(model) | stated
     temperature, top_p = chosen.get("temperature", 1.0), chosen.get("top_p", 1.0)
     max_tokens = request.token_limit()[1] or min(chosen.get("max_tokens", room), room)
     if request.min_tokens > max_tokens:
@@ -93,7 +93,8 @@ def for_choice(generation: Generation, choice: int) -> Generation:
     return replace(generation, sampling=replace(generation.sampling, seed=(seed + choice) % 2**63))
 
 
-def _defaults(model: Model) -> dict[str, Any]:
+def defaults(model: Model) -> dict[str, Any]:
+    """What the config and the checkpoint set, for a request that does not."""
     checkpoint = model.checkpoint
     stated = {
         key: value

@@ -85,6 +85,8 @@ class KeyMiddleware:
         # Digests have one length, and every key is tried, so timing shows nothing.
         offered = _digest(key.strip().encode("latin-1"))
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        if exchange := scope.get("exchange"):
+            exchange.owner = f"key:{offered.hex()}"
         return matches > 0 and scheme.lower() == "bearer"
 
     async def _refresh(self, file: Path) -> None:

@@ -1,0 +1,1 @@
+"""Stored responses: their format, and the places that can keep them."""
