@@ -3,8 +3,11 @@
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
+
+Task = Literal["generate", "embed", "rerank"]
 
 # Every folder of `engines/` is an engine, and its spec.py can be imported without its library.
 BUILT_IN_ENGINES = tuple(

@@ -46,6 +46,10 @@ class Family:
     """Whether a clip is text and unsplit images to the model, so that any engine can take one."""
     pil_images: bool = False
     """Whether vLLM's code for it needs Pillow's images. Arrays save two copies."""
+    dual_encoder: bool = False
+    """Whether it embeds a text or an image, each with a tower of its own, and generates nothing."""
+    pads_text: bool = False
+    """Whether it was trained on text padded to its full length, which it then needs."""
 
 
 TEXT = Family("text", images=False)
@@ -86,10 +90,14 @@ IDEFICS3 = Family("idefics3", ("idefics3",))
 SMOLVLM2 = Family(
     "smolvlm2", ("smolvlm",), video=True, video_token="<video>", item_axis=1, frames_as_images=True
 )
+TOWERS = Geometry("beamsplit.media.sizing.towers:layout", ("SiglipProcessor", "CLIPProcessor"))
+SIGLIP = Family("siglip", ("siglip",), geometry=TOWERS, dual_encoder=True, pads_text=True)
+CLIP = Family("clip", ("clip",), geometry=TOWERS, dual_encoder=True)
 
 FAMILIES = (
     *(QWEN2_VL, QWEN3_VL, GEMMA3, GEMMA4, MISTRAL3, LLAMA4, INTERNVL),
     *(LLAVA, LLAVA_NEXT, LLAVA_ONEVISION, IDEFICS3, SMOLVLM2),
+    *(SIGLIP, CLIP),
 )
 
 

@@ -11,6 +11,7 @@ MediaKind = Literal["image", "video"]
 PartKind = Literal[MediaKind, "document"]
 Detail = Literal["auto", "low", "high"]
 FinishReason = Literal["stop", "length", "repetition"]
+Vectors = NDArray[np.float32]
 Blocks = dict[int, int]
 """The keys of a prompt's blocks in order, each with the number of tokens up to its end."""
 
@@ -184,6 +185,8 @@ class Generation:
     """The token that stands for each kind of `media`."""
     blocks: Blocks | None = None
     """Set by the router, when it has several replicas to choose from."""
+    adapter: str | None = None
+    """The name of the LoRA adapter to apply."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -206,6 +209,22 @@ class Generation:
     @property
     def min_tokens_left(self) -> int:
         return max(0, self.sampling.min_tokens - len(self.progress.token_ids))
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingInput:
+    """A text or an image to embed, or a pair to score, known to fit: ingress to model."""
+
+    token_ids: tuple[int, ...] = ()
+    token_types: tuple[int, ...] = ()
+    """Which text of a pair each token belongs to, for a model that is told."""
+    pooled_from: int = 0
+    """The tokens before this one are a prompt that the pooling leaves out."""
+    image: Media | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.image.tokens if self.image else len(self.token_ids)
 
 
 @dataclass(frozen=True, slots=True)

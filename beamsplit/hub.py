@@ -1,6 +1,8 @@
 """From a model's `source` to a folder on this machine."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -38,6 +40,13 @@ def all_files(source: str, revision: str | None = None) -> Path:
     if not any(folder.glob("*.safetensors")):
         folder = _folder(source, revision, ["pytorch_model*.bin"])
     return folder
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
 
 
 def _folder(source: str, revision: str | None, patterns: list[str]) -> Path:

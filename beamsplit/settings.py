@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from beamsplit.capabilities import BUILT_IN_ENGINES, EngineSpec, engine_spec
+from beamsplit.capabilities import BUILT_IN_ENGINES, EngineSpec, Task, engine_spec
 from beamsplit.errors import ConfigError, quoted
 
 MIB = 1024 * 1024
@@ -31,6 +31,7 @@ PARALLEL_SIZES = tuple(
 RESERVED_NAMES = ("ingress", "media", "auto")
 REDIS_URL = r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?"
 
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
 ToolFormat = Literal[
     "functionary-v2",
     "functionary-v2.5",
@@ -148,10 +149,21 @@ class EngineArgs(BaseModel):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
 
 
+class AdapterSettings(Section):
+    """A LoRA adapter. Clients choose it as a model, and its base's replicas serve it."""
+
+    name: ModelName
+    source: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+
+
 class ModelSettings(Section):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
+    name: ModelName
     source: Annotated[str, Field(min_length=1)]
     engine: str = "vllm"
+    task: Task | None = None
+    """None leaves it to the checkpoint's files."""
+    adapters: tuple[AdapterSettings, ...] = ()
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
@@ -190,6 +202,11 @@ class ModelSettings(Section):
                 "remove resources.gpus"
             )
         return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What clients may call it and its adapters."""
+        return (self.name, *self.aliases, *(adapter.name for adapter in self.adapters))
 
     @property
     def spec(self) -> EngineSpec:
@@ -298,7 +315,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         taken = set(RESERVED_NAMES)
-        for name in (name for model in self.models for name in (model.name, *model.aliases)):
+        for name in (name for model in self.models for name in model.names):
             if name in taken:
                 why = "is reserved" if name in RESERVED_NAMES else "is used twice"
                 raise ValueError(f"the model name or alias {name!r} {why}; choose another")
