@@ -50,12 +50,14 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
-    """A JSON schema or a regular expression that the reply's text must match."""
+    """A JSON schema, a regular expression or a grammar that the reply's text must match."""
 
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
     strict: bool = False
     param: str = "response_format"
+    grammar: str | None = None
+    """In GBNF or Lark."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,10 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continues_last_message: bool = False
     """The last message is the assistant's, and the reply is the rest of it."""
+    opens_reply: bool = True
+    """Whether the prompt ends with the header of the assistant's turn."""
+    documents: tuple[Mapping[str, str], ...] = ()
+    """Sources for a chat template that has a place for them."""
 
     @property
     def media_parts(self) -> list[MediaPart]:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from beamsplit.conversation import Conversation
+from beamsplit.conversation import Conversation, OutputFormat
+from beamsplit.generation import Repetition
 from beamsplit.settings import ImageHistory
 
 RawPrompt = str | list[int]
@@ -35,6 +37,28 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     best_of: int = 1
+    min_p: float = 0
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    logprob_token_ids: Sequence[int] = ()
+    prompt_logprobs: int | None = None
+    """How many alternatives to report beside each of the prompt's tokens."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
+    return_token_ids: bool = False
+    repetition: Repetition | None = None
+    cache_salt: str = ""
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning. -1 sets no limit."""
+    add_special_tokens: bool | None = None
+    """None adds them to a raw prompt, and leaves a chat's to its template."""
+    truncate_prompt_tokens: int | None = None
+    """-1 keeps as many as leave room for the reply."""
+    truncation_side: Literal["left", "right"] = "left"
+    input_ids: Sequence[int] | None = None
+    """The tokens to send in place of the conversation's own."""
+    raw_output: OutputFormat | None = None
+    """What the continuation of a raw prompt must match."""
     image_history: ImageHistory | bool | None = None
 
     def token_limit(self) -> tuple[str, int | None]:
