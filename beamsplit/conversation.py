@@ -9,6 +9,8 @@ from beamsplit.generation import MediaPart
 Role = Literal["system", "user", "assistant", "tool"]
 ToolChoice = Literal["auto", "none", "required"]
 NO_PARAMETERS: Mapping[str, Any] = {"type": "object", "properties": {}}
+CUSTOM_INPUT = "input"
+"""The one argument of the function that stands for a custom tool."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +40,8 @@ class Tool:
     parameters: Mapping[str, Any] | None = None
     strict: bool = False
     param: str = "tools"
-    is_listed: bool = True
-    """False for a tool that a message describes, so that adding it leaves the prefix alone."""
+    grammar: str | None = None
+    """For a custom tool, the Lark grammar that its input must match."""
 
     @property
     def definition(self) -> dict[str, Any]:

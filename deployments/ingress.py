@@ -14,6 +14,7 @@ from deployments.logs import log_through_serve
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.serve_mode import log_serve_mode, serve_mode
+from deployments.store import ActorBackend
 from deployments.transport.grpc_internals import keep_grpc_flowing
 from deployments.transport.handles import Handle, RemoteBackend
 
@@ -54,7 +55,8 @@ class IngressReplica:
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
             )
         log_serve_mode()
-        gateway = Gateway(self._settings, self._backend, self._metrics, serve_mode())
+        memory = ActorBackend(serve.get_replica_context().app_name)
+        gateway = Gateway(self._settings, self._backend, self._metrics, serve_mode(), memory)
         self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
         app = create_app(gateway)
         await gateway.catalogue.warm()

@@ -26,6 +26,8 @@ from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
 from beamsplit.settings import Settings
+from beamsplit.store.backend import StoreBackend
+from beamsplit.store.responses import ResponseStore
 
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
 RAW_OPENING_TOKENS = 256
@@ -34,13 +36,19 @@ FOLLOW_CONTEXTS_S = 3
 
 class Gateway:
     def __init__(
-        self, settings: Settings, backend: Backend, metrics: Metrics, serve_mode: str | None = None
+        self,
+        settings: Settings,
+        backend: Backend,
+        metrics: Metrics,
+        serve_mode: str | None = None,
+        memory: StoreBackend | None = None,
     ) -> None:
         self.settings = settings
         self.catalogue = Catalogue(settings)
         self.backend = backend
         self.metrics = metrics
         self.serve_mode = serve_mode
+        self.store = ResponseStore(settings.store, memory)
 
     async def answer(self, request: Request, exchange: Exchange) -> tuple[Model, Reply]:
         """Every check is made here. The model is asked only when the reply is first read."""
@@ -162,7 +170,7 @@ def _generation(
         media=item.media,
         grammar=prompt.grammar,
         visible_token_ids=prompt.visible_token_ids,
-        continues_prompt=prompt.is_continued,
+        continues_prompt=prompt.raw,
         preamble=prompt.preamble,
         placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
     )
