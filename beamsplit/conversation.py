@@ -40,6 +40,8 @@ class Tool:
     parameters: Mapping[str, Any] | None = None
     strict: bool = False
     param: str = "tools"
+    is_listed: bool = True
+    """False for a tool that a message describes, so that adding it leaves the prefix alone."""
     grammar: str | None = None
     """For a custom tool, the Lark grammar that its input must match."""
 

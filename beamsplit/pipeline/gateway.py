@@ -170,7 +170,7 @@ def _generation(
         media=item.media,
         grammar=prompt.grammar,
         visible_token_ids=prompt.visible_token_ids,
-        continues_prompt=prompt.raw,
+        continues_prompt=prompt.is_continued,
         preamble=prompt.preamble,
         placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
     )
