@@ -23,6 +23,8 @@ class Request:
     max_tokens: int | None = None
     max_tokens_param: str = "max_tokens"
     """The protocol's name for `max_tokens`, for errors."""
+    token_ceiling: int | None = None
+    """Stands in for `max_tokens`, but is lowered to the room in the context instead of refused."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None

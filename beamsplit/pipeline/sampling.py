@@ -57,7 +57,8 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Samplin
     stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
     chosen = defaults(model) | stated
     temperature, top_p = chosen.get("temperature", 1.0), chosen.get("top_p", 1.0)
-    max_tokens = request.token_limit()[1] or min(chosen.get("max_tokens", room), room)
+    ceiling = request.token_ceiling or chosen.get("max_tokens", room)
+    max_tokens = request.token_limit()[1] or min(ceiling, room)
     if request.min_tokens > max_tokens:
         raise InvalidRequest(
             f"min_tokens is {request.min_tokens}, but the reply can have at most {max_tokens}.",
