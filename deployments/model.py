@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
+from beamsplit.engines.protocol import PoolingEngine
 from beamsplit.errors import ApiError, ReplicaLost, reportable
-from beamsplit.generation import Delta, Generation, merge_deltas
+from beamsplit.generation import Delta, Generation, PoolingInput, Vectors, merge_deltas
 from beamsplit.settings import ModelSettings, Settings
 from deployments.load_average import LoadAverage
 from deployments.logs import log_through_serve
@@ -100,6 +101,17 @@ class ModelReplica:
                     yield delta
         except Exception as error:
             yield _reportable(error, generation)
+
+    async def pool(
+        self, inputs: list[PoolingInput], request_id: str
+    ) -> AsyncGenerator[Vectors | ApiError]:
+        """For a model that embeds or reranks. It is a stream for the reason that `reply` is."""
+        try:
+            yield await cast(PoolingEngine, self._engine).pool(inputs)
+        except ReplicaLost as loss:
+            _exit(loss)
+        except Exception as error:
+            yield reportable(error, request_id)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take()

@@ -40,6 +40,11 @@ class LocalBackend:
             async for delta in deltas:
                 yield delta
 
+    async def pool(self, model, inputs, request_id):
+        if model not in self.engines:
+            self.engines[model] = load_engine(self.checkpoint(model))
+        return await self.engines[model].pool(inputs)
+
     async def states(self):
         return {name: ModelState("ready", 1) for name in self.models}
 

@@ -2,14 +2,14 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Delta, Generation, PoolingInput, Vectors
 
 BUILT_IN = {name: engine_spec(name) for name in BUILT_IN_ENGINES}
 ENGINE_ARGS = {name: spec.arguments for name, spec in BUILT_IN.items() if spec.arguments}
@@ -41,6 +41,13 @@ class Engine(Protocol):
 
     async def check_health(self) -> None:
         """Raise `ReplicaLost` if only a new process can serve again."""
+
+
+class PoolingEngine(Protocol):
+    """For a model that embeds or reranks, an engine has this in place of `generate`."""
+
+    async def pool(self, inputs: Sequence[PoolingInput]) -> Vectors:
+        """A row for each input: its vector before normalisation, or its one logit."""
 
 
 def require_installed(engine: str) -> None:

@@ -1,10 +1,10 @@
 """What the pipeline needs from the other deployments. `deployments.transport` supplies it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from beamsplit.generation import Delta, Generation, Media, MediaPart
+from beamsplit.generation import Delta, Generation, Media, MediaPart, PoolingInput, Vectors
 from beamsplit.prompts.learning.summary import DialectSummary
 
 State = Literal["ready", "starting", "asleep", "failed"]
@@ -27,12 +27,16 @@ class ModelState:
 
 
 class Backend(Protocol):
-    """Both calls raise `ReplicaLost` when another replica is worth a try."""
+    """Its calls raise `ReplicaLost` when another replica is worth a try."""
 
     async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media: ...
 
     def generate(
         self, model: str, generation: Generation, *, stream: bool, affinity: str
     ) -> AsyncGenerator[Delta]: ...
+
+    async def pool(
+        self, model: str, inputs: Sequence[PoolingInput], request_id: str
+    ) -> Vectors: ...
 
     async def states(self) -> dict[str, ModelState]: ...

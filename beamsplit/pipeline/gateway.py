@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest, ReplicaLost
+from beamsplit.errors import InvalidRequest, ReplicaLost, Unavailable
 from beamsplit.generation import Generation, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline import sampling
@@ -117,6 +117,8 @@ class Gateway:
             if isinstance(model, Model):
                 length, dialect = self.catalogue.max_model_len(model), model.prompter.summary
                 states[name] = replace(state, max_model_len=length, dialect=dialect)
+            elif not isinstance(model, Unavailable):
+                states[name] = replace(state, max_model_len=self.catalogue.max_model_len(model))
             elif model.code == "model_failed":
                 states[name] = replace(state, state="failed", detail=model.message)
             else:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
-from beamsplit.generation import Delta, Generation, Media, MediaPart
+from beamsplit.generation import Delta, Generation, Media, MediaPart, PoolingInput, Vectors
 from beamsplit.media.routing import source_key
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState
@@ -126,6 +126,27 @@ class RemoteBackend:
             raise
         self._metrics.queue.observe(time.monotonic() - asked, {"model": model})
         return mailbox
+
+    async def pool(self, model: str, inputs: Sequence[PoolingInput], request_id: str) -> Vectors:
+        batch = [
+            replace(item, image=await self._with_pixels(item.image)) if item.image else item
+            for item in inputs
+        ]
+        is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
+        transport = BY_REFERENCE if is_bulky else PICKLED
+        handle = self._models[model].options(method_name="pool", stream=True, **transport)
+        response: Any = handle.remote(batch, request_id)
+        try:
+            async with self.status.waiting_for(model, self._wait_s):
+                results: list[Vectors | ApiError] = [result async for result in response]
+        except BaseException as error:
+            response.cancel()
+            if isinstance(error, NOT_SERVED):
+                raise await self._fault(error, model) from None
+            raise
+        if isinstance(results[0], ApiError):
+            raise results[0]
+        return results[0]
 
     async def _with_pixels(self, media: Media) -> Media:
         if not is_named(media):

@@ -15,13 +15,14 @@ from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 
 
-def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:
+def load_model(checkpoint: Checkpoint, args: TransformersArgs, loader: Any = None) -> Any:
+    """`loader` is the class to load it with, for a model that does not generate."""
     disable_progress_bar()
     device = _device(args.device)
     options = _eight_bit() if args.load_in_8bit else {}
     folder, settings = checkpoint.weights_folder(), checkpoint.settings
     try:
-        model, report = _loader(checkpoint).from_pretrained(
+        model, report = (loader or _loader(checkpoint)).from_pretrained(
             folder,
             device_map=device,
             # Most CPUs emulate 16-bit arithmetic, slowly.
@@ -36,7 +37,9 @@ def load_model(checkpoint: Checkpoint, args: TransformersArgs) -> Any:
             f"{settings.source} cannot be loaded with engine_args {settings.engine_args}: {error}"
         ) from error
     # transformers fills missing weights with random ones, and the model would talk nonsense.
-    if checkpoint.conversion and (missing := sorted(report["missing_keys"])):
+    # BERT's own pooler is often left out, and an embedding does not use it.
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    if missing and (checkpoint.conversion or loader):
         raise ConfigError(
             f"{settings.source} lacks {len(missing)} of its weights, such as the one "
             f"for {missing[0]}; check that every shard is there"

@@ -40,7 +40,7 @@ class VllmEngine:
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._meter = LoadMeter()
         with root_cause_raised():
-            self._llm = _start(checkpoint, self._meter)
+            self._llm = start_llm(checkpoint, self._meter)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
             logger.warning(
@@ -113,7 +113,7 @@ class VllmEngine:
             self._llm.shutdown()
 
 
-def _start(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
+def start_llm(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     arguments = engine_arguments(checkpoint, known)
     grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))

@@ -3,6 +3,7 @@
 tests/vllm/test_start.py fails when an upgrade of vLLM removes one.
 """
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -23,3 +24,13 @@ def logging_config_with(handler: dict[str, Any]) -> dict[str, Any]:
     config["handlers"]["beamsplit"] = handler
     config["loggers"]["vllm"]["handlers"].append("beamsplit")
     return config
+
+
+def token_type_arguments(token_types: Sequence[int]) -> dict[str, Any] | None:
+    """vLLM takes a pair's token types only as an extra argument, whose form varies by version."""
+    if not token_types:
+        return None
+    # Imported here, because it loads much of vLLM's server, which no other model needs.
+    from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+    return {"compressed_token_type_ids": compress_token_type_ids(list(token_types))}
