@@ -1,6 +1,7 @@
 """Every fault that a client or an operator is told about, with its HTTP status."""
 
 import logging
+from collections.abc import Iterator
 from typing import ClassVar
 
 
@@ -36,6 +37,10 @@ class Unauthorized(InvalidRequest):
 
 class NotFound(InvalidRequest):
     status = 404
+
+
+class RequestTimeout(InvalidRequest):
+    status = 408
 
 
 class TooLarge(InvalidRequest):
@@ -76,5 +81,28 @@ def reportable(error: Exception, request_id: str) -> ApiError:
 
 def quoted(value: object, limit: int = 80) -> str:
     """A client's value, made short and inert enough to stand in a message."""
-    text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
-    return text if len(text) <= limit else f"{text[:limit]}…"
+    text = ""
+    for piece in _repr_pieces(value, limit):
+        if len(text := text + piece) > limit:
+            return f"{text[:limit]}…"
+    return text
+
+
+def _repr_pieces(value: object, limit: int) -> Iterator[str]:
+    """`repr` a piece at a time, since the whole of a large body's would take seconds."""
+    if type(value) is list:
+        yield "["
+        for position, item in enumerate(value):
+            yield ", " if position else ""
+            yield from _repr_pieces(item, limit)
+        yield "]"
+    elif type(value) is dict:
+        yield "{"
+        for position, (key, item) in enumerate(value.items()):
+            yield ", " if position else ""
+            yield from _repr_pieces(key, limit)
+            yield ": "
+            yield from _repr_pieces(item, limit)
+        yield "}"
+    else:
+        yield repr(value[: limit + 1] if isinstance(value, str | bytes) else value)

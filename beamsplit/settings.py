@@ -273,13 +273,29 @@ class MediaSettings(Section):
     max_video_s: PositiveFloat = 3 * 3600
     video_timeout_s: PositiveFloat = 60
     decode_threads: PositiveInt = 4
+    decode_memory_bytes: PositiveInt = 1024 * MIB
     cache_bytes: int = Field(default=512 * MIB, ge=0)
     url_cache_s: float = Field(default=60, ge=0)
+
+
+class GrammarSettings(Section):
+    """What compiling the grammar for one request's tools and format may cost."""
+
+    workers: PositiveInt = 2
+    cpu_s: float = Field(default=20, gt=0, le=3600)
+    memory_bytes: PositiveInt = 512 * MIB
 
 
 class IngressSettings(Section):
     resources: Resources = Resources()
     max_body_bytes: PositiveInt = 256 * MIB
+    max_body_values: PositiveInt = 2_000_000
+    max_body_containers: PositiveInt = 200_000
+    body_memory_bytes: PositiveInt = 640 * MIB
+    body_timeout_s: PositiveFloat = 60
+    max_prompt_characters: PositiveInt = 4_000_000
+    admission_wait_s: PositiveFloat = 5
+    grammar: GrammarSettings = GrammarSettings()
     api_keys_env: str | None = None
     api_keys_file: Path | None = None
     cors_origins: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -85,6 +86,10 @@ class Exchange:
     """Set where the HTTP status is not the outcome, as when a stream fails midway."""
     spellings: dict[str, str] = field(default_factory=dict)
     """The pipeline names fields as chat does. This maps those names to the protocol's own."""
+    walk_s: float = 0
+    """About how long Python takes to go through the body's values, for `offload`."""
+    held: ExitStack = field(default_factory=ExitStack)
+    """What the request gives back when it ends, such as its place in a model's queue."""
 
     def protocol_param(self, param: str) -> str:
         return ".".join(self.spellings.get(step, step) for step in param.split("."))

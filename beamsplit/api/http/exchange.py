@@ -65,6 +65,7 @@ class ExchangeMiddleware:
         try:
             return await self._app(scope, receive, watched)
         finally:
+            exchange.held.close()
             if scope["method"] == "POST":
                 outcome = exchange.status or (status if finished else HUNG_UP)
                 self._metrics.requests.inc(1, {"model": exchange.model, "status": str(outcome)})
