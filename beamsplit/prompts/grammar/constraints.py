@@ -14,6 +14,7 @@ from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.arguments import argument_types
 from beamsplit.prompts.grammar.branches import Branches
+from beamsplit.prompts.grammar.custom import checked_grammar
 from beamsplit.prompts.grammar.lark import LarkWriter, Shape
 from beamsplit.prompts.grammar.rules import pattern
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
@@ -79,6 +80,9 @@ class Constrainer:
             frozenset(tool.name for tool in conversation.tools if tool.strict),
             _output_schema(output) if output and output.regex is None else None,
             mid_answer=mid_answer,
+            grammars=tuple(
+                (t.name, checked_grammar(t)) for t in conversation.tools if t.grammar is not None
+            ),
         )
         if dialect.form.pairs:
             expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})
@@ -106,6 +110,12 @@ class PrefixConstrainer(Constrainer):
     """For TGI, which takes one schema or one pattern, from the first token on."""
 
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
+        if shape.grammars:
+            raise InvalidRequest(
+                f"on TGI, the grammar of the tool {quoted(shape.grammars[0][0])} cannot be "
+                "enforced; give it the format 'text'",
+                "tools",
+            )
         if shape.forced:
             constraint = self._force(shape, expected)
         elif output is None:

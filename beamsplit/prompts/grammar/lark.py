@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.grammar.arguments import PairsWriter
 from beamsplit.prompts.grammar.branches import Branches
+from beamsplit.prompts.grammar.custom import custom_arguments
 from beamsplit.prompts.grammar.key_order import json_value
 from beamsplit.prompts.grammar.patterns import SPACE, loose
 from beamsplit.prompts.grammar.rules import (
@@ -45,6 +46,8 @@ class Shape:
     """A schema that compiles, which takes the place of `answer`."""
     mid_answer: bool = False
     """The prompt already holds the start of an answer in free text."""
+    grammars: tuple[tuple[str, str], ...] = ()
+    """The names of custom tools, each with the grammar that takes the place of its schema."""
 
 
 class LarkWriter:
@@ -124,7 +127,10 @@ class LarkWriter:
         return openings
 
     def _arguments(self, name: str, schema: str) -> str:
-        if (pairs := self._dialect.form.pairs) is None:
+        pairs = self._dialect.form.pairs
+        if grammar := dict(self._shape.grammars).get(name):
+            return custom_arguments(self._rules, pairs, grammar)
+        if pairs is None:
             return json_value(self._rules, schema)
         branches = Branches(json.loads(schema), strict=name in self._shape.strict)
         try:
