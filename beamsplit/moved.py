@@ -123,7 +123,8 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.api.responses_reply": ["beamsplit.api.openai.responses.writer"],
     "beamsplit.api.responses_request": [
         "beamsplit.api.openai.responses.request",
-        "Hostable=beamsplit.api.openai.responses.request:ToolType",
+        "beamsplit.api.openai.responses.tools",
+        "Hostable=beamsplit.api.openai.responses.tools:ToolType",
     ],
     "beamsplit.api.sampling": ["beamsplit.pipeline.sampling"],
     "beamsplit.api.shapes": ["beamsplit.api.openai.shapes"],

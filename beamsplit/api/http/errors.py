@@ -63,7 +63,8 @@ async def on_invalid_body(request: Request, error: RequestValidationError) -> JS
         message = "Send the body as JSON, with the header 'Content-Type: application/json'."
         return error_response(InvalidRequest(message), request)
     # A union reports one fault for each of its members; the one that got furthest is the real one.
-    faults = [(_path(fault, error.body), fault) for fault in error.errors()]
+    sent = dict(request.query_params) if request.method == "GET" else error.body
+    faults = [(_path(fault, sent), fault) for fault in error.errors()]
     path, fault = max(
         faults, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
     )

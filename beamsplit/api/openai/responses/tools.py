@@ -1,0 +1,271 @@
+"""The Responses API's kinds of tool. A model knows only functions, so each becomes one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, offer_tools
+from beamsplit.api.openai.wire import Wire, refuse
+from beamsplit.conversation import CUSTOM_INPUT, Conversation, ToolChoice
+from beamsplit.errors import InvalidRequest
+from beamsplit.prompts.grammar.rules import pattern
+
+NOT_HOSTED = "this server runs no tools; send tools of type 'function', and run their calls"
+TOOL_TYPES = "a tool's type is function, custom, namespace or one of OpenAI's built-in tools"
+BUILT_IN = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "computer"),
+    *("shell", "local_shell", "apply_patch", "tool_search", "programmatic_tool_calling"),
+    *("clock", "video_read"),
+)
+"""How the types of OpenAI's built-in tools start. Some go on with `_preview` or a date."""
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+NamespaceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,126}$")]
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    """The name that the model knows a tool by."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class ToolType(Wire):
+    """A base class is validated first, so a hosted tool's error names `type`, not `name`."""
+
+    type: Annotated[Literal["function"], refuse(NOT_HOSTED, unless=("function",))] = "function"
+
+
+class FunctionTool(FunctionSpec, ToolType):
+    allowed_callers: list[str] = ["direct"]
+
+    def function(self) -> FunctionSpec:
+        return self
+
+    def echo(self) -> dict[str, Any]:
+        return {"type": self.type} | {key: getattr(self, key) for key in FunctionSpec.model_fields}
+
+
+class FreeText(Wire):
+    type: Literal["text"]
+
+
+class GrammarFormat(Wire):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomTool(Wire):
+    """Its input is one text, which the model writes as the only argument of a function."""
+
+    type: Literal["custom"]
+    name: Name
+    description: str = ""
+    format: FreeText | GrammarFormat = Field(FreeText(type="text"), discriminator="type")
+    allowed_callers: list[str] = ["direct"]
+
+    @property
+    def grammar(self) -> str | None:
+        if isinstance(stated := self.format, FreeText):
+            return None
+        is_lark = stated.syntax == "lark"
+        return stated.definition if is_lark else f"start: {pattern(stated.definition or '()')}"
+
+    def function(self) -> FunctionSpec:
+        # Some templates leave out the descriptions of arguments, so this goes in the tool's.
+        advice = f"Give the tool's whole input, as plain text, in the argument `{CUSTOM_INPUT}`."
+        if isinstance(stated := self.format, GrammarFormat):
+            kind = "Lark grammar" if stated.syntax == "lark" else "regular expression"
+            advice += f" The text must match this {kind}:\n{stated.definition}"
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_INPUT: {"type": "string", "description": "The tool's input."}},
+            "required": [CUSTOM_INPUT],
+            "additionalProperties": False,
+        }
+        description = _paragraphs(self.description, advice)
+        return FunctionSpec(
+            name=self.name, description=description, parameters=parameters, strict=True
+        )
+
+    def echo(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"allowed_callers"})
+
+
+def _type_of(tool: Any) -> str | None:
+    if not isinstance(tool, dict):
+        return None
+    stated = str(tool.get("type") or "function")
+    return "built-in" if stated.startswith(BUILT_IN) else stated
+
+
+Member = Annotated[
+    Annotated[FunctionTool, Tag("function")] | Annotated[CustomTool, Tag("custom")],
+    Discriminator(
+        _type_of,
+        custom_error_type="unsupported",
+        custom_error_message="a namespace holds tools of type function or custom",
+    ),
+]
+
+
+class NamespaceTool(Wire):
+    type: Literal["namespace"]
+    name: NamespaceName
+    description: str = ""
+    tools: list[Member]
+
+    def echo(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"tools"}) | {"tools": [t.echo() for t in self.tools]}
+
+
+class BuiltInTool(Wire):
+    """It is left out of the prompt, and of the tools that the response repeats."""
+
+    type: str = Field(pattern=f"^({'|'.join(BUILT_IN)})")
+
+
+AnyTool = Annotated[
+    Annotated[FunctionTool, Tag("function")]
+    | Annotated[CustomTool, Tag("custom")]
+    | Annotated[NamespaceTool, Tag("namespace")]
+    | Annotated[BuiltInTool, Tag("built-in")],
+    Discriminator(_type_of, custom_error_type="unsupported", custom_error_message=TOOL_TYPES),
+]
+
+
+class ChosenFunction(FunctionTool):
+    """As in chat, it may define the function as well as name it."""
+
+    namespace: NamespaceName | None = None
+
+
+class ChosenCustom(Wire):
+    type: Literal["custom"]
+    name: Name
+    namespace: NamespaceName | None = None
+
+
+class AllowedTool(Wire):
+    type: str = "function"
+    name: Name | None = None
+    namespace: NamespaceName | None = None
+    function: FunctionSpec | None = None
+
+    def echo(self) -> dict[str, Any]:
+        named = {"name": self.function.name} if self.function else {}
+        return self.model_dump(exclude={"function"}, exclude_none=True) | named
+
+
+class AllowedFunctions(Wire):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[AllowedTool]
+
+
+def _kind_of(choice: Any) -> str | None:
+    if not isinstance(choice, dict):
+        return None
+    return choice["type"] if choice.get("type") in ("allowed_tools", "custom") else "function"
+
+
+Selection = Annotated[
+    Annotated[ChosenFunction, Tag("function")]
+    | Annotated[ChosenCustom, Tag("custom")]
+    | Annotated[AllowedFunctions, Tag("allowed_tools")],
+    Discriminator(_kind_of),
+]
+
+
+def echo_of_choice(choice: ToolChoice | Selection) -> str | dict[str, Any]:
+    if isinstance(choice, str):
+        return choice
+    if isinstance(choice, AllowedFunctions):
+        tools = [tool.echo() for tool in choice.tools if not tool.type.startswith(BUILT_IN)]
+        return {"type": choice.type, "mode": choice.mode, "tools": tools}
+    return choice.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    tool: FunctionTool | CustomTool
+    namespace: NamespaceTool | None
+    param: str
+
+    @property
+    def name(self) -> str:
+        return qualified(self.namespace.name if self.namespace else None, self.tool.name)
+
+
+class Toolbox:
+    """A request's tools, under the names that the model knows."""
+
+    def __init__(self, tools: Sequence[tuple[str, AnyTool]]) -> None:
+        """Each tool comes with its place in the request."""
+        offered = [each for param, tool in tools for each in _flattened(tool, param)]
+        self._offered = [each for each in offered if "direct" in each.tool.allowed_callers]
+        self.by_name = {each.name: each for each in self._offered}
+
+    def offer(self, conversation: Conversation, choice: ToolChoice | Selection) -> Conversation:
+        specs = {
+            each.param: each.tool.function().model_copy(update={"name": each.name})
+            for each in self._offered
+        }
+        conversation = offer_tools(conversation, specs, self._resolved(choice), "tool_choice")
+        tools, described = [], set[str]()
+        for tool in conversation.tools:
+            if each := self.by_name.get(tool.name):
+                if isinstance(each.tool, CustomTool):
+                    tool = replace(tool, grammar=each.tool.grammar)
+                # A namespace's description can be long, so only its first tool carries it.
+                if (group := each.namespace) and group.description and group.name not in described:
+                    described.add(group.name)
+                    about = f"About every tool named {qualified(group.name, '*')}: "
+                    description = _paragraphs(tool.description, about + group.description)
+                    tool = replace(tool, description=description)
+            tools.append(tool)
+        return replace(conversation, tools=tuple(tools))
+
+    def _resolved(self, choice: ToolChoice | Selection) -> ToolChoice | FunctionSpec | AllowedTools:
+        if isinstance(choice, str):
+            return choice
+        if isinstance(choice, AllowedFunctions):
+            names = dict.fromkeys(self._allowed_names(choice))
+            specs: list[Any] = [FunctionSpec.model_construct(name=name) for name in names]
+            return AllowedTools.model_construct(mode=choice.mode, tools=specs)
+        spec = choice if isinstance(choice, FunctionSpec) else FunctionSpec(name=choice.name)
+        return spec.model_copy(update={"name": self._name_of(choice.namespace, choice.name)})
+
+    def _allowed_names(self, choice: AllowedFunctions) -> Iterator[str]:
+        for index, entry in enumerate(choice.tools):
+            name = entry.function.name if entry.function else entry.name
+            if entry.type.startswith(BUILT_IN):
+                continue
+            if name is None:
+                field = f"tool_choice.tools[{index}].name"
+                raise InvalidRequest(f"{field} is required.", field)
+            if entry.type == "namespace":
+                members = [e for e in self._offered if e.namespace and e.namespace.name == name]
+                yield from [member.name for member in members] or [name]
+            else:
+                yield self._name_of(entry.namespace, name)
+
+    def _name_of(self, namespace: str | None, name: str) -> str:
+        """A choice may leave out the namespace, if only one tool has that name."""
+        if namespace or name in self.by_name:
+            return qualified(namespace, name)
+        names = [each.name for each in self._offered if each.tool.name == name]
+        return names[0] if len(names) == 1 else name
+
+
+def _flattened(tool: AnyTool, param: str) -> Iterator[OfferedTool]:
+    if isinstance(tool, NamespaceTool):
+        for index, member in enumerate(tool.tools):
+            yield OfferedTool(member, tool, f"{param}.tools[{index}]")
+    elif not isinstance(tool, BuiltInTool):
+        yield OfferedTool(tool, None, param)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
