@@ -131,6 +131,10 @@ class Sampling:
     thinking_budget: int | None = None
     """The reply pauses, as if at `max_tokens`, if it is still reasoning after this many tokens."""
 
+    def seed_at(self, position: int) -> int | None:
+        """The seed for the reply's token at `position`, which is the same on every replica."""
+        return None if self.seed is None else hash((self.seed, position)) % 2**63
+
 
 @dataclass(frozen=True, slots=True)
 class Grammar:

@@ -142,7 +142,7 @@ class ReplyText:
 
     def finish(self, reason: FinishReason) -> Delta:
         """End a reply that the engine ended for a reason of its own."""
-        return Delta(self._held_text(), finish_reason=reason)
+        return Delta(self._unsent + self._held_text(), finish_reason=reason)
 
     def _held_text(self) -> str:
         undecided = self._stops.feed(self._answer.finish()) if self._answer else ""

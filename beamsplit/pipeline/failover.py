@@ -11,15 +11,8 @@ Attempt = Callable[[Generation], AsyncGenerator[Delta]]
 
 
 def resumable(generation: Generation) -> bool:
-    """Whether the tokens so far are all the state that the reply has."""
-    sampling = generation.sampling
-    return not (
-        generation.grammar
-        or generation.prompt
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or (sampling.seed is not None and sampling.temperature > 0)
-    )
+    """A prompt that is sent as text cannot be continued from token ids."""
+    return not generation.prompt
 
 
 class Failover:
@@ -48,8 +41,8 @@ class Failover:
         yield reply
 
     async def stream(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
-        token_ids: list[int] = []
-        characters = 0
+        token_ids = list(generation.progress.token_ids)
+        characters = generation.progress.characters
         while True:
             try:
                 async with aclosing(attempt(generation)) as deltas:
@@ -63,7 +56,7 @@ class Failover:
             except ReplicaLost as loss:
                 if token_ids and not (self._resumes and resumable(generation)):
                     raise ReplicaLost(
-                        f"{loss} This kind of reply cannot be resumed; send the request again.",
+                        f"{loss} Its engine cannot resume a reply; send the request again.",
                         code="replica_lost",
                     ) from None
                 self.spend(loss)

@@ -224,8 +224,7 @@ def test_replies_outlive_their_replica(cluster, pair, running):
     assert counts_upwards(text)
     assert tokens == 100
     assert whole.result().json["choices"][0]["message"]["content"] == text
-    penalised.join()
-    assert penalised.events[-2]["error"]["code"] == "replica_lost"
+    assert penalised.finished() == (text, tokens)
 
 
 def test_ray_exports_what_the_dashboard_queries(cluster):

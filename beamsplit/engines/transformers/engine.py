@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import llguidance
 import torch
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.transformers.batchable import obstacle
@@ -19,7 +19,7 @@ from beamsplit.engines.transformers.prefix_cache import PrefixCache
 from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner
 from beamsplit.engines.transformers.scheduler import Reply, Scheduler
 from beamsplit.engines.transformers.spec import CAPACITY, TransformersArgs
-from beamsplit.generation import Delta, Generation, Grammar
+from beamsplit.generation import Delta, Generation
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class TransformersEngine:
         self._checkpoint = checkpoint
         self._model = load_model(checkpoint, args)
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
+        self._matchers = Matchers(checkpoint)
         self._replies: set[Reply] = set()
         thread = ThreadPoolExecutor(
             1, initializer=torch.set_num_threads, initargs=(thread_count(checkpoint, args),)
@@ -55,7 +56,7 @@ class TransformersEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         loop, grammar = asyncio.get_running_loop(), generation.grammar
-        matcher = await asyncio.to_thread(self._matcher, grammar) if grammar else None
+        matcher = await asyncio.to_thread(self._matchers.start, generation) if grammar else None
         outbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
         def send(message: Delta | Exception) -> None:
@@ -78,6 +79,3 @@ class TransformersEngine:
 
     async def check_health(self) -> None:
         """The model lives in this process, so it cannot die alone."""
-
-    def _matcher(self, grammar: Grammar) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._checkpoint.vocabulary, grammar.llguidance, log_level=0)

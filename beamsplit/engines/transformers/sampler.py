@@ -17,13 +17,9 @@ class Sampler:
         self._sampling = generation.sampling
         self._matcher = matcher
         self._seen = set(prompt_ids)
-        self._made: list[int] = []
-        self._min_tokens = generation.min_tokens_left
+        self._made = list(generation.progress.token_ids)
         self._random = torch.Generator()
-        if self._sampling.seed is None:
-            self._random.seed()
-        else:
-            self._random.manual_seed(self._sampling.seed)
+        self._random.seed()
 
     def pick(self, logits: torch.Tensor) -> tuple[int, Logprob | None]:
         raw = logits.to("cpu", torch.float32)
@@ -44,7 +40,7 @@ class Sampler:
             llguidance.numpy.apply_token_bitmask_inplace(scores.numpy(), mask)
         if bias := self._sampling.logit_bias:
             scores[list(bias)] += torch.tensor(list(bias.values()))
-        if len(self._made) < self._min_tokens:
+        if len(self._made) < self._sampling.min_tokens:
             scores[list(self._sampling.stop_token_ids)] = -torch.inf
 
     def _penalise(self, scores: torch.Tensor) -> None:
@@ -66,6 +62,9 @@ class Sampler:
         chances = ((scores - scores.max()) / sampling.temperature).softmax(-1)
         if sampling.top_p < 1:
             chances[1:][chances.cumsum(-1)[:-1] >= sampling.top_p] = 0
+        # Each token has a seed of its own, so that a resumed reply draws what it would have.
+        if (seed := sampling.seed_at(len(self._made))) is not None:
+            self._random.manual_seed(seed)
         drawn = torch.multinomial(chances, 1, generator=self._random)
         return int(drawn if ids is None else ids[drawn])
 

@@ -1,5 +1,6 @@
 """The vLLM engine, through `AsyncLLM` alone. vLLM makes tokens; the text is made here."""
 
+import asyncio
 import dataclasses
 import logging
 import uuid
@@ -18,12 +19,14 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.engines.vllm.internals import grow_encoder_cache
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.prompt import tokens_prompt
+from beamsplit.engines.vllm.resume import ResumedReply, in_runs
 from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost, context_overflow
 from beamsplit.generation import Delta, Generation, Logprob
@@ -38,6 +41,7 @@ class VllmEngine:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._name = checkpoint, checkpoint.settings.name
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
+        self._matchers = Matchers(checkpoint)
         self._meter = LoadMeter()
         with root_cause_raised():
             self._llm = start_llm(checkpoint, self._meter)
@@ -54,9 +58,13 @@ class VllmEngine:
         if tokens >= self.max_model_len:
             raise context_overflow(self.max_model_len, f"The prompt needs {tokens:,} tokens")
         text = self._detokenizer.start(generation)
+        if tokens + len(generation.progress.token_ids) >= self.max_model_len:
+            yield text.finish("length")
+            return
+        source = self._resumed if generation.progress.token_ids else self._outputs
         dequeue = self._meter.enqueue(tokens)
         try:
-            async with aclosing(self._outputs(generation)) as outputs:
+            async with aclosing(source(generation)) as outputs:
                 made = None
                 async for output in outputs:
                     is_first, made = made is None, output.outputs[0]
@@ -85,6 +93,15 @@ class VllmEngine:
     async def check_health(self) -> None:
         if self._llm.errored:
             raise ReplicaLost(ENGINE_DIED)
+
+    async def _resumed(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+        matcher = await asyncio.to_thread(self._matchers.start, generation)
+        # vLLM refuses a logit bias under speculative decoding.
+        takes_bias = self._llm.vllm_config.speculative_config is None
+        reply = ResumedReply(generation, matcher, self._checkpoint.vocab_size, takes_bias)
+        async with aclosing(in_runs(reply, self._outputs)) as outputs:
+            async for output in outputs:
+                yield output
 
     async def _outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
         # A request that was abandoned early leaves its images marked as sent. The next one with

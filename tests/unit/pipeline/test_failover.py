@@ -6,6 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from beamsplit.errors import ReplicaLost
+from beamsplit.pipeline import failover
 from beamsplit.pipeline.usage import GAP_SAMPLING
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import asking, image_part, scene
@@ -59,15 +60,15 @@ def test_a_stream_lost_at_any_token_carries_on_unbroken(server, fields):
         assert (again, twin["usage"]) == (text, last["usage"])
 
 
-@pytest.mark.parametrize("fields", [{"seed": 1}, {"presence_penalty": 1}, {"regex": "(?s).*"}])
-def test_a_reply_that_cannot_resume_restarts_or_ends_with_an_error(server, fields):
-    text, last = streamed(server, [12], **fields)
+def test_a_reply_whose_engine_cannot_resume_restarts_or_ends_with_an_error(server, monkeypatch):
+    monkeypatch.setattr(failover, "resumable", lambda _: False)
+    text, last = streamed(server, [12])
     assert TEXT.startswith(text)
     assert last["error"]["code"] == "replica_lost"
     server.backend.lifetimes = [12]
-    whole = server.chat(messages=say(TEXT), **fields).json
+    whole = server.chat(messages=say(TEXT)).json
     assert whole["choices"][0]["message"]["content"] == TEXT
-    assert whole["usage"] == streamed(server, [0], **fields)[1]["usage"]
+    assert whole["usage"] == streamed(server, [0])[1]["usage"]
 
 
 def test_a_poisonous_request_is_tried_three_times_and_no_more(server):
@@ -97,3 +98,15 @@ def test_media_work_is_retried_and_everything_is_measured(server):
     assert len(values("time_to_first_token_seconds")) == len(values("media_seconds")) == 2
     gaps = usage["completion_tokens"] - 1
     assert len(values("token_gap_seconds")) == 2 * math.ceil(gaps / GAP_SAMPLING)
+
+
+def test_reasoning_lost_at_any_token_stays_apart_from_the_answer(server):
+    def parts(lifetimes):
+        server.backend.lifetimes = lifetimes
+        messages = say("<think>Tides; hmm.</think>High; then low.")
+        *chunks, _ = server.chat(messages=messages, stream=True, stop="; ").events
+        deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+        return ["".join(d.get(key, "") for d in deltas) for key in ("reasoning_content", "content")]
+
+    for lifetime in range(16):
+        assert parts([lifetime]) == ["Tides; hmm.", "High"]

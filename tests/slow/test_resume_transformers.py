@@ -1,0 +1,17 @@
+"""Resumed replies on the transformers engine, with real weights."""
+
+import pytest
+
+from tests.servers import SMOLLM
+from tests.suites.resume import ResumeContract, cutting
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    model = {"source": SMOLLM, "engine": "transformers", "engine_args": {"dtype": "float32"}}
+    with cutting(model) as endpoint:
+        yield endpoint
+
+
+class TestSmolLM2(ResumeContract):
+    pass
