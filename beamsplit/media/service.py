@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 from weakref import WeakKeyDictionary
@@ -14,12 +14,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from aiohttp.abc import AbstractResolver
 
+from beamsplit.budget import MemoryBudget
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
 from beamsplit.generation import Media, MediaPart
 from beamsplit.media.cache import Cache, SingleFlight
 from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.decode.images import Picture, raise_pillow_limit
+from beamsplit.media.decode.memory import clip_bytes, picture_bytes
 from beamsplit.media.decode.video import Deadline, check_length, open_clip, spread
 from beamsplit.media.plans import Header, Plan
 from beamsplit.media.sizing.sizer import Sizer
@@ -68,6 +70,7 @@ class MediaService:
             kind: ThreadPoolExecutor(settings.decode_threads, f"decode-{kind}")
             for kind in ("image", "video")
         }
+        self._memory = MemoryBudget(settings.decode_memory_bytes)
         raise_pillow_limit(settings.max_pixels)
 
     async def prepare(
@@ -139,7 +142,9 @@ class MediaService:
             plan = job.sizer.plan(job.part, reader.header, job.room, job.image_count)
             return reader.header, plan, reader.render(plan)
 
-        return await self._decode(job, read)
+        estimate = clip_bytes if is_video else picture_bytes
+        size = await asyncio.to_thread(estimate, file, settings.max_pixels)
+        return await self._decode(job, read, size)
 
     async def _read_list(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
         settings, count, deadline = self._settings, len(job.sources), self._fetcher.deadline()
@@ -149,10 +154,15 @@ class MediaService:
             with _naming(f"frame {index}"):
                 return await self._open(job.sources[index], max_bytes, deadline, files)
 
+        async def decode(work: Callable[[], T], *frames: IO[bytes]) -> T:
+            # The frames are decoded one at a time, so the largest decides.
+            sizes = (picture_bytes(frame, settings.max_pixels) for frame in frames)
+            return await self._decode(job, work, await asyncio.to_thread(max, sizes))
+
         first = await load(0)
         with _naming("frame 0"):
-            picture = await self._decode(job, lambda: Picture(first, settings.max_pixels))
-        header = Header(picture.header.size, count, count / job.sizer.listed_fps(job.part))
+            size = await decode(lambda: Picture(first, settings.max_pixels).header.size, first)
+        header = Header(size, count, count / job.sizer.listed_fps(job.part))
         check_length(header, settings)
         plan = await job.plan(header)
         chosen = spread(count, plan.frames)
@@ -162,7 +172,8 @@ class MediaService:
         except* InvalidRequest as errors:
             raise errors.exceptions[0] from None
         frames = dict(zip(chosen, [first, *(task.result() for task in loads)], strict=True))
-        return header, plan, await self._decode(job, lambda: _render_list(frames, plan, settings))
+        pixels = await decode(lambda: _render_list(frames, plan, settings), *frames.values())
+        return header, plan, pixels
 
     async def _open(
         self, source: Source, max_bytes: int, deadline: float, files: ExitStack
@@ -171,8 +182,19 @@ class MediaService:
             return files.enter_context(await self._fetcher.fetch(source.url, max_bytes, deadline))
         return files.enter_context(await asyncio.to_thread(source.open, max_bytes))
 
-    async def _decode(self, job: Job, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._decoders[job.part.kind].submit(work))
+    async def _decode(self, job: Job, work: Callable[[], T], size: int) -> T:
+        """Runs `work` in a decoder's thread, once `size` bytes of the memory budget are free."""
+        loop = asyncio.get_running_loop()
+
+        def release(_: object) -> None:
+            with suppress(RuntimeError):  # The loop may have closed.
+                loop.call_soon_threadsafe(self._memory.release, size)
+
+        await self._memory.claim(size)
+        running = self._decoders[job.part.kind].submit(work)
+        # A thread outlives a caller that hangs up, and so does its memory.
+        running.add_done_callback(release)
+        return await asyncio.wrap_future(running)
 
 
 def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSettings) -> Pixels:

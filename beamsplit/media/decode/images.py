@@ -19,6 +19,7 @@ pillow_heif.register_heif_opener()
 # Pillow reads many more formats, but some of those run other programs. JPEG includes MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
 MAX_SIDE = 65_535
+BAND_PIXELS = 4_000_000
 # EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
 ORIENTATIONS = {
     2: (True, 0),
@@ -35,32 +36,14 @@ class NotAnImage(InvalidRequest):
     """The bytes are in none of `FORMATS`."""
 
 
-class Picture:
-    """An open image file. Construction checks the header; `render` decodes."""
+class OpenImage:
+    """An image file whose header has been read and checked. No pixel has been decoded."""
 
     def __init__(self, file: IO[bytes], max_pixels: int) -> None:
         self._max_pixels = max_pixels
         with self.decoding():
             self.image = _open(file)
             self.check_size()
-            if self.image.format == "PNG":
-                colour.repair_png_key(self.image, str(self.image.tile[0].args))
-            self._mirrored, self._turns = _orientation(self.image)
-        size = Size(self.image.height, self.image.width)
-        self.header = Header(size.turned() if self._turns % 2 else size)
-
-    def render(self, plan: Plan) -> Pixels:
-        with self.decoding():
-            if self.image.format in ("JPEG", "MPO"):
-                stored = plan.size.turned() if self._turns % 2 else plan.size
-                self.image.draft(None, (stored.width, stored.height))
-            return self.render_frame(plan)
-
-    def render_frame(self, plan: Plan) -> Pixels:
-        """Decodes the current frame of `image`."""
-        self.image.load()
-        pixels = scale(np.array(colour.flatten(self.image)), plan.size, self._mirrored, self._turns)
-        return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
 
     def check_size(self) -> None:
         check_size(Size(self.image.height, self.image.width), self._max_pixels)
@@ -81,6 +64,33 @@ class Picture:
         except Exception as error:
             problem = f"the image is damaged or cut short: {quoted(str(error))}"
             raise InvalidRequest(problem) from error
+
+
+class Picture(OpenImage):
+    """An open image file with its upright size. `render` decodes it."""
+
+    def __init__(self, file: IO[bytes], max_pixels: int) -> None:
+        super().__init__(file, max_pixels)
+        with self.decoding():
+            if self.image.format == "PNG":
+                colour.repair_png_key(self.image, str(self.image.tile[0].args))
+            self._mirrored, self._turns = _orientation(self.image)
+        size = Size(self.image.height, self.image.width)
+        self.header = Header(size.turned() if self._turns % 2 else size)
+
+    def render(self, plan: Plan) -> Pixels:
+        with self.decoding():
+            if self.image.format in ("JPEG", "MPO"):
+                stored = plan.size.turned() if self._turns % 2 else plan.size
+                self.image.draft(None, (stored.width, stored.height))
+            return self.render_frame(plan)
+
+    def render_frame(self, plan: Plan) -> Pixels:
+        """Decodes the current frame of `image`."""
+        self.image.load()
+        width = plan.size.height if self._turns % 2 else plan.size.width
+        pixels = scale(_opaque(self.image, width), plan.size, self._mirrored, self._turns)
+        return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
 
 
 def raise_pillow_limit(max_pixels: int) -> None:
@@ -118,6 +128,22 @@ def centre(pixels: Pixels, canvas: Size) -> Pixels:
     result = np.full((*canvas, 3), 255, np.uint8)
     result[top : top + height, left : left + width] = pixels
     return result
+
+
+def _opaque(image: Image.Image, width: int) -> Pixels:
+    """RGB on white. A large picture goes band by band, so that it is never copied whole.
+
+    Each band is narrowed to `width`. `scale` does that first anyway, so its result is the same.
+    """
+    rows = BAND_PIXELS // image.width
+    # The white of modes I and F is guessed from the whole picture.
+    if rows >= image.height or image.mode in ("I", "F"):
+        return np.array(colour.flatten(image))
+    pixels = np.empty((image.height, width, 3), np.uint8)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows] = scale(np.array(colour.flatten(band)), Size(band.height, width))
+    return pixels
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
