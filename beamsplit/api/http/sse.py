@@ -1,5 +1,6 @@
 """Server-sent events, and JSON replies, both written with orjson."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -27,6 +28,11 @@ def error_event(error: ApiError) -> bytes:
     return event(envelope(error)) + DONE
 
 
+def comment() -> bytes:
+    """A keep-alive that every reader of server-sent events skips."""
+    return b": keep-alive\n\n"
+
+
 class JsonReply(Response):
     media_type = "application/json"
 
@@ -35,32 +41,81 @@ class JsonReply(Response):
 
 
 class EventStream(Response):
-    """Headers wait for the first event, so that a failure until then gets its own status.
+    """Headers wait for the first event or keep-alive, so that a failure until then has a status.
 
-    Serve cancels the request when its client hangs up, which closes `events`."""
+    `keep_alive` is called whenever the stream has been silent for `ingress.keep_alive_s`, which may
+    be before `events` has yielded anything. Serve cancels the request when its client hangs up,
+    which closes `events`."""
 
     def __init__(
-        self, events: AsyncGenerator[bytes], on_error: Callable[[ApiError], bytes] = error_event
+        self,
+        events: AsyncGenerator[bytes],
+        on_error: Callable[[ApiError], bytes] = error_event,
+        keep_alive: Callable[[], bytes] = comment,
     ) -> None:
         super().__init__()
         self._events = events
         self._on_error = on_error
+        self._keep_alive = keep_alive
+        self._has_headers = False
+        self._has_written = False
+        """Whether an event was written since the timer last fired."""
+        self._is_writing = False
+        self._keeping_alive: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"]
         exchange.streamed = True
+        self._watch(send, scope["app"].state.gateway.settings.ingress.keep_alive_s)
         ending = b""
-        async with aclosing(self._events):
-            first = await anext(self._events)
-            await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
-            try:
+        try:
+            async with aclosing(self._events):
                 async for body in self._events:
                     if body.endswith(DONE):
                         ending = body
                     elif body:
+                        self._is_writing = True
+                        if self._keeping_alive or not self._has_headers:
+                            await self._clear_the_way(send)
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-            except Exception as error:
-                fault = reportable(error, exchange.request_id)
-                exchange.status, ending = fault.status, self._on_error(fault)
+                        self._is_writing, self._has_written = False, True
+        except Exception as error:
+            if not (self._has_headers or self._keeping_alive):
+                raise
+            fault = reportable(error, exchange.request_id)
+            exchange.status, ending = fault.status, self._on_error(fault)
+        except asyncio.CancelledError:
+            if self._keeping_alive:
+                self._keeping_alive.cancel()
+            raise
+        finally:
+            self._timer.cancel()
+        await self._clear_the_way(send)
         await send({"type": "http.response.body", "body": ending})
+
+    def _watch(self, send: Send, period_s: float) -> None:
+        """One timer for the whole stream, since a timeout for each chunk would cost too much."""
+        self._timer = asyncio.get_running_loop().call_later(period_s, self._check, send, period_s)
+
+    def _check(self, send: Send, period_s: float) -> None:
+        is_blocked = self._is_writing or (self._keeping_alive and not self._keeping_alive.done())
+        if not (self._has_written or is_blocked):
+            self._keeping_alive = asyncio.create_task(self._write(send, self._keep_alive()))
+        self._has_written = False
+        self._watch(send, period_s)
+
+    async def _clear_the_way(self, send: Send) -> None:
+        """Events may be numbered, so none may overtake a keep-alive."""
+        if self._keeping_alive:
+            await self._keeping_alive
+            self._keeping_alive = None
+        await self._send_headers(send)
+
+    async def _write(self, send: Send, body: bytes) -> None:
+        await self._send_headers(send)
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _send_headers(self, send: Send) -> None:
+        if not self._has_headers:
+            self._has_headers = True
+            await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
