@@ -8,7 +8,7 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, Tool
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar, MediaKind, MediaPart, Preamble
-from beamsplit.prompts import turns
+from beamsplit.prompts import prefill, turns
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.constraints import Constrainer, PrefixConstrainer, check_tools
 from beamsplit.prompts.history import in_call_order
@@ -139,8 +139,15 @@ class Prompter:
         if conversation.tool_choice == "none":
             conversation = replace(conversation, tools=(), code_interpreter=False)
         self._check(conversation)
-        shielded, media = self._render(self._shielded(conversation))
-        thinking = self._dialect.thinking_after(shielded)
+        if conversation.continues_last_message:
+            conversation = prefill.checked(conversation)
+        safe, midway = self._shielded(conversation), None
+        if conversation.continues_last_message:
+            shielded, media, midway = prefill.render(safe, self._dialect, self._render)
+            conversation = replace(conversation, continues_last_message=midway is not None)
+        else:
+            shielded, media = self._render(safe)
+        thinking = midway or self._dialect.thinking_after(shielded)
         constraint = self._constrainer.constrain(conversation, thinking)
         shielded += constraint.suffix
         ids = self._tokens.encode_shielded(shielded)
@@ -148,7 +155,7 @@ class Prompter:
             ids.insert(0, self._bos)
         if not ids:
             raise InvalidRequest("these messages make an empty prompt", "messages")
-        has_tools = conversation.tools or conversation.code_interpreter
+        has_tools = constraint.expected.names or constraint.expected.code
         return Prompt(
             text=unmarked(shielded),
             token_ids=tuple(ids),
@@ -186,7 +193,7 @@ class Prompter:
         return replace(
             conversation,
             messages=tuple(map(self._shielded_message, in_call_order(conversation.messages))),
-            tools=tuple(map(self._shielded_tool, conversation.tools)),
+            tools=tuple(self._shielded_tool(tool) for tool in conversation.tools if tool.is_listed),
             template_kwargs=self._tokens.shield_json(options, OPTIONS),
         )
 

@@ -104,13 +104,21 @@ class ChatTemplate:
         self.takes_old_text_with_calls = self._keeps_text_with_calls(*self._reply(THIRD)[1:])
         """gpt-oss's template drops that text once the assistant has answered."""
         self.takes_text_and_reasoning_with_calls = self._keeps_text_with_calls(reasoning=THIRD)
+        self.keeps_system_in_place = self.takes_late_system and self._keeps_system_in_place()
+        """DeepSeek's templates gather every system message at the top."""
         reply = self._try([self._turn("user", FIRST), self._turn("assistant", SECOND)])
         self.after_reply = reply.partition(SECOND)[2].lstrip()
         """What follows an assistant's text, which starts with the end-of-turn token."""
 
-    def render(self, turns: list[Turn], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        turns: list[Turn],
+        tools: list[Any] | None,
+        options: Mapping[str, Any],
+        opens_reply: bool = True,
+    ) -> str:
         try:
-            return self._render(turns, tools, options)
+            return self._render(turns, tools, options, opens_reply)
         except Exception as error:  # a template can fail in any way that Python can
             raise InvalidRequest(
                 f"the model's chat template refused this conversation: {quoted(str(error), 300)}",
@@ -118,14 +126,18 @@ class ChatTemplate:
             ) from None
 
     def _render(
-        self, turns: list[Turn], tools: list[Any] | None, options: Mapping[str, Any]
+        self,
+        turns: list[Turn],
+        tools: list[Any] | None,
+        options: Mapping[str, Any],
+        opens_reply: bool = True,
     ) -> str:
         # transformers declares a string, but returns the renderings and their spans.
         result: Any = render_jinja_template(
             [turns],
             tools=tools,
             chat_template=self.source,
-            add_generation_prompt=True,
+            add_generation_prompt=opens_reply,
             **self._variables,
             **options,
         )
@@ -167,6 +179,12 @@ class ChatTemplate:
         texts = [f"{FIRST}{position}" for position in range(len(roles))]
         rendered = self._try(list(map(self._turn, roles, texts)), [TRIAL_TOOL] if tools else None)
         return all(text in rendered for text in texts) and (not tools or "zq_tool" in rendered)
+
+    def _keeps_system_in_place(self) -> bool:
+        """Whether a system message that follows a reply, or a tool's result, is written there."""
+        steps = self._calls(1, {}) if self.takes_calls else [self._turn("assistant", THIRD)]
+        turns = [self._turn("user", FIRST), *steps, self._turn("system", SECOND)]
+        return SECOND in self._try(turns).partition(THIRD)[2]
 
     def _keeps_parts(self, role: Role) -> bool:
         """Whether both text parts of a message with this role show."""

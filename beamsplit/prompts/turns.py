@@ -20,7 +20,8 @@ def fitted(
     messages: Sequence[Message], template: ChatTemplate, has_tools: bool = False
 ) -> list[Message]:
     """The same conversation in turns that the template neither drops nor refuses."""
-    fit = _place_system(list(messages), template, has_tools)
+    fit = list(messages if template.keeps_system_in_place else _without_late_system(messages))
+    fit = _place_system(fit, template, has_tools)
     fit = _with_user_first(fit, template, has_tools)
     fit = list(_keeping_text_with_calls(fit, template))
     if not template.takes_parallel_calls:
@@ -44,7 +45,8 @@ def render(conversation: Conversation, template: ChatTemplate, tokens: Tokens) -
             turn["name"] = message.name
         turns.append(turn | reasoning_fields(message.reasoning))
     tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
-    return template.render(turns, tools or None, conversation.template_kwargs)
+    opens_reply = not conversation.continues_last_message
+    return template.render(turns, tools or None, conversation.template_kwargs, opens_reply)
 
 
 def combined(messages: Sequence[Message], role: Role, gap: str = "\n\n") -> Message:
@@ -71,6 +73,26 @@ def _joined(parts: Parts) -> Parts:
         else:
             runs.append([part])
     return tuple("".join(run) if isinstance(run, list) else run for run in runs)
+
+
+def _without_late_system(messages: Sequence[Message]) -> list[Message]:
+    """Once the assistant has spoken, system text joins a neighbouring message.
+
+    Moved to the top, it would change the start of the prompt, and so lose the prefix cache."""
+    roles = [message.role for message in messages]
+    start = roles.index("assistant") if "assistant" in roles else len(roles)
+    fit = list(messages[:start])
+    for _, group in groupby(messages[start:], lambda m: m.role in ("system", "user")):
+        run = list(group)
+        kinds = {message.role for message in run}
+        if "system" not in kinds:
+            fit += run
+        elif "user" not in kinds and fit[-1].role == "tool":
+            # A user's message here would end the tool loop, whose reasoning templates then drop.
+            fit[-1] = replace(fit[-1], parts=combined([fit[-1], *run], "tool").parts)
+        else:
+            fit.append(combined(run, "user"))
+    return fit
 
 
 def _place_system(
