@@ -8,21 +8,24 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from beamsplit.api.anthropic.routes import ANTHROPIC
 from beamsplit.api.http import errors
 from beamsplit.api.http.admission import AdmissionMiddleware
 from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
-from beamsplit.api.http.keys import KeyMiddleware, read_keys
+from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, read_keys
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
-from beamsplit.api.web import pages
+from beamsplit.api.web import pages, reference
 from beamsplit.pipeline.gateway import Gateway
 
 
-def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI,)) -> FastAPI:
+def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANTHROPIC)) -> FastAPI:
     app = DescribedApp(
         title="Beamsplit",
         summary="Text and vision models behind one OpenAI-compatible endpoint.",
         version=version("beamsplit"),
+        docs_url=None,
+        redoc_url=None,
         responses={"4XX": {"model": errors.ErrorEnvelope}, 503: {"model": errors.ErrorEnvelope}},
         exception_handlers={
             HTTPException: errors.on_http_error,
@@ -30,8 +33,10 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI,)) -
         },
     )
     app.state.gateway = gateway
-    for router in (*(router for each in protocols for router in each.routers), pages.router):
+    routers = [router for protocol in protocols for router in protocol.routers]
+    for router in (*routers, pages.router, reference.router):
         app.include_router(router)
+    app.mount(ASSETS_PATH, reference.ASSETS)
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress

@@ -35,6 +35,10 @@ def _response(content: Any, **fields: Any) -> dict[str, Any]:
 PICTURE_CHAT = _chat(
     [{"type": "image_url", "image_url": {"url": RED_SQUARE}}, {"type": "text", "text": COLOUR}]
 )
+PICTURE_BLOCK = {
+    "type": "image",
+    "source": {"type": "base64", "media_type": "image/png", "data": RED_SQUARE.partition(",")[2]},
+}
 EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/v1/chat/completions": {
         "Text": _chat(CAPITAL),
@@ -75,6 +79,19 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
             "max_tokens": 2,
             "logprobs": 2,
         },
+    },
+    "/v1/messages": {
+        "Text": _chat(CAPITAL, system="Answer in one sentence."),
+        "Streamed": _chat(CAPITAL, stream=True),
+        "An image": _chat([PICTURE_BLOCK, {"type": "text", "text": COLOUR}]),
+        "A tool call": _chat(
+            "What is the weather in Paris?",
+            tools=[{"name": "get_weather", "input_schema": CITY}],
+            tool_choice={"type": "any"},
+        ),
+    },
+    "/v1/messages/count_tokens": {
+        "Text": {"model": "auto", "messages": [{"role": "user", "content": CAPITAL}]}
     },
     "/tokenize": {"Text": _chat(CAPITAL), "An image": PICTURE_CHAT},
 }

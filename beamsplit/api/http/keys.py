@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -22,6 +23,8 @@ DEFAULT_VARIABLE = "BEAMSPLIT_API_KEYS"
 OPEN_PATHS = frozenset(
     {"/", "/v1", "/v1/", "/health", "/playground", "/docs", "/redoc", "/openapi.json"}
 )
+ASSETS_PATH = "/docs/assets"
+"""The scripts and styles of `/docs` and `/redoc`, which need no key either."""
 REREAD_AFTER_S = 1.0
 KEY = re.compile(r"[^\s,]+")
 COMMENT = re.compile(r"(?<!\S)#.*")
@@ -71,23 +74,25 @@ class KeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and not await self._admits(scope):
-            message = "Send a valid API key, as 'Authorization: Bearer KEY'."
+            message = "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             app = error_response(Unauthorized(message, code="invalid_api_key"), scope)
             app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
 
     async def _admits(self, scope: Scope) -> bool:
-        if (scope["path"].removeprefix(scope.get("root_path", "")) or "/") in OPEN_PATHS:
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        if path in OPEN_PATHS or path.startswith(ASSETS_PATH + "/"):
             return True
         if self._file:
             await self._refresh(self._file)
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        # Digests have one length, and every key is tried, so timing shows nothing.
-        offered = _digest(key.strip().encode("latin-1"))
-        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        if exchange := scope.get("exchange"):
-            exchange.owner = f"key:{offered.hex()}"
-        return matches > 0 and scheme.lower() == "bearer"
+        for key in _offered_keys(Headers(scope=scope)):
+            # Digests have one length, and every key is tried, so timing shows nothing.
+            offered = _digest(key.strip().encode("latin-1"))
+            if sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+                if exchange := scope.get("exchange"):
+                    exchange.owner = f"key:{offered.hex()}"
+                return True
+        return False
 
     async def _refresh(self, file: Path) -> None:
         """Requests share one read, and stop waiting for it if the file system hangs."""
@@ -108,6 +113,14 @@ class KeyMiddleware:
         if problem and problem != self._problem:
             logger.warning(problem)
         self._problem = problem
+
+
+def _offered_keys(headers: Headers) -> Iterator[str]:
+    """Anthropic's clients use `x-api-key`, and may fill both headers from different settings."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield key
+    yield from headers.getlist("x-api-key")[:1]
 
 
 def _digest(key: bytes) -> bytes:

@@ -14,7 +14,7 @@ from tests.inprocess import recording_metrics, serving
 from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
 
-MANUAL = (ROOT / "docs" / "api.md").read_text()
+MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in ("api.md", "messages.md"))
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
 
@@ -78,6 +78,18 @@ def test_the_playground_may_reach_nothing_but_this_server(stranger):
     sources = {source for rule in rules for source in rule.split()[1:]}
     unhashed = {source for source in sources if not source.startswith("'sha256-")}
     assert unhashed == {"'none'", "'self'", "'script'", "data:"}
+
+
+@pytest.mark.parametrize("page", ["/docs", "/redoc"])
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+def test_the_reference_pages_load_everything_from_this_server_with_no_key(args, prefix, page):
+    app = create_app(Gateway(parse_settings(args), None, recording_metrics({})))
+    client = TestClient(app, root_path=prefix)
+    html = client.get(prefix + page)
+    links = re.findall(r"""(?:src=|href=|url=|url: )["']([^"']+)""", html.text)
+    assert len(links) >= 3
+    assert "//" not in "".join(links)
+    assert {client.get(html.url.join(link)).status_code for link in links} == {200}
 
 
 def test_every_route_is_described_with_its_reply(document):

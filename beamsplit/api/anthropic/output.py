@@ -1,0 +1,93 @@
+"""The content blocks of a reply. Each can be written as events, or whole."""
+
+from typing import Any, ClassVar
+
+import orjson
+from pydantic_core import from_json, to_json
+
+from beamsplit.api.anthropic.signature import signed
+from beamsplit.pipeline.reply import new_id
+
+Json = dict[str, Any]
+
+
+class Block:
+    delta_type: ClassVar[str]
+    delta_field: ClassVar[str]
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def start(self) -> list[Json]:
+        return [{"type": "content_block_start", "index": self.index, "content_block": self.whole()}]
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return [self.piece(text)]
+
+    def piece(self, text: str) -> Json:
+        return self._delta({"type": self.delta_type, self.delta_field: text})
+
+    def stop(self) -> list[Json]:
+        return [{"type": "content_block_stop", "index": self.index}]
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self.index, "delta": delta}
+
+
+class Text(Block):
+    delta_type, delta_field = "text_delta", "text"
+
+    def whole(self) -> Json:
+        return {"type": "text", "text": self.text}
+
+
+class Thinking(Block):
+    delta_type, delta_field = "thinking_delta", "thinking"
+
+    def __init__(self, index: int, is_hidden: bool) -> None:
+        super().__init__(index)
+        self._is_hidden = is_hidden
+        self._signature = ""
+
+    def whole(self) -> Json:
+        shown = "" if self._is_hidden else self.text
+        return {"type": "thinking", "thinking": shown, "signature": self._signature}
+
+    def add(self, text: str) -> list[Json]:
+        events = super().add(text)
+        return [] if self._is_hidden else events
+
+    def stop(self) -> list[Json]:
+        self._signature = signed(self.text if self._is_hidden else "")
+        signature = self._delta({"type": "signature_delta", "signature": self._signature})
+        return [signature, *super().stop()]
+
+
+class ToolUse(Block):
+    delta_type, delta_field = "input_json_delta", "partial_json"
+
+    def __init__(self, index: int, name: str) -> None:
+        super().__init__(index)
+        self._head = {"type": "tool_use", "id": new_id("toolu_"), "name": name}
+
+    def whole(self) -> Json:
+        # orjson cannot write the integers of more than 64 bits that a model may.
+        return {**self._head, "input": orjson.Fragment(to_json(self._input(), inf_nan_mode="null"))}
+
+    def _input(self) -> Json:
+        """A call that was cut short has the arguments that were complete, as in the SDKs."""
+        try:
+            value = from_json(self.text or "{}", allow_partial=True)
+        except ValueError:
+            value = None
+        # Only an engine that takes no grammar lets a model write anything but an object.
+        return value if isinstance(value, dict) else {"arguments": self.text}

@@ -1,0 +1,56 @@
+"""Anthropic's routes, as one plug-in for the application."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from beamsplit.api.anthropic.errors import AnthropicError, envelope
+from beamsplit.api.anthropic.request import CountTokensRequest, MessagesRequest
+from beamsplit.api.anthropic.shapes import MessageReply, TokenCount
+from beamsplit.api.anthropic.writer import MessageWriter
+from beamsplit.api.http.body import BodyRoute
+from beamsplit.api.http.exchange import ApiProtocol, CurrentExchange, CurrentGateway
+from beamsplit.api.http.sse import EventStream, JsonReply
+from beamsplit.pipeline.request import Request
+
+PREFIX = "/v1/messages"
+SPELLINGS = {"tool_call_id": "tool_use_id", "response_format": "output_config.format"}
+WHOLE_OR_STREAMED: dict[str, Any] = {
+    "description": "The whole message or, with `stream`, Anthropic's server-sent events.",
+    "model": MessageReply,
+    "content": {"text/event-stream": {}},
+}
+
+router = APIRouter(
+    prefix=PREFIX,
+    route_class=BodyRoute,
+    responses={"4XX": {"model": AnthropicError}, 503: {"model": AnthropicError}},
+)
+
+
+@router.post("", responses={200: WHOLE_OR_STREAMED})
+async def create_message(
+    request: MessagesRequest, gateway: CurrentGateway, exchange: CurrentExchange
+) -> Response:
+    """Answer a conversation in Anthropic's shapes, streamed or whole."""
+    exchange.spellings = SPELLINGS
+    model, reply = await gateway.answer(request.neutral(), exchange)
+    writer = MessageWriter(request, reply, model.name, gateway.catalogue.max_model_len(model))
+    if request.stream:
+        return EventStream(writer.stream(), writer.failure, writer.keep_alive)
+    return JsonReply(await writer.whole())
+
+
+@router.post("/count_tokens")
+async def count_tokens(
+    request: CountTokensRequest, gateway: CurrentGateway, exchange: CurrentExchange
+) -> TokenCount:
+    """Count the tokens of a conversation's prompt, images included, without waking the model."""
+    exchange.spellings = SPELLINGS
+    conversation = request.conversation()
+    model = await gateway.pick(request.model, conversation.media_parts, exchange)
+    prepared = await gateway.prepare(model, conversation, Request(conversation, request.model))
+    return TokenCount(input_tokens=prepared.tokens)
+
+
+ANTHROPIC = ApiProtocol([router], PREFIX, envelope)

@@ -1,0 +1,120 @@
+"""A request's tools: which are listed in the prompt, which load later, and which may be called."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from beamsplit.conversation import Conversation, Tool
+from beamsplit.errors import InvalidRequest, quoted
+
+TOOL_SEARCH = "tool_search_tool"
+HOSTED = ("web_search", "web_fetch", "code_execution", "advisor", "mcp_toolset", TOOL_SEARCH)
+"""How the types start of the tools that Anthropic's servers run."""
+
+
+class MessagesTool(BaseModel):
+    type: str | None = None
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return (self.type or "").startswith(HOSTED)
+
+    def tool(self, param: str) -> Tool:
+        if self.type not in (None, "custom"):
+            raise InvalidRequest(
+                f"{param}.type: only Claude knows the tool {quoted(self.type)}; "
+                "describe it as a custom tool, with an input_schema.",
+                f"{param}.type",
+            )
+        if self.name is None or self.input_schema is None:
+            field = f"{param}.{'input_schema' if self.name else 'name'}"
+            raise InvalidRequest(f"{field} is required.", field)
+        examples = [f"Example input: {as_json(each)}" for each in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool(self.name, description, self.input_schema, bool(self.strict), param)
+
+
+class MessagesToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Toolbox:
+    """Follows the tools through a conversation, whose messages may load or withdraw some."""
+
+    def __init__(self, specs: Sequence[MessagesTool]) -> None:
+        self._declared: dict[str, Tool] = {}
+        self._available: dict[str, Tool] = {}
+        self._hosted = {spec.name for spec in specs if spec.is_hosted}
+        # Nothing here runs Anthropic's tool search, so the tools that it would find are listed.
+        lists_all = any((spec.type or "").startswith(TOOL_SEARCH) for spec in specs)
+        for index, spec in enumerate(specs):
+            if spec.is_hosted:
+                continue
+            tool = spec.tool(param := f"tools[{index}]")
+            if tool.name in self._declared:
+                raise InvalidRequest(f"{param}: two tools are named {quoted(tool.name)}.", param)
+            self._declared[tool.name] = tool
+            if lists_all or not spec.defer_loading:
+                self._available[tool.name] = tool
+
+    def load(self, name: str, param: str) -> str:
+        """Makes a tool available, and returns the text that tells the model so.
+
+        That text goes where the tool was loaded. The list at the top of the prompt stays as it is.
+        """
+        tool = self._named(name, param)
+        if name in self._available:
+            return f"The tool {name} is available."
+        self._available[name] = replace(tool, is_listed=False)
+        return f"You can now also call this tool: {as_json(tool.definition)}"
+
+    def define(self, spec: MessagesTool, param: str) -> str:
+        tool = self._declared[spec.name or ""] = spec.tool(param)
+        self._available.pop(tool.name, None)
+        return self.load(tool.name, param)
+
+    def withdraw(self, name: str, param: str) -> str:
+        self._available.pop(self._named(name, param).name, None)
+        return f"The tool {name} is no longer available."
+
+    def offer(self, conversation: Conversation, choice: MessagesToolChoice) -> Conversation:
+        tools = tuple(self._available.values())
+        if choice.type == "tool":
+            tools = (self._named(choice.name, "tool_choice.name"),)
+        elif choice.type == "any" and not tools:
+            message = "tool_choice is 'any', but there is no custom tool to call."
+            raise InvalidRequest(message, "tool_choice")
+        if not any(tool.is_listed for tool in tools):
+            # A template tells the model how to write a call only when it lists a tool.
+            tools = tuple(replace(tool, is_listed=True) for tool in tools)
+        is_forced = choice.type in ("any", "tool")
+        return replace(
+            conversation,
+            tools=tools,
+            tool_choice="required" if is_forced else "none" if choice.type == "none" else "auto",
+            parallel_calls=not (choice.disable_parallel_tool_use or choice.type == "tool"),
+        )
+
+    def _named(self, name: str | None, param: str) -> Tool:
+        if name is None:
+            raise InvalidRequest(f"{param} is required.", param)
+        if name in self._declared:
+            return self._declared[name]
+        known = f"the tools are {quoted(list(self._declared), 400)}"
+        why = "this server runs no tools" if name in self._hosted else known
+        raise InvalidRequest(f"{param} names {quoted(name)}; {why}.", param)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
