@@ -128,8 +128,6 @@ class Sampling:
     repetition: Repetition | None = None
     cache_salt: str = ""
     """Only prompts with the same salt share the engine's prefix cache."""
-    thinking_budget: int | None = None
-    """The reply pauses, as if at `max_tokens`, if it is still reasoning after this many tokens."""
 
     def seed_at(self, position: int) -> int | None:
         """The seed for the reply's token at `position`, which is the same on every replica."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from beamsplit.engines.repetition import RepetitionFinder
 from beamsplit.generation import Delta, FinishReason, Generation, Logprob, Preamble
 
 # This many tokens of the prompt tell the decoder whether the next token starts a word.
@@ -47,16 +48,16 @@ class AnswerFinder:
 
     def __init__(self, preamble: Preamble) -> None:
         self._preamble = preamble
-        self._is_reasoning, self._has_reasoned = preamble.is_open, preamble.is_open
+        self.is_reasoning, self._has_reasoned = preamble.is_open, preamble.is_open
         self._held = ""
         self._recent = ""
-        self._found = False
+        self.found = False
 
     def feed(self, text: str) -> tuple[str, str]:
         """Returns the text that comes before the answer, and the text that is part of it."""
         text, self._held, at = self._held + text, "", 0
-        while not self._found and at < len(text):
-            at += self._reasoning(text[at:]) if self._is_reasoning else self._header(text[at:])
+        while not self.found and at < len(text):
+            at += self._reasoning(text[at:]) if self.is_reasoning else self._header(text[at:])
         return text[: at - len(self._held)], text[at:]
 
     def finish(self) -> str:
@@ -66,7 +67,7 @@ class AnswerFinder:
     def _reasoning(self, text: str) -> int:
         close, seen = self._preamble.reasoning_close, self._recent + text
         _, found, rest = seen.partition(close)
-        self._is_reasoning, self._recent = not found, "" if found else seen[-len(close) :]
+        self.is_reasoning, self._recent = not found, "" if found else seen[-len(close) :]
         return len(text) - len(rest)
 
     def _header(self, text: str) -> int:
@@ -74,13 +75,13 @@ class AnswerFinder:
         start = text.lstrip()
         spaces = len(text) - len(start)
         if start.startswith(opener):
-            self._is_reasoning = self._has_reasoned = True
+            self.is_reasoning = self._has_reasoned = True
             return spaces + len(opener)
         is_header = bool(header) and start.startswith(header)
         if not is_header and (opener.startswith(start) or header.startswith(start)):
             self._held = text
             return len(text)
-        self._found = True
+        self.found = True
         return spaces + len(header) if is_header else spaces * self._has_reasoned
 
 
@@ -106,6 +107,8 @@ class ReplyText:
         self._stops = StopStrings(generation.sampling.stop)
         preamble = generation.preamble if generation.sampling.stop else None
         self._answer = AnswerFinder(preamble) if preamble else None
+        rule = generation.sampling.repetition
+        self._repetition = RepetitionFinder(rule) if rule else None
         self._stream = DecodeStream(skip_special_tokens=False)
         self._count = 0
         if generation.continues_prompt:
@@ -124,7 +127,9 @@ class ReplyText:
         for token_id in token_ids:
             self._count += 1
             if token_id in self._sampling.stop_token_ids:
-                finish, logprobs = "stop", logprobs[: self._count - before - 1]
+                finish = "stop"
+                if not self._sampling.scores_stop_token:
+                    logprobs = logprobs[: self._count - before - 1]
                 break
             piece = self._decode(token_id)
             if self._answer:
@@ -134,15 +139,23 @@ class ReplyText:
             if self._stops.found or self._count >= self._sampling.max_tokens:
                 finish = "stop" if self._stops.found else "length"
                 break
+            if self._repetition and self._is_looping(self._repetition, token_id):
+                finish = "repetition"
+                break
+        used = self._count - before
         if finish:
             text += self._held_text()
-        used = self._count - before
+        if finish == "stop" and self._sampling.include_stop:
+            text += self._stops.found or self._decode(token_ids[used - 1])
         ids, scores = tuple(token_ids[:used]), tuple(logprobs[:used])
         return Delta(text, ids, scores, finish, stop_string=self._stops.found)
 
     def finish(self, reason: FinishReason) -> Delta:
         """End a reply that the engine ended for a reason of its own."""
         return Delta(self._unsent + self._held_text(), finish_reason=reason)
+
+    def _is_looping(self, finder: RepetitionFinder, token_id: int) -> bool:
+        return finder.feed(token_id) and self._count >= self._sampling.min_tokens
 
     def _held_text(self) -> str:
         undecided = self._stops.feed(self._answer.finish()) if self._answer else ""

@@ -22,12 +22,13 @@ ATTENTION = "beamsplit_packed"
 
 
 def forward_packed(model: Model, chunks: list[Chunk]) -> torch.Tensor:
-    """Returns the logits that follow each chunk of text."""
+    """Returns the logits that follow each chunk of text, `logit_rows` for each."""
     inputs = {
         "input_ids": model.row([token_id for chunk in chunks for token_id in chunk.ids]),
         "position_ids": model.row([position for chunk in chunks for position in chunk.positions]),
     }
-    last_tokens = [end - 1 for end in accumulate(chunk.size for chunk in chunks)]
+    ends = zip(chunks, accumulate(chunk.size for chunk in chunks), strict=True)
+    last_tokens = [at for chunk, end in ends for at in range(end - chunk.logit_rows, end)]
     cache = PackedCache(chunks, eager=model.text_config._attn_implementation == "eager")
     with _packed_attention(model.text_config):
         return model.forward(inputs, cache, last_tokens)[0]

@@ -31,11 +31,12 @@ class Chain:
     """How many blocks have been restored from the cache or offered to it."""
     done_bytes: int = 0
     restored_tokens: int = 0
+    salt: str = ""
 
     def extend(self) -> None:
         """Adds the blocks that the sequence's tokens now fill."""
         sequence = self.sequence
-        _, start, key = self.blocks[-1] if self.blocks else (0, 0, b"")
+        _, start, key = self.blocks[-1] if self.blocks else (0, 0, self.salt.encode())
         while True:
             span = sequence.spans.get(start)
             later_spans = [at for at in sequence.spans if at > start]
@@ -49,6 +50,8 @@ class Chain:
 
     def reusable(self) -> list[Block]:
         """The blocks still to compute, short of the last token, whose logits are needed."""
+        if self.sequence.is_scoring:
+            return []
         return [block for block in self.blocks[self.done :] if block.end < len(self.sequence.ids)]
 
 
@@ -60,8 +63,8 @@ class PrefixCache:
     def used_bytes(self) -> int:
         return int(self._blocks.currsize)
 
-    def chain(self, sequence: Sequence) -> Chain:
-        chain = Chain(sequence)
+    def chain(self, sequence: Sequence, salt: str = "") -> Chain:
+        chain = Chain(sequence, salt=salt)
         if self._blocks.maxsize:
             chain.extend()
         return chain

@@ -26,7 +26,7 @@ class Runner(Protocol):
         """One step's forward passes. The sequences are in their order of arrival."""
 
     def run(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Returns the logits after each chunk. If a pass of several fails, each may run again."""
+        """Returns each chunk's `logit_rows`. If a pass of several fails, each may run again."""
 
 
 class BatchedRunner:
@@ -96,6 +96,7 @@ class PlainRunner:
             inputs = {"input_ids": self._model.row(chunk.ids), **self._carried[sequence]}
         # A Qwen model keeps a reply's position offset on the model, which all replies share.
         base.rope_deltas = self._rope_deltas.get(sequence)
-        logits, sequence.cache = self._model.forward(inputs, sequence.cache)
+        indices = list(range(chunk.size)) if sequence.is_scoring else None
+        logits, sequence.cache = self._model.forward(inputs, sequence.cache, indices)
         self._rope_deltas[sequence] = base.rope_deltas
         return logits

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from beamsplit.engines.protocol import TOO_COMPLEX
+from beamsplit.engines.transformers.scoring import picked_logprob
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Logprob
 
@@ -31,17 +32,29 @@ class Sampler:
         self._made.append(token_id)
         if self._matcher is not None and not self._matcher.consume_token(token_id):
             raise InvalidRequest(TOO_COMPLEX)
-        return token_id, self._logprob(raw, token_id)
+        return token_id, picked_logprob(raw, token_id, self._sampling)
 
     def _constrain(self, scores: torch.Tensor) -> None:
         if self._matcher is not None:
             # The mask is longer than the scores if the tokenizer has tokens that the model lacks.
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
             llguidance.numpy.apply_token_bitmask_inplace(scores.numpy(), mask)
+        if allowed := list(self._sampling.allowed_token_ids):
+            kept = scores[allowed]
+            scores.fill_(-torch.inf)[allowed] = kept
+        if self._sampling.bad_words:
+            self._ban_bad_words(scores)
         if bias := self._sampling.logit_bias:
             scores[list(bias)] += torch.tensor(list(bias.values()))
         if len(self._made) < self._sampling.min_tokens:
             scores[list(self._sampling.stop_token_ids)] = -torch.inf
+
+    def _ban_bad_words(self, scores: torch.Tensor) -> None:
+        runs, made = self._sampling.bad_words, self._made
+        banned = [last for *start, last in runs if not start or made[-len(start) :] == start]
+        scores[banned] = -torch.inf
+        if scores.max() == -torch.inf:
+            raise InvalidRequest("bad_words leaves no token that fits the format.", "bad_words")
 
     def _penalise(self, scores: torch.Tensor) -> None:
         sampling = self._sampling
@@ -60,6 +73,9 @@ class Sampler:
         if sampling.top_k or sampling.top_p < 1:
             scores, ids = scores.topk(min(sampling.top_k or len(scores), len(scores)))
         chances = ((scores - scores.max()) / sampling.temperature).softmax(-1)
+        if sampling.min_p:
+            chances[chances < sampling.min_p * chances.max()] = 0
+            chances /= chances.sum()
         if sampling.top_p < 1:
             chances[1:][chances.cumsum(-1)[:-1] >= sampling.top_p] = 0
         # Each token has a seed of its own, so that a resumed reply draws what it would have.
@@ -67,11 +83,3 @@ class Sampler:
             self._random.manual_seed(seed)
         drawn = torch.multinomial(chances, 1, generator=self._random)
         return int(drawn if ids is None else ids[drawn])
-
-    def _logprob(self, raw: torch.Tensor, token_id: int) -> Logprob | None:
-        if self._sampling.logprobs is None:
-            return None
-        logprobs = raw.log_softmax(-1)
-        values, ids = logprobs.topk(self._sampling.logprobs)
-        alternatives = tuple(zip(ids.tolist(), values.tolist(), strict=True))
-        return Logprob(token_id, float(logprobs[token_id]), alternatives)

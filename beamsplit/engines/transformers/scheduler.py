@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import llguidance
 import torch
@@ -12,9 +12,10 @@ from beamsplit.engines.text import ReplyText
 from beamsplit.engines.transformers.prefix_cache import Chain, PrefixCache
 from beamsplit.engines.transformers.runners import Runner
 from beamsplit.engines.transformers.sampler import Sampler
+from beamsplit.engines.transformers.scoring import prompt_logprobs
 from beamsplit.engines.transformers.sequence import Chunk, Sequence
 from beamsplit.errors import Overloaded
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Delta, Generation, Logprob
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Running:
     reply: Reply
     sampler: Sampler
     chain: Chain
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
 
 class Scheduler:
@@ -74,8 +76,10 @@ class Scheduler:
     def _admit(self, reply: Reply) -> None:
         with self._failing_only(reply):
             sequence = self._runner.start(reply.generation)
+            sequence.is_scoring = reply.generation.scores_prompt
+            chain = self._prefixes.chain(sequence, reply.generation.sampling.cache_salt)
             sampler = Sampler(reply.generation, sequence.ids, reply.matcher)
-            self._running[sequence] = Running(reply, sampler, self._prefixes.chain(sequence))
+            self._running[sequence] = Running(reply, sampler, chain)
 
     def _ready(self) -> list[Sequence]:
         """A prompt waits while an earlier one computes its next block, and then copies it."""
@@ -108,13 +112,21 @@ class Scheduler:
             self._run([chunk])
 
     def _deliver(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
-        for chunk, row in zip(chunks, logits, strict=True):
+        for chunk, rows in zip(chunks, logits.split([c.logit_rows for c in chunks]), strict=True):
             sequence, running = chunk.sequence, self._running[chunk.sequence]
             with self._failing_only(running.reply):
+                if sequence.is_scoring:
+                    self._score(running, chunk, rows)
                 sequence.advance(chunk.end)
                 self._prefixes.save(running.chain)
                 if not sequence.remaining:
-                    sequence.append(self._next_token(running, row))
+                    sequence.append(self._next_token(running, rows[-1]))
+
+    def _score(self, running: Running, chunk: Chunk, logits: torch.Tensor) -> None:
+        sequence, count = chunk.sequence, running.reply.generation.sampling.prompt_logprobs
+        following = sequence.ids[chunk.start + 1 : chunk.end + 1]
+        running.prompt_logprobs += prompt_logprobs(logits, following, count or 0)
+        sequence.is_scoring = chunk.end < len(sequence.ids)
 
     def _next_token(self, running: Running, logits: torch.Tensor) -> int:
         reply, chain = running.reply, running.chain
@@ -124,7 +136,8 @@ class Scheduler:
             reply.answering = True
             # A resumed reply's earlier tokens are not part of the client's prompt.
             prompt_tokens = len(chain.sequence.ids) - len(reply.generation.progress.token_ids)
-            delta = replace(delta, cached_tokens=min(chain.restored_tokens, prompt_tokens))
+            cached, scores = min(chain.restored_tokens, prompt_tokens), running.prompt_logprobs
+            delta = replace(delta, cached_tokens=cached, prompt_logprobs=tuple(scores))
         if delta.finish_reason:
             reply.ended = True
         reply.send(delta)

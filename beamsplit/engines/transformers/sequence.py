@@ -27,6 +27,8 @@ class Sequence:
     cache: Any = None
     computed: int = 0
     """How many of `ids` are in `cache`."""
+    is_scoring: bool = False
+    """Whether the logits after every token are wanted, so that none may come from a cache."""
 
     def __post_init__(self) -> None:
         self.positions = list(range(len(self.ids)))
@@ -66,6 +68,11 @@ class Chunk(NamedTuple):
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def logit_rows(self) -> int:
+        """How many of its last tokens' logits are wanted."""
+        return self.size if self.sequence.is_scoring else 1
 
     @property
     def ids(self) -> list[int]:

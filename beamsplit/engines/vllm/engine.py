@@ -11,8 +11,7 @@ from typing import Any
 from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
-from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.outputs import RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -23,13 +22,14 @@ from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
-from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.internals import grow_encoder_cache, keeps_logprobs_apart
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, in_runs
 from beamsplit.engines.vllm.root_cause import root_cause_raised
+from beamsplit.engines.vllm.sampling import prompt_logprobs, reply_logprobs, sampling_params
 from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost, context_overflow
-from beamsplit.generation import Delta, Generation, Logprob
+from beamsplit.generation import Delta, Generation
 from beamsplit.processing import encoder_tokens
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,13 @@ class VllmEngine:
         tokens = generation.prompt_tokens
         if tokens >= self.max_model_len:
             raise context_overflow(self.max_model_len, f"The prompt needs {tokens:,} tokens")
+        if generation.sampling.logprob_token_ids and not keeps_logprobs_apart(
+            self._llm.vllm_config
+        ):
+            raise InvalidRequest(
+                f"logprob_token_ids needs vLLM's V2 model runner, which {self._name!r} is not on.",
+                "logprob_token_ids",
+            )
         text = self._detokenizer.start(generation)
         if tokens + len(generation.progress.token_ids) >= self.max_model_len:
             yield text.finish("length")
@@ -69,9 +76,12 @@ class VllmEngine:
                 async for output in outputs:
                     is_first, made = made is None, output.outputs[0]
                     dequeue()
-                    delta = text.feed(made.token_ids, _logprobs(made, generation))
+                    delta = text.feed(made.token_ids, reply_logprobs(made, generation))
                     if is_first and output.num_cached_tokens:
                         delta = dataclasses.replace(delta, cached_tokens=output.num_cached_tokens)
+                    if is_first and generation.scores_prompt:
+                        scores = await asyncio.to_thread(prompt_logprobs, output, generation)
+                        delta = dataclasses.replace(delta, prompt_logprobs=scores)
                     yield delta
                     if delta.finish_reason:
                         return
@@ -110,7 +120,7 @@ class VllmEngine:
             begun = False
             unrendered = tokens_prompt(self._checkpoint, generation)
             (prompt,) = await self._llm.renderer.render_cmpl_async([unrendered])
-            outputs = self._llm.generate(prompt, _params(generation), uuid.uuid4().hex)
+            outputs = self._llm.generate(prompt, sampling_params(generation), uuid.uuid4().hex)
             async with aclosing(outputs):
                 async for output in outputs:
                     made = output.outputs[0]
@@ -145,37 +155,3 @@ def start_llm(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
             disable_log_stats=args.disable_log_stats,
             stat_loggers=None if args.disable_log_stats else loggers,
         )
-
-
-def _params(generation: Generation) -> SamplingParams:
-    sampling, grammar = generation.sampling, generation.grammar
-    return SamplingParams(
-        max_tokens=generation.max_tokens_left,
-        min_tokens=generation.min_tokens_left,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        seed=sampling.seed,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-        logit_bias=dict(sampling.logit_bias) or None,
-        logprobs=sampling.logprobs,
-        stop_token_ids=sorted(sampling.stop_token_ids),
-        ignore_eos=sampling.ignore_eos,
-        structured_outputs=StructuredOutputsParams(grammar=grammar.llguidance) if grammar else None,
-        output_kind=RequestOutputKind.DELTA,
-        detokenize=False,
-        skip_clone=True,
-    )
-
-
-def _logprobs(made: CompletionOutput, generation: Generation) -> list[Logprob]:
-    if (count := generation.sampling.logprobs) is None or made.logprobs is None:
-        return []
-    logprobs = []
-    for token_id, ranked in zip(made.token_ids, made.logprobs, strict=True):
-        assert ranked is not None
-        best = sorted(((id_, entry.logprob) for id_, entry in ranked.items()), key=lambda p: -p[1])
-        logprobs.append(Logprob(token_id, ranked[token_id].logprob, tuple(best[:count])))
-    return logprobs

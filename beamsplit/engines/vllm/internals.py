@@ -3,12 +3,13 @@
 tests/vllm/test_start.py fails when an upgrade of vLLM removes one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logger import DEFAULT_LOGGING_CONFIG
+from vllm.sampling_params import SamplingParams
 
 
 def grow_encoder_cache(config: VllmConfig, tokens: int) -> None:
@@ -16,6 +17,17 @@ def grow_encoder_cache(config: VllmConfig, tokens: int) -> None:
     scheduler = config.scheduler_config
     scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, tokens)
     scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, tokens)
+
+
+def ban_token_runs(params: SamplingParams, runs: Iterable[Sequence[int]]) -> None:
+    """Given words, vLLM misses one whose spelling after a space has another number of tokens."""
+    params._bad_words_token_ids = list(map(list, runs))
+
+
+def keeps_logprobs_apart(config: VllmConfig) -> bool:
+    """On the V1 model runner, one request's `logprob_token_ids` replace the alternatives of all
+    the others in its batch. 0.35 has only V2, and so no longer says which it uses."""
+    return bool(getattr(config, "use_v2_model_runner", True))
 
 
 def logging_config_with(handler: dict[str, Any]) -> dict[str, Any]:

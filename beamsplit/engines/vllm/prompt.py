@@ -17,6 +17,8 @@ from beamsplit.processing import processor_kwargs, video_metadata
 def tokens_prompt(checkpoint: Checkpoint, generation: Generation) -> Any:
     """A `TokensPrompt`, whose placeholders vLLM expands itself."""
     prompt: dict[str, Any] = {}
+    if salt := generation.sampling.cache_salt:
+        prompt["cache_salt"] = salt
     if checkpoint.family.frames_as_images and any(m.kind == "video" for m in generation.media):
         prompt["mm_processor_kwargs"] = _frame_options(checkpoint, generation)
         generation = _with_frames_as_images(checkpoint, generation)
