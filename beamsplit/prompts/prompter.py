@@ -103,17 +103,21 @@ class Prompter:
         other_stops = self._stops - {tokenizer.eos_token_id}
         self._constrainer = constrainer(dialect, tokens.controls, other_stops)
 
-    def encode(self, text: str) -> tuple[int, ...]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> tuple[int, ...]:
         """A raw prompt, in which control tokens mean what they say."""
         check_unicode(text, "prompt")
-        return tuple(self._tokens.encode(text, add_special_tokens=True))
+        return tuple(self._tokens.encode(text, add_special_tokens=add_special_tokens))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With special tokens spelt out."""
+        return self._tokens.decode(ids)
 
     def count(self, text: str) -> int:
         return len(self._tokens.encode(text))
 
-    def raw(self, prompt: str | Sequence[int]) -> Prompt:
+    def raw(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
         """Text or token ids to be continued as they are, with nothing parsed out of the reply."""
-        ids = self.encode(prompt) if isinstance(prompt, str) else tuple(prompt)
+        ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else tuple(prompt)
         if not ids:
             raise InvalidRequest("prompt must hold at least one token", "prompt")
         if placeholders := self._kinds.keys() & ids:
@@ -175,6 +179,19 @@ class Prompter:
                 raise InvalidRequest(f"the model {self._model!r} takes no {part.kind}", part.param)
         check_tools(conversation, self._dialect)
         self._check_options(conversation.template_kwargs)
+        if self._dialect.is_functionary and not conversation.opens_reply:
+            field = "add_generation_prompt"
+            raise InvalidRequest(f"{field} cannot be false for a Functionary model", field)
+        if conversation.documents:
+            self._check_documents(self._shielded(conversation))
+
+    def _check_documents(self, conversation: Conversation) -> None:
+        if self._render(conversation) == self._render(replace(conversation, documents=())):
+            raise InvalidRequest(
+                f"the chat template of {self._model!r} has no place for documents; "
+                "put their text in a message",
+                "documents",
+            )
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         if not options:
@@ -195,6 +212,7 @@ class Prompter:
             messages=tuple(map(self._shielded_message, in_call_order(conversation.messages))),
             tools=tuple(self._shielded_tool(tool) for tool in conversation.tools if tool.is_listed),
             template_kwargs=self._tokens.shield_json(options, OPTIONS),
+            documents=tuple(self._tokens.shield_json(conversation.documents, "documents")),
         )
 
     def _shielded_message(self, message: Message) -> Message:

@@ -45,8 +45,11 @@ def render(conversation: Conversation, template: ChatTemplate, tokens: Tokens) -
             turn["name"] = message.name
         turns.append(turn | reasoning_fields(message.reasoning))
     tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
-    opens_reply = not conversation.continues_last_message
-    return template.render(turns, tools or None, conversation.template_kwargs, opens_reply)
+    opens_reply = conversation.opens_reply and not conversation.continues_last_message
+    options = conversation.template_kwargs
+    if conversation.documents:
+        options = {**options, "documents": list(conversation.documents)}
+    return template.render(turns, tools or None, options, opens_reply)
 
 
 def combined(messages: Sequence[Message], role: Role, gap: str = "\n\n") -> Message:
