@@ -15,6 +15,8 @@ class ApiError(Exception):
     status: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
     retry_after_s: ClassVar[int | None] = None
+    general_code: ClassVar[str] = "server_error"
+    """For an error with no code of its own in a stream, where no status says what it is."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
@@ -29,6 +31,7 @@ class ApiError(Exception):
 class InvalidRequest(ApiError):
     status = 400
     type = "invalid_request_error"
+    general_code = "invalid_request"
 
 
 class Unauthorized(InvalidRequest):
@@ -51,15 +54,19 @@ class Overloaded(ApiError):
     status = 429
     type = "rate_limit_error"
     retry_after_s = 1
+    general_code = "overloaded"
 
 
 class Unavailable(ApiError):
     status = 503
     retry_after_s = 5
+    general_code = "unavailable"
 
 
 class ReplicaLost(Unavailable):
     """The replica or its engine died, so another one may be able to carry on."""
+
+    general_code = "replica_lost"
 
 
 def context_overflow(limit: int, needs: str, param: str = "messages") -> InvalidRequest:

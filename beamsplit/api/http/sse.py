@@ -83,6 +83,7 @@ class EventStream(Response):
             if not (self._has_headers or self._keeping_alive):
                 raise
             fault = reportable(error, exchange.request_id)
+            fault.code = fault.code or fault.general_code
             exchange.status, ending = fault.status, self._on_error(fault)
         except asyncio.CancelledError:
             if self._keeping_alive:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from beamsplit.errors import ReplicaLost
+from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost, Unavailable
 from beamsplit.pipeline import failover
 from beamsplit.pipeline.usage import GAP_SAMPLING
 from tests.inprocess import LocalBackend, serving
@@ -21,13 +21,14 @@ class FlakyBackend(LocalBackend):
     lifetimes = ()
     """How many deltas each of the next attempts yields before its replica is lost."""
     media_losses = 0
+    error = ReplicaLost
 
     async def generate(self, model, generation, **options):
         left, *self.lifetimes = self.lifetimes or [-1]
         async with aclosing(super().generate(model, generation, **options)) as deltas:
             async for delta in deltas:
                 if left == 0:
-                    raise ReplicaLost("Lost.")
+                    raise self.error("Lost.")
                 left -= 1
                 yield delta
 
@@ -69,6 +70,21 @@ def test_a_reply_whose_engine_cannot_resume_restarts_or_ends_with_an_error(serve
     whole = server.chat(messages=say(TEXT)).json
     assert whole["choices"][0]["message"]["content"] == TEXT
     assert whole["usage"] == streamed(server, [0])[1]["usage"]
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (ReplicaLost, "replica_lost"),
+        (Unavailable, "unavailable"),
+        (Overloaded, "overloaded"),
+        (InvalidRequest, "invalid_request"),
+        (RuntimeError, "server_error"),
+    ],
+)
+def test_every_error_in_a_stream_has_a_code(server, monkeypatch, error, code):
+    monkeypatch.setattr(server.backend, "error", error)
+    assert streamed(server, [12, 1, 1])[1]["error"]["code"] == code
 
 
 def test_a_poisonous_request_is_tried_three_times_and_no_more(server):
