@@ -79,13 +79,13 @@ class Exchange:
     request_id: str
     arrived: float = field(default_factory=time.monotonic)
     model: str = ""
-    owner: str = "anyone"
-    """Who may read what this request stores. With API keys it is `key:` and the key's digest."""
     streamed: bool = False
     status: int | None = None
     """Set where the HTTP status is not the outcome, as when a stream fails midway."""
     spellings: dict[str, str] = field(default_factory=dict)
     """The pipeline names fields as chat does. This maps those names to the protocol's own."""
+    owner: str = "anyone"
+    """Who may read what this request stores. With API keys it is `key:` and the key's digest."""
     walk_s: float = 0
     """About how long Python takes to go through the body's values, for `offload`."""
     held: ExitStack = field(default_factory=ExitStack)
