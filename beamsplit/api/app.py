@@ -13,6 +13,7 @@ from beamsplit.api.http import errors
 from beamsplit.api.http.admission import AdmissionMiddleware
 from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
 from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, read_keys
+from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
 from beamsplit.api.web import pages, reference
@@ -40,7 +41,8 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
-    app.add_middleware(AdmissionMiddleware)
+    app.add_middleware(AdmissionMiddleware, wait_s=ingress.admission_wait_s)
+    app.add_middleware(UploadMiddleware, settings=ingress)
     app.add_middleware(errors.FaultMiddleware)
     if keys := read_keys(ingress):
         app.add_middleware(KeyMiddleware, keys=keys, settings=ingress)

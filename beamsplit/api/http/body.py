@@ -1,61 +1,96 @@
-"""Reads a request's body: up to a limit, and with a JSON parser fast enough for photos."""
+"""Parses and validates a route's JSON body, off the event loop if that would take long."""
 
-import re
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
+from functools import cache
 from typing import Any
 
+import regex
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator, from_json
 
-from beamsplit.errors import InvalidRequest, TooLarge
+from beamsplit.api.http.errors import invalid_body
+from beamsplit.errors import InvalidRequest
+from beamsplit.offload import offload
 
-LONE_SURROGATE = re.compile(
-    rb"\\u(?:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})", re.IGNORECASE
+LONE_SURROGATE = regex.compile(
+    rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})"
 )
 """Half of an emoji's two escapes, which a client leaves when it cuts a UTF-16 string short."""
+PARSE_BYTE_S = 5e-10
 
 
 def parsed(body: bytes) -> Any:
     """On a photo's base64, pydantic's parser is six times as fast as orjson."""
     try:
         return from_json(body, allow_inf_nan=False, cache_strings=False)
-    except ValueError:
-        # With escaped backslashes respelt, every backslash that is left starts an escape.
-        mended, count = LONE_SURROGATE.subn(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
-        if not count:
+    except ValueError as error:
+        if "hex escape" not in str(error):
             raise
+    # With escaped backslashes respelt, every backslash that is left starts an escape.
+    mended = LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"), concurrent=True)
     return from_json(mended, allow_inf_nan=False, cache_strings=False)
 
 
 class BoundedRequest(Request):
-    async def stream(self) -> AsyncGenerator[bytes]:
-        self._check(int(self.headers.get("content-length", 0)))
-        size = 0
-        async for chunk in super().stream():
-            self._check(size := size + len(chunk))
-            yield chunk
+    """A request whose body `UploadMiddleware` has received and checked."""
+
+    body_type: Any = None
+
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            # Starlette's own join has an empty last piece, and so copies the body.
+            self._body = b"".join([chunk async for chunk in self.stream() if chunk])
+        return self._body
 
     async def json(self) -> Any:
+        """The validated model, if the route takes one. FastAPI then has nothing left to do."""
+        body = await self.body()
+        expected_s = self.scope["exchange"].walk_s + PARSE_BYTE_S * len(body)
+        return await offload(expected_s, self._validated, body)
+
+    def _validated(self, body: bytes) -> Any:
         try:
-            return parsed(await self.body())
+            value = parsed(body)
         except ValueError as error:
             raise InvalidRequest(f"The body is not JSON: {error}.") from None
-
-    def _check(self, size: int) -> None:
-        limit = self.app.state.gateway.settings.ingress.max_body_bytes
-        if size > limit:
-            raise TooLarge(
-                f"The body has {size:,} bytes or more; the limit is {limit:,}. "
-                "Send large images and video by URL."
-            )
+        if self.body_type is None:
+            return value
+        try:
+            # Python code runs for each nested model, which lets go of the GIL now and then.
+            valid = _validator(self.body_type).validate_python(value, from_attributes=True)
+        except ValidationError as error:
+            raise invalid_body(error.errors(include_url=False), value) from None
+        return valid if isinstance(valid, BaseModel) else value
 
 
 class BodyRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
+        body_type = self.body_field.field_info.annotation if self.body_field else None
 
         async def bounded(request: Request) -> Response:
-            return await handler(BoundedRequest(request.scope, request.receive))
+            request = BoundedRequest(request.scope, request.receive)
+            request.body_type = body_type
+            return await handler(request)
 
         return bounded
+
+
+@cache
+def _validator(body_type: Any) -> SchemaValidator:
+    """It stops at a list's first wrong item. FastAPI's would report every one, however many."""
+    schema = _failing_fast(TypeAdapter(body_type).core_schema)
+    # Otherwise each model would keep the validator that its class already has.
+    return SchemaValidator(schema, _use_prebuilt=False)
+
+
+def _failing_fast(node: Any) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(map(_failing_fast, node))
+    if type(node) is not dict:
+        return node
+    copy = {key: _failing_fast(value) for key, value in node.items()}
+    has_items = node.keys() & {"items_schema", "values_schema"}
+    return copy | {"fail_fast": True} if has_items else copy

@@ -62,22 +62,27 @@ async def on_invalid_body(request: Request, error: RequestValidationError) -> JS
     if isinstance(error.body, bytes):
         message = "Send the body as JSON, with the header 'Content-Type: application/json'."
         return error_response(InvalidRequest(message), request)
-    # A union reports one fault for each of its members; the one that got furthest is the real one.
     sent = dict(request.query_params) if request.method == "GET" else error.body
-    faults = [(_path(fault, sent), fault) for fault in error.errors()]
+    # FastAPI starts each location with "body" or "query".
+    faults = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
+    return error_response(invalid_body(faults, sent), request)
+
+
+def invalid_body(faults: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequest:
+    # A union reports one fault for each of its members; the one that got furthest is the real one.
+    located = [(_path(fault, body), fault) for fault in faults]
     path, fault = max(
-        faults, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
+        located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
     )
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
     got = "" if fault["type"] == "missing" else f"; got {quoted(fault['input'])}"
     message = f"{param or 'The body'}: {fault['msg'][:300]}{got}."
-    return error_response(InvalidRequest(message, param or None), request)
+    return InvalidRequest(message, param or None)
 
 
 def _path(fault: Mapping[str, Any], body: Any) -> Sequence[str | int]:
     """The steps of a fault's location that are in the body, without pydantic's union labels."""
-    path = []
-    _, *steps = fault["loc"]
+    path, steps = [], list(fault["loc"])
     for step in steps:
         in_list = isinstance(body, list) and isinstance(step, int)
         if in_list or (isinstance(body, dict) and step in body):

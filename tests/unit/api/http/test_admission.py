@@ -1,0 +1,42 @@
+"""An ingress that is behind sheds new requests, and serves the rest."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from beamsplit.api.http import admission
+from beamsplit.errors import Overloaded
+
+POST, GET = {"method": "POST"}, {"method": "GET"}
+
+
+async def test_nobody_enters_while_turns_are_long_and_those_who_wait_are_refused(monkeypatch):
+    clock, served = SimpleNamespace(now=0.0, step=2 * admission.LONG_TURN_S), []
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    async def app(scope, *_):
+        served.append(scope)
+
+    async def streams():
+        while True:
+            clock.now += clock.step
+            await asyncio.sleep(0)
+
+    door = admission.AdmissionMiddleware(app, wait_s=0.02)
+    writing = asyncio.create_task(streams())
+    await door(POST, None, None)
+    with pytest.raises(Overloaded, match=r"0\.02 s .*\(ingress\.admission_wait_s\)"):
+        await door(POST, None, None)
+    # The next is refused before it first waits, and a health check does not wait at all.
+    with pytest.raises(Overloaded):
+        door(POST, None, None).send(None)
+    await door(GET, None, None)
+    assert served == [POST, GET]
+
+    clock.step = 0
+    for _ in range(3):
+        await asyncio.sleep(0)
+    await door(POST, None, None)
+    assert served == [POST, GET, POST]
+    writing.cancel()
