@@ -3,11 +3,12 @@
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
 Task = Literal["generate", "embed", "rerank"]
+ALL_TASKS = frozenset(get_args(Task))
 
 # Every folder of `engines/` is an engine, and its spec.py can be imported without its library.
 BUILT_IN_ENGINES = tuple(
@@ -30,6 +31,8 @@ class EngineSpec:
     arguments: type[BaseModel] | None = None
     """The schema of its `engine_args`, if it has one of its own."""
     tasks: frozenset[str] = frozenset({"generate"})
+    pooling_path: str | None = None
+    """Its class for a model that embeds or reranks, if that is not the one in `path`."""
     takes_grammars: bool = True
     """Whether it enforces an llguidance grammar, rather than only a JSON schema or a regex."""
     resumes: bool = True
@@ -50,6 +53,6 @@ class EngineSpec:
 
 def engine_spec(engine: str) -> EngineSpec:
     if engine not in BUILT_IN_ENGINES:
-        return EngineSpec(engine)
+        return EngineSpec(engine, tasks=ALL_TASKS)
     spec: EngineSpec = pkgutil.resolve_name(f"beamsplit.engines.{engine}.spec:SPEC")
     return spec

@@ -1,7 +1,6 @@
 """A model's small files: its config, tokenizer and processor, never its weights."""
 
 import importlib
-import json
 import pkgutil
 import threading
 from contextlib import suppress
@@ -15,6 +14,7 @@ from beamsplit import hub
 from beamsplit.errors import ConfigError
 from beamsplit.families import OTHER_VIDEO, OTHER_VISION, Family, family_of
 from beamsplit.generation import MediaKind
+from beamsplit.pooling import Pooling, longest_input, read_pooling, task_of
 from beamsplit.settings import ModelSettings
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
@@ -48,9 +48,15 @@ class Checkpoint:
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
         self._source = hub.small_files(settings.source, settings.revision)
-        config = self._read_config()
+        self._config = config = self._read_config()
         self.conversion = conversion_for(settings, self._source, config)
         self.family = self.conversion.family if self.conversion else family_of(config)
+        self.task = settings.task or task_of(self._source, config, self.family)
+        if self.task not in settings.spec.tasks:
+            raise ConfigError(
+                f"the task of {settings.source} is {self.task}, which engine {settings.engine!r} "
+                "cannot do; choose vllm or transformers, or set the model's `task`"
+            )
 
     @property
     def folder(self) -> Path:
@@ -98,10 +104,21 @@ class Checkpoint:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
-        return _read_json(path) if path.exists() else {}
+        return hub.read_json(path) if path.exists() else {}
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        """Only for a model that embeds or reranks."""
+        try:
+            return read_pooling(self._source, self._config, self.family, self.task)
+        except ConfigError as error:
+            raise ConfigError(f"{self.settings.source} cannot {self.task}: {error}") from None
 
     @cached_property
     def max_model_len(self) -> int:
+        if self.task != "generate":
+            text_config, stated = self.model_config.get_text_config(), self.settings.max_model_len
+            return longest_input(self.pooling, text_config, self.tokenizer.model_max_length, stated)
         if self.settings.max_model_len:
             return self.settings.max_model_len
         text_config = self.model_config.get_text_config()
@@ -172,10 +189,10 @@ class Checkpoint:
         trusted = self.settings.trust_remote_code
         return _auto_class(name).from_pretrained(folder, trust_remote_code=trusted, **options)
 
-    def _read_config(self) -> dict[str, Any]:
+    def _read_config(self) -> Any:
         source = self.settings.source
         if (self._source / "config.json").exists():
-            return _read_json(self._source / "config.json")
+            return hub.read_json(self._source / "config.json")
         if (self._source / "adapter_config.json").exists():
             raise ConfigError(
                 f"{source} holds only a LoRA adapter. Merge it into its base model with "
@@ -189,11 +206,3 @@ def _auto_class(name: str) -> Any:
     # transformers replaces its own module while it is imported, which a second thread can miss.
     with _IMPORTING:
         return getattr(importlib.import_module("transformers"), name)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from error
-    return content

@@ -80,6 +80,8 @@ def read_pooling(folder: Path, config: Json, family: Family, task: Task) -> Pool
     else:
         pooling = _sentence_encoder(folder, config)
     model, encoder = _model_settings(folder), _optional(folder / "sentence_bert_config.json")
+    if "message" in encoder.get("modality_config", ()):
+        raise ConfigError("it reads its inputs through a chat template, and that is not served")
     prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
     return replace(
         pooling,
@@ -119,7 +121,7 @@ def dense_weights(folder: Path, pooling: Pooling) -> list[Path]:
 def _sentence_encoder(folder: Path, config: Json) -> Pooling:
     if not (modules := _modules(folder)):
         is_causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
-        return Pooling(("lasttoken" if is_causal else "mean",))
+        return Pooling(("lasttoken" if is_causal and config.get("is_causal", True) else "mean",))
     kinds = [kind for kind, _ in modules]
     if not MODULE_ORDER.fullmatch(" ".join(kinds)):
         raise ConfigError(
@@ -143,7 +145,7 @@ def _sentence_encoder(folder: Path, config: Json) -> Pooling:
 
 def _dense(folder: Path, path: str) -> Dense:
     options = read_json(folder / path / "config.json")
-    activation = options.get("activation_function") or "torch.nn.Identity"
+    activation = options.get("activation_function", "torch.nn.Tanh")
     if not activation.startswith("torch.nn.") or options.get("use_residual"):
         raise ConfigError(f"its layer {path} must be linear, with an activation from torch.nn")
     return Dense(f"{path}/model.safetensors", _class_name(activation), options["out_features"])

@@ -13,6 +13,7 @@ from deployments.ingress import IngressReplica
 from deployments.llava import LlavaModel
 from deployments.media import MediaReplica
 from deployments.model import ModelReplica
+from deployments.pooling import PoolingReplica
 from deployments.qwen2_vl import Qwen2VLModel
 from deployments.text import TextModel
 
@@ -39,10 +40,13 @@ def build(args: dict[str, Any] | Settings) -> Application:
 
 def replica_class(model: ModelSettings) -> type[ModelReplica]:
     try:
-        return REPLICAS.get(Checkpoint(model).family.name, ModelReplica)
+        checkpoint = Checkpoint(model)
     except (OSError, ValueError):
         # The files may be on other nodes only. If they are nowhere, the replica will say so.
-        return ModelReplica
+        return ModelReplica if model.task in (None, "generate") else PoolingReplica
+    if checkpoint.task != "generate":
+        return PoolingReplica
+    return REPLICAS.get(checkpoint.family.name, ModelReplica)
 
 
 def _bind(replica: type, options: dict[str, Any], *arguments: object) -> Application:

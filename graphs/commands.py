@@ -13,11 +13,19 @@ from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError
+from beamsplit.pipeline.catalogue import PURPOSES
 from beamsplit.settings import Settings
 from graphs import dialects, local
 from graphs.plan import plan, table
 from graphs.preflight import mistakes
 from graphs.selection import select
+
+QUESTION = "What is the capital of France?"
+FIRST_REQUESTS: dict[str, dict[str, object]] = {
+    "generate": {"messages": [{"role": "user", "content": QUESTION}]},
+    "embed": {"input": QUESTION},
+    "rerank": {"query": QUESTION, "documents": ["Rome is in Italy.", "Paris is its capital."]},
+}
 
 
 def serve(flags: argparse.Namespace) -> None:
@@ -84,13 +92,13 @@ def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Addres
 
 
 def _welcome(url: str, settings: Settings, keyed: bool) -> str:
-    question = {"role": "user", "content": "What is the capital of France?"}
-    body = json.dumps({"model": settings.models[0].name, "messages": [question]})
+    task = Checkpoint(settings.models[0]).task
+    body = json.dumps({"model": settings.models[0].name, **FIRST_REQUESTS[task]})
     key = ' -H "Authorization: Bearer $YOUR_KEY"' if keyed else ""
     return (
         f"\nReady at {url}/v1 with: {', '.join(model.name for model in settings.models)}\n"
         f"In a browser, open {url}/playground\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"  curl {url}{PURPOSES[task][1]} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n\n"
         "Ctrl-C stops it."
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
+from beamsplit.capabilities import BUILT_IN_ENGINES, Task, engine_spec
 from beamsplit.errors import ConfigError
 from beamsplit.settings import RESERVED_NAMES, ToolFormat
 from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
@@ -33,6 +33,7 @@ SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 COUNT, NUMBER = {"type": int, "metavar": "N"}, {"type": float, "metavar": "X"}
 FLAGS = (
     Flag("--engine", "models.engine", "vllm, transformers, tgi or module:Class"),
+    Flag("--task", "models.task", "default: detected", {"choices": get_args(Task)}),
     Flag(
         "--tool-format",
         "models.tool_format",

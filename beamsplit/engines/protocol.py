@@ -60,10 +60,11 @@ def require_installed(engine: str) -> None:
 
 
 def load_engine(checkpoint: Checkpoint) -> Engine:
-    name = checkpoint.settings.engine
+    name, spec = checkpoint.settings.engine, checkpoint.settings.spec
+    path = spec.path if checkpoint.task == "generate" else spec.pooling_path or spec.path
     require_installed(name)
     try:
-        engine_class: type[Engine] = pkgutil.resolve_name(engine_spec(name).path)
+        engine_class: type[Engine] = pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"engine {name!r} cannot be imported: {error}") from error
     return engine_class(checkpoint)

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from typing import Literal, cast
 
-from beamsplit.capabilities import EngineSpec
+from beamsplit.capabilities import EngineSpec, Task
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import ApiError, ConfigError, InvalidRequest, NotFound, Unavailable, quoted
+from beamsplit.errors import ApiError, InvalidRequest, NotFound, Unavailable, quoted
 from beamsplit.generation import MediaKind, MediaPart
+from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings, Settings
 
@@ -17,6 +19,12 @@ logger = logging.getLogger(__name__)
 LOAD_WAIT_S = 30
 WARM_WAIT_S = 120
 RELOAD_AFTER_S = 2
+# What a model of each task does, and the route to ask it on.
+PURPOSES: dict[Task, tuple[str, str]] = {
+    "generate": ("generates text", "/v1/chat/completions"),
+    "embed": ("makes embeddings", "/v1/embeddings"),
+    "rerank": ("reranks documents", "/v1/rerank"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,8 @@ class Model:
     engine: EngineSpec
 
     @classmethod
-    def load(cls, settings: ModelSettings) -> "Model":
-        if "generate" not in settings.spec.tasks:
-            raise ConfigError(f"engine {settings.engine!r} does not generate text")
-        checkpoint = Checkpoint(settings)
+    def load(cls, settings: ModelSettings, checkpoint: Checkpoint | None = None) -> "Model":
+        checkpoint = checkpoint or Checkpoint(settings)
         # Read now what would otherwise block the event loop on first use.
         _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
         return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
@@ -55,6 +61,9 @@ class Model:
         return None
 
 
+AnyModel = Model | PoolingModel
+
+
 class Catalogue:
     def __init__(self, settings: Settings) -> None:
         self.settings = {model.name: model for model in settings.models}
@@ -66,7 +75,7 @@ class Catalogue:
         self._fallback = settings.fallback_model or only
         self.fitted_lengths: dict[str, int] = {}
         """The contexts that engines have reported, by model."""
-        self._loads: dict[str, tuple[float, asyncio.Task[Model | Unavailable]]] = {}
+        self._loads: dict[str, tuple[float, asyncio.Task[AnyModel | Unavailable]]] = {}
 
     async def warm(self) -> None:
         """Try to load every model's files. A failure is that model's alone, and is tried again."""
@@ -75,32 +84,22 @@ class Catalogue:
     def name_of(self, requested: str) -> str:
         if name := self._names.get(requested, self._fallback):
             return name
-        raise NotFound(
-            f"The model {quoted(requested)} does not exist. "
-            f"Use one of: {', '.join(self.settings)}, or auto.",
-            "model",
-            "model_not_found",
-        )
+        raise self._not_found(requested)
 
     async def pick(self, requested: str, parts: list[MediaPart]) -> Model:
         """The named model or, for `auto`, the first that can take the request's content."""
-        names = self.settings if requested == "auto" else [self.name_of(requested)]
-        faults: list[ApiError] = []
-        for name in names:
-            model = await self._loaded(name)
-            if isinstance(model, Unavailable):
-                faults.insert(0, Unavailable(*model.args))
-            elif refusal := model.refusal(parts):
-                faults.append(refusal)
-            else:
-                return model
-        raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
+        return cast(Model, await self._pick(requested, "generate", parts))
 
-    def max_model_len(self, model: Model) -> int:
+    async def pick_pooling(
+        self, requested: str, task: Literal["embed", "rerank"], parts: list[MediaPart]
+    ) -> PoolingModel:
+        return cast(PoolingModel, await self._pick(requested, task, parts))
+
+    def max_model_len(self, model: AnyModel) -> int:
         whole = model.checkpoint.max_model_len
         return min(whole, self.fitted_lengths.get(model.name, whole))
 
-    async def peek(self, name: str) -> Model | Unavailable:
+    async def peek(self, name: str) -> AnyModel | Unavailable:
         """For routes that describe the server, which should not wait for a load."""
         return await self._loaded(name, wait_s=1)
 
@@ -108,7 +107,50 @@ class Catalogue:
         model = await self.peek(name)
         return model if isinstance(model, Unavailable) else None
 
-    async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> Model | Unavailable:
+    async def _pick(self, requested: str, task: Task, parts: list[MediaPart]) -> AnyModel:
+        names = self.settings if requested == "auto" else [self.name_of(requested)]
+        faults: list[ApiError] = []
+        for name in names:
+            model = await self._loaded(name)
+            if isinstance(model, Unavailable):
+                faults.insert(0, Unavailable(*model.args))
+            elif model.checkpoint.task != task:
+                continue
+            elif refusal := model.refusal(parts):
+                faults.append(refusal)
+            else:
+                return model
+        if not faults:
+            raise self._wrong_task(requested, task)
+        raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
+
+    def _not_found(self, requested: str) -> NotFound:
+        return NotFound(
+            f"The model {quoted(requested)} does not exist. "
+            f"Use one of: {', '.join(self.settings)}, or auto.",
+            "model",
+            "model_not_found",
+        )
+
+    def _wrong_task(self, requested: str, task: Task) -> InvalidRequest:
+        if requested != "auto" and requested not in self._names and len(self.settings) > 1:
+            # The fallback model stands in only for models of its own task.
+            return self._not_found(requested)
+        loaded = (load.result() for _, load in self._loads.values() if load.done())
+        tasks = {m.name: m.checkpoint.task for m in loaded if not isinstance(m, Unavailable)}
+        name = next(iter(self.settings)) if requested == "auto" else self.name_of(requested)
+        does, route = PURPOSES[tasks[name]]
+        able = ", ".join(other for other, own in tasks.items() if own == task)
+        others = (
+            f"For this route, use one of: {able}."
+            if able
+            else f"No model here {PURPOSES[task][0]}."
+        )
+        return InvalidRequest(
+            f"Model {name!r} {does}; ask it at {route}. {others}", "model", "wrong_task"
+        )
+
+    async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> AnyModel | Unavailable:
         started, load = self._loads.get(name, (0, None))
         failed = load is not None and load.done() and isinstance(load.result(), Unavailable)
         if load is None or (failed and time.monotonic() > started + RELOAD_AFTER_S):
@@ -120,9 +162,16 @@ class Catalogue:
             return Unavailable(f"Model {name!r} is still loading its tokenizer.", "model")
         return load.result()
 
-    async def _load(self, name: str) -> Model | Unavailable:
+    async def _load(self, name: str) -> AnyModel | Unavailable:
         try:
-            return await asyncio.to_thread(Model.load, self.settings[name])
+            return await asyncio.to_thread(_read_files, self.settings[name])
         except Exception as error:
             logger.warning("Model %r cannot be loaded: %s", name, error)
             return Unavailable(f"Model {name!r} cannot be loaded: {error}", "model", "model_failed")
+
+
+def _read_files(settings: ModelSettings) -> AnyModel:
+    checkpoint = Checkpoint(settings)
+    if checkpoint.task == "generate":
+        return Model.load(settings, checkpoint)
+    return PoolingModel.load(checkpoint)

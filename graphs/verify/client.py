@@ -16,6 +16,7 @@ from graphs.verify.replies import (
     Error,
     ErrorReply,
     Failure,
+    Form,
     Reply,
     Status,
     parse,
@@ -55,6 +56,10 @@ class Client:
     async def whole(self, body: dict[str, Any]) -> Reply:
         async with self._request(CHAT, body) as response:
             return Reply.from_completion(parse(Completion, await response.read(), "the reply"))
+
+    async def post(self, path: str, body: dict[str, Any], form: type[Form]) -> Form:
+        async with self._request(path, body) as response:
+            return parse(form, await response.read(), "the reply")
 
     async def streamed(self, body: dict[str, Any]) -> Reply:
         body = {**body, "stream": True, "stream_options": {"include_usage": True}}

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from graphs.verify import retrieval
 from graphs.verify.checks import Skipped, ask, checks_for
 from graphs.verify.client import KEY_VARIABLE, Busy, Client
 from graphs.verify.replies import Card, Failure
@@ -91,9 +92,12 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
     except Failure as failure:
         yield Result(card.id, "start", "failed", str(failure))
         return
-    for name, check in checks_for(card).items():
+    for name, check in (retrieval.checks_for(card) or checks_for(card)).items():
         try:
-            yield Result.passed(name, await check(client, card))
+            if isinstance(reply := await check(client, card), str):
+                yield Result(card.id, name, "passed", answer=reply)
+            else:
+                yield Result.passed(name, reply)
         except Skipped as reason:
             yield Result(card.id, name, "skipped", str(reason))
         except Failure as failure:
@@ -101,7 +105,7 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
 
 
 async def _wake(client: Client, card: Card) -> None:
-    """Asks for one token until it comes, so that no check's timing includes the model's start."""
+    """Asks until a reply comes, so that no check's timing includes the model's start."""
     told = refusal = ""
     try:
         async with asyncio.timeout(client.timeout_s):
@@ -113,7 +117,7 @@ async def _wake(client: Client, card: Card) -> None:
                     told = str(state)
                     print(inert(f"Waiting for {card.id}, which is {told}"), file=sys.stderr)
                 try:
-                    await ask(client, card, "Hello", max_tokens=1, stream=False)
+                    await _greet(client, card)
                     return
                 except Busy as error:
                     refusal = str(error)
@@ -122,6 +126,17 @@ async def _wake(client: Client, card: Card) -> None:
         state = (await client.status()).models.get(card.id)
         facts = [f"no answer in {client.timeout_s:g} s", state and f"the model is {state}", refusal]
         raise Failure("; ".join(fact for fact in facts if fact)) from None
+
+
+async def _greet(client: Client, card: Card) -> None:
+    # A card has no task until the model's files have been read.
+    card = card if card.task else (await client.cards()).get(card.id, card)
+    if card.task == "embed":
+        await retrieval.vectors(client, card, ["Hello"])
+    elif card.task == "rerank":
+        await retrieval.scores(client, card, ["Hello"])
+    else:
+        await ask(client, card, "Hello", max_tokens=1, stream=False)
 
 
 def _base_url(text: str) -> str:

@@ -28,6 +28,7 @@ class Card(BaseModel):
     id: str
     max_model_len: int | None = None
     input_modalities: list[str] | None = None
+    task: str | None = None
 
 
 class Cards(BaseModel):

@@ -7,8 +7,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from beamsplit.api.http.exchange import CurrentGateway
+from beamsplit.capabilities import Task
+from beamsplit.errors import Unavailable
 from beamsplit.pipeline.backend import ModelState
-from beamsplit.pipeline.catalogue import Catalogue, Model
+from beamsplit.pipeline.catalogue import Catalogue
 
 router = APIRouter()
 
@@ -20,6 +22,7 @@ class ModelCard(BaseModel):
     owned_by: str = "beamsplit"
     root: str
     aliases: list[str]
+    task: Task | None = None
     max_model_len: int | None = None
     input_modalities: list[Literal["text", "image", "video"]] | None = None
 
@@ -66,7 +69,8 @@ async def _card(catalogue: Catalogue, name: str) -> ModelCard:
     card = ModelCard(
         id=name, created=catalogue.created, root=settings.source, aliases=list(settings.aliases)
     )
-    if isinstance(model := await catalogue.peek(name), Model):
+    if not isinstance(model := await catalogue.peek(name), Unavailable):
+        card.task = model.checkpoint.task
         card.max_model_len = catalogue.max_model_len(model)
         card.input_modalities = ["text", *(kind for kind, n in model.media_limits.items() if n)]
     return card

@@ -2,10 +2,19 @@
 
 from beamsplit.api.http.errors import envelope
 from beamsplit.api.http.exchange import ApiProtocol
-from beamsplit.api.openai import completions, models
+from beamsplit.api.openai import completions, embeddings, models, rerank
 from beamsplit.api.openai.chat import routes as chat
 from beamsplit.api.openai.responses import routes as responses
 
 OPENAI = ApiProtocol(
-    [chat.router, responses.router, completions.router, models.router], "/v1", envelope
+    [
+        chat.router,
+        responses.router,
+        completions.router,
+        embeddings.router,
+        rerank.router,
+        models.router,
+    ],
+    "/v1",
+    envelope,
 )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from beamsplit.capabilities import EngineSpec
+from beamsplit.capabilities import ALL_TASKS, EngineSpec
 from beamsplit.settings import MIB, ModelSettings, Section
 
 CAPACITY = 8
@@ -37,6 +37,8 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
 SPEC = EngineSpec(
     "beamsplit.engines.transformers.engine:TransformersEngine",
     arguments=TransformersArgs,
+    tasks=ALL_TASKS,
+    pooling_path="beamsplit.engines.transformers.pooling:TransformersPoolingEngine",
     capacity=CAPACITY,
     check=f"{__name__}:mistakes",
 )

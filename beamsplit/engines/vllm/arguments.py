@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.vllm.checks import wrong_arguments
+from beamsplit.engines.vllm.pooling_arguments import pooling_arguments
 from beamsplit.errors import ConfigError
 from beamsplit.processing import limit_mm_per_prompt, processor_kwargs
 
@@ -40,12 +41,14 @@ def engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]
         # The replica owns all its GPUs. Left alone, vLLM would ask Ray for as many again.
         arguments["distributed_executor_backend"] = "mp"
     arguments |= _without_mistral_formats(checkpoint, Path(arguments["model"]))
+    if checkpoint.task != "generate":
+        arguments |= pooling_arguments(checkpoint)
     arguments |= _without_reasoning(settings.engine_args)
     arguments["structured_outputs_config"] = {
         **_without_reasoning(settings.engine_args.get("structured_outputs_config", {})),
         "backend": "guidance",
     }
-    if checkpoint.family.images:
+    if checkpoint.family.images and checkpoint.task == "generate":
         arguments["limit_mm_per_prompt"] = limit_mm_per_prompt(checkpoint)
         arguments["mm_processor_kwargs"] = processor_kwargs(checkpoint)
     return arguments

@@ -1,10 +1,12 @@
 """What the vLLM engine can do."""
 
-from beamsplit.capabilities import EngineSpec
+from beamsplit.capabilities import ALL_TASKS, EngineSpec
 
 SPEC = EngineSpec(
     "beamsplit.engines.vllm.engine:VllmEngine",
     extra="vllm",
+    tasks=ALL_TASKS,
+    pooling_path="beamsplit.engines.vllm.pooling:VllmPoolingEngine",
     takes_custom_models=False,
     batches_images=False,
     reserves_gpus=True,

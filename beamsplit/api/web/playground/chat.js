@@ -67,7 +67,8 @@ async function* chunks(response) {
 
 async function listModels() {
   const { data } = await (await api("v1/models")).json();
-  const names = ["auto", ...data.map((model) => model.id)];
+  const chats = data.filter((model) => (model.task ?? "generate") === "generate");
+  const names = ["auto", ...chats.map((model) => model.id)];
   const chosen = ui.model.value;
   ui.model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }

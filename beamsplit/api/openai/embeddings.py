@@ -1,0 +1,145 @@
+"""`POST /v1/embeddings`: texts, token ids or images in, a vector for each out."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import numpy as np
+import orjson
+import pybase64
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+
+from beamsplit.api.http.body import BodyRoute
+from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.api.openai.parts import MediaUrl
+from beamsplit.api.openai.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
+from beamsplit.api.openai.wire import Count, TokenId, Unsupported, Wire, refuse
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import MediaPart
+from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage
+from beamsplit.pipeline.retrieval.tasks import Pooled, embed
+
+InputType = Literal["query", "search_query", "document", "search_document", "passage"]
+# Strict, or the text "7" in a list would be read as a token id.
+TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
+ONLY_FLOAT32 = "vectors are sent as little-endian float32"
+
+router = APIRouter(route_class=BodyRoute)
+
+
+class Item(Wire):
+    """A text or an image, as Jina's clients send one, or as a chat's content part."""
+
+    text: str | None = None
+    image: str | None = None
+    image_url: MediaUrl | str | None = None
+
+    def read(self, param: str) -> Passage | MediaPart:
+        url = self.image_url.url if isinstance(self.image_url, MediaUrl) else self.image_url
+        if (source := url or self.image) and not self.text:
+            return MediaPart("image", source, param)
+        if source or self.text is None:
+            raise InvalidRequest(f"{param} must have either text or an image.", param)
+        return Passage(self.text, param)
+
+
+class ImageMessage(Wire):
+    content: Annotated[list[Item], Field(max_length=2)]
+
+
+class EmbeddingBody(PoolingBody):
+    input: Annotated[
+        str | TokenIds | Item | Annotated[list[str | TokenIds | Item], Field(fail_fast=True)],
+        FEW_ENOUGH,
+    ] = Field(default=[], description="A text, token ids or an image, or a list of them.")
+    messages: Annotated[list[ImageMessage], Field(max_length=1)] = Field(
+        default=[], description="One image in place of `input`, as vLLM's clients send it."
+    )
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = Field(default=None, description="Keep this many of each vector.")
+    prompt_name: str | None = Field(default=None, description="One of the checkpoint's prompts.")
+    input_type: InputType | None = Field(
+        default=None, description="Use the checkpoint's prompt for a query or a document."
+    )
+    use_activation: bool | None = Field(default=None, description="Whether to normalise.")
+    add_special_tokens: bool | None = None
+    embed_dtype: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("float32",))] = None
+    endianness: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("native", "little"))] = None
+
+    def neutral(self) -> EmbedRequest:
+        inputs = [self._image()] if self.messages else list(self._inputs())
+        if not inputs:
+            raise InvalidRequest("input must have at least one text or image.", "input")
+        role: Literal["query", "document"] | None = None
+        if self.input_type:
+            role = "query" if self.input_type.endswith("query") else "document"
+        return EmbedRequest(
+            self.model,
+            inputs,
+            self.truncation(),
+            self.dimensions,
+            self.use_activation,
+            self.prompt_name,
+            role,
+            self.add_special_tokens,
+        )
+
+    def _inputs(self) -> Iterator[Passage | MediaPart]:
+        if not isinstance(self.input, list):
+            yield _read(self.input, "input")
+        elif ids := [item for item in self.input if isinstance(item, int)]:
+            yield _read(ids, "input")
+        else:
+            for index, item in enumerate(self.input):
+                assert not isinstance(item, int)
+                yield _read(item, f"input[{index}]")
+
+    def _image(self) -> Passage | MediaPart:
+        parts = [part.read("messages[0].content") for part in self.messages[0].content]
+        images = [part for part in parts if isinstance(part, MediaPart)]
+        has_text = any(part.content for part in parts if isinstance(part, Passage))
+        if len(images) != 1 or has_text or self.input:
+            advice = "Send text, or several images, in input."
+            raise InvalidRequest(f"messages takes one image and nothing else. {advice}", "messages")
+        return images[0]
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(BaseModel):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: PoolingUsage
+
+
+@router.post("/v1/embeddings", response_model=EmbeddingList)
+async def embeddings(
+    body: EmbeddingBody, gateway: CurrentGateway, exchange: CurrentExchange
+) -> Response:
+    """Give a vector for each text or image."""
+    pooled = await embed(gateway, body.neutral(), exchange)
+    return Response(_written(pooled, body.encoding_format), media_type="application/json")
+
+
+def _read(item: str | list[int] | Item, param: str) -> Passage | MediaPart:
+    if isinstance(item, Item):
+        return item.read(param)
+    return Passage(item if isinstance(item, str) else tuple(item), param)
+
+
+def _written(pooled: Pooled, encoding: str) -> bytes:
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": pybase64.b64encode_as_string(row.data) if encoding == "base64" else row,
+        }
+        for index, row in enumerate(np.ascontiguousarray(pooled.values, "<f4"))
+    ]
+    reply = {"object": "list", "model": pooled.model, "data": data, "usage": usage(pooled.tokens)}
+    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)

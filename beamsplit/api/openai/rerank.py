@@ -1,0 +1,106 @@
+"""Rerank, in the shape that Cohere's, Jina's and vLLM's clients share."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+
+from beamsplit.api.http.body import BodyRoute
+from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.api.http.sse import JsonReply
+from beamsplit.api.openai.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
+from beamsplit.api.openai.wire import Unsupported, refuse
+from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.pipeline.reply import new_id
+from beamsplit.pipeline.retrieval.request import RerankRequest
+from beamsplit.pipeline.retrieval.tasks import rerank
+
+# vLLM's clients send 0 for no limit.
+Limit = Annotated[int, Field(ge=0, lt=2**31)]
+NO_CHUNKS = "a document is scored in one piece; split it yourself, or set max_tokens_per_doc"
+NO_INSTRUCTION = "a cross-encoder takes no instruction; put it in the query"
+
+router = APIRouter(route_class=BodyRoute)
+
+
+class RerankBody(PoolingBody):
+    query: str
+    documents: Annotated[list[str | dict[str, Any]], FEW_ENOUGH] = Field(
+        min_length=1, fail_fast=True, description="Texts, or objects that hold them."
+    )
+    top_n: Limit = Field(default=0, description="Give only this many of the best. Default: all.")
+    return_documents: bool = True
+    rank_fields: list[str] = Field(
+        default=["text"], min_length=1, max_length=32, description="What to read in an object."
+    )
+    max_tokens_per_query: Limit = 0
+    max_tokens_per_doc: Limit = Field(default=0, description="Cut to this, or to what fits.")
+    use_activation: bool = Field(default=True, description="False gives logits.")
+    max_chunks_per_doc: Annotated[Unsupported, refuse(NO_CHUNKS, unless=(1,))] = None
+    instruction: Annotated[Unsupported, refuse(NO_INSTRUCTION, unless=("",))] = None
+
+    def neutral(self) -> RerankRequest:
+        return RerankRequest(
+            self.model,
+            self.query,
+            [self._text(index) for index in range(len(self.documents))],
+            self.truncation(),
+            self.max_tokens_per_query or None,
+            self.max_tokens_per_doc or None,
+            raw_scores=not self.use_activation,
+        )
+
+    def _text(self, index: int) -> str:
+        if isinstance(document := self.documents[index], str):
+            return document
+        for name in self.rank_fields:
+            if not isinstance(document.get(name), str):
+                param = f"documents[{index}]"
+                advice = "Send a string, or name its fields in rank_fields."
+                raise InvalidRequest(f"{param} has no text in {quoted(name)}. {advice}", param)
+        return "\n".join(document[name] for name in dict.fromkeys(self.rank_fields))
+
+
+class RerankBodyV2(RerankBody):
+    return_documents: bool = False
+
+
+class Document(BaseModel):
+    text: str
+
+
+class Ranked(BaseModel):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(BaseModel):
+    id: str
+    model: str
+    results: list[Ranked]
+    usage: PoolingUsage
+
+
+@router.post("/rerank", include_in_schema=False)
+@router.post("/v1/rerank", response_model=Ranking)
+async def rank(body: RerankBody, gateway: CurrentGateway, exchange: CurrentExchange) -> Response:
+    """Order documents by how well they answer a query."""
+    request = body.neutral()
+    pooled = await rerank(gateway, request, exchange)
+    scores = pooled.values.tolist()
+    results = []
+    for index in sorted(range(len(scores)), key=lambda at: -scores[at])[: body.top_n or None]:
+        results.append({"index": index, "relevance_score": scores[index]})
+        if body.return_documents:
+            results[-1]["document"] = {"text": request.documents[index]}
+    head = {"id": new_id("rerank-"), "model": pooled.model}
+    return JsonReply({**head, "results": results, "usage": usage(pooled.tokens)})
+
+
+@router.post("/v2/rerank", response_model=Ranking)
+async def rank_v2(
+    body: RerankBodyV2, gateway: CurrentGateway, exchange: CurrentExchange
+) -> Response:
+    """The same, but the documents are not sent back unless the request asks for them."""
+    return await rank(body, gateway, exchange)

@@ -1,0 +1,1 @@
+"""The path of a request to embed or to rerank. `tasks.py` tells it."""

@@ -1,0 +1,157 @@
+"""Embedding and reranking: pick the model, tokenise, pool on its replicas, and finish."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from beamsplit.errors import ApiError, InvalidRequest, ReplicaLost
+from beamsplit.generation import Media, MediaPart, PoolingInput, Vectors
+from beamsplit.offload import offload
+from beamsplit.pipeline.failover import Failover
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.request import Exchange
+from beamsplit.pipeline.retrieval.inputs import embedding_inputs, rerank_inputs
+from beamsplit.pipeline.retrieval.model import PoolingModel
+from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest
+
+# About how long tokenising takes.
+INPUT_S, CHARACTER_S = 5e-5, 1e-6
+# A large request goes as several calls. They spread over the replicas, and leave room for others.
+CALL_INPUTS = 32
+CALL_TOKENS = 16_384
+CALLS_AT_ONCE = 4
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pooled:
+    model: str
+    values: Vectors
+    """A vector or a score for each input, in the request's order."""
+    tokens: int
+
+
+async def embed(gateway: Gateway, request: EmbedRequest, exchange: Exchange) -> Pooled:
+    parts = [item for item in request.inputs if isinstance(item, MediaPart)]
+    passages = [item for item in request.inputs if isinstance(item, Passage)]
+    model = await _pick(gateway, request.model, "embed", parts, exchange)
+    pooling = model.checkpoint.pooling
+    if (request.dimensions or 0) > model.width:
+        message = f"dimensions is {request.dimensions:,}; model {model.name!r} has {model.width:,}."
+        raise InvalidRequest(message, "dimensions")
+
+    expected_s = _tokenising_s(passage.content for passage in passages)
+    texts = iter(await offload(expected_s, embedding_inputs, model, request, passages))
+    images = iter(await _all([_image(gateway, model, part) for part in parts]) if parts else ())
+    inputs = [
+        next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
+        for item in request.inputs
+    ]
+    vectors, tokens = await _pool(gateway, model, inputs, exchange)
+
+    vectors = vectors[:, : request.dimensions or pooling.default_dimensions]
+    if pooling.normalize if request.normalize is None else request.normalize:
+        vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return Pooled(model.name, vectors, tokens)
+
+
+async def rerank(gateway: Gateway, request: RerankRequest, exchange: Exchange) -> Pooled:
+    model = await _pick(gateway, request.model, "rerank", [], exchange)
+    expected_s = _tokenising_s((request.query, *request.documents))
+    inputs = await offload(expected_s, rerank_inputs, model, request)
+    logits, tokens = await _pool(gateway, model, inputs, exchange)
+    scores = logits[:, 0]
+    if model.checkpoint.pooling.sigmoid and not request.raw_scores:
+        scores = np.exp(-np.logaddexp(0, -scores))
+    return Pooled(model.name, scores, tokens)
+
+
+async def _pick(
+    gateway: Gateway,
+    requested: str,
+    task: Literal["embed", "rerank"],
+    parts: list[MediaPart],
+    exchange: Exchange,
+) -> PoolingModel:
+    exchange.model = "" if requested == "auto" else gateway.catalogue.name_of(requested)
+    model = await gateway.catalogue.pick_pooling(requested, task, parts)
+    exchange.model = model.name
+    return model
+
+
+def _tokenising_s(texts: Iterable[Sized]) -> float:
+    return sum(INPUT_S + CHARACTER_S * len(text) for text in texts)
+
+
+async def _image(gateway: Gateway, model: PoolingModel, part: MediaPart) -> Media:
+    started, tags = time.monotonic(), {"model": model.name}
+    room = model.checkpoint.max_model_len
+    call = partial(gateway.backend.prepare, model.name, part, room, 1)
+    media = await _with_failover(gateway, model, call)
+    gateway.metrics.media.observe(time.monotonic() - started, tags)
+    gateway.metrics.media_parts.inc(1, {**tags, "cache": "hit" if media.cached else "miss"})
+    return media
+
+
+async def _pool(
+    gateway: Gateway, model: PoolingModel, inputs: Sequence[PoolingInput], exchange: Exchange
+) -> tuple[Vectors, int]:
+    vectors = np.empty((len(inputs), model.width), np.float32)
+    calls = list(_calls(inputs))
+    waiting = iter(calls)
+
+    async def make_calls() -> None:
+        for rows in waiting:
+            batch = [inputs[row] for row in rows]
+            call = partial(gateway.backend.pool, model.name, batch, exchange.request_id)
+            vectors[rows] = await _with_failover(gateway, model, call)
+
+    await _all([make_calls() for _ in calls[:CALLS_AT_ONCE]])
+    if not np.isfinite(vectors).all():
+        raise ApiError(f"Model {model.name!r} overflowed; serve it with a wider engine_args.dtype.")
+    tokens = sum(item.tokens for item in inputs)
+    gateway.metrics.prompt_tokens.inc(tokens, {"model": model.name})
+    return vectors, tokens
+
+
+def _calls(inputs: Sequence[PoolingInput]) -> Iterator[list[int]]:
+    """The rows of each call. Inputs of like length go together, so that little is padded."""
+    rows: list[int] = []
+    tokens = 0
+    for row in sorted(range(len(inputs)), key=lambda row: inputs[row].tokens):
+        if rows and (len(rows) == CALL_INPUTS or tokens + inputs[row].tokens > CALL_TOKENS):
+            yield rows
+            rows, tokens = [], 0
+        rows.append(row)
+        tokens += inputs[row].tokens
+    yield rows
+
+
+async def _with_failover(
+    gateway: Gateway, model: PoolingModel, call: Callable[[], Awaitable[T]]
+) -> T:
+    count = partial(gateway.metrics.failovers.inc, 1, {"model": model.name})
+    failover = Failover(gateway.settings.ingress.max_failovers, count)
+    while True:
+        try:
+            return await call()
+        except ReplicaLost as loss:
+            failover.spend(loss)
+
+
+async def _all(jobs: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first fault ends the others."""
+    if len(jobs) == 1:
+        return [await jobs[0]]
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
