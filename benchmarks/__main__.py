@@ -6,7 +6,17 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, engines, fast, footprint, graph, routing, scaling, transformers_engine
+from benchmarks import (
+    chart,
+    embeddings,
+    engines,
+    fast,
+    footprint,
+    graph,
+    routing,
+    scaling,
+    transformers_engine,
+)
 from benchmarks.results import Row, merged_into, table, with_table
 from benchmarks.servers import Server
 from tests.servers import ROOT
@@ -22,6 +32,7 @@ ROWS = {
         engines.direct,
         engines.photos,
         transformers_engine.transformers,
+        embeddings.embeddings,
         routing.routing,
         scaling.scaling,
         footprint.footprint,

@@ -1,6 +1,6 @@
 """Prints what `beamsplit check` learns of each model: its tool format, or how it pools."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from beamsplit import hub
 from beamsplit.checkpoint import Checkpoint
@@ -47,5 +47,5 @@ def _dialect(checkpoint: Checkpoint) -> Iterator[str]:
     yield from _rows(rows)
 
 
-def _rows(rows: dict[str, str]) -> Iterator[str]:
+def _rows(rows: Mapping[str, str | None]) -> Iterator[str]:
     return (f"  {label:<13}{text}" for label, text in rows.items() if text)

@@ -12,6 +12,8 @@ RED_SQUARE = (
     "HQEDasKb6QAAAABJRU5ErkJggg=="
 )
 CAPITAL = "What is the capital of France?"
+ANSWERS = ["Rome is in Italy.", "Paris is in France."]
+RANKING = {"model": "auto", "query": CAPITAL, "documents": ANSWERS}
 COLOUR = "What colour is this?"
 CITY = {
     "type": "object",
@@ -93,6 +95,9 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/v1/messages/count_tokens": {
         "Text": {"model": "auto", "messages": [{"role": "user", "content": CAPITAL}]}
     },
+    "/v1/embeddings": {"Two texts": {"model": "auto", "input": ANSWERS, "dimensions": 8}},
+    "/v1/rerank": {"Two documents": RANKING},
+    "/v2/rerank": {"Only the best": {**RANKING, "top_n": 1}},
     "/tokenize": {"Text": _chat(CAPITAL), "An image": PICTURE_CHAT},
 }
 BEARER = {

@@ -56,7 +56,8 @@ def test_no_generated_request_gets_a_5xx(schema, endpoint):
         holds()
 
 
-@pytest.mark.parametrize("path", EXAMPLES)
+# tests/slow/retrieval does the same for the routes that need other models.
+@pytest.mark.parametrize("path", [p for p in EXAMPLES if not p.endswith(("embeddings", "rerank"))])
 def test_nor_does_a_working_request_with_one_generated_field(schema, endpoint, path):
     """A wholly generated body is mostly refused early, so these go further in."""
     operation, statuses = schema[path]["POST"], Counter()

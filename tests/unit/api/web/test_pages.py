@@ -13,8 +13,10 @@ from beamsplit.settings import parse_settings
 from tests.inprocess import recording_metrics, serving
 from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
+from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
-MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in ("api.md", "messages.md"))
+PAGES = ("api.md", "messages.md", "retrieval.md")
+MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
 
@@ -24,7 +26,12 @@ def args(tmp_path_factory):
     keys.write_text(KEY)
     one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
     model = scripted_model(source=SMOLVLM, engine_args=one_tile)
-    return {"models": [model], "ingress": {"api_keys_file": str(keys)}}
+    models = [
+        model,
+        on_transformers("embed", tiny_embedder(tmp_path_factory.mktemp("embed"))),
+        on_transformers("rerank", tiny_reranker(tmp_path_factory.mktemp("rerank"))),
+    ]
+    return {"models": models, "ingress": {"api_keys_file": str(keys)}}
 
 
 @pytest.fixture(scope="module")
