@@ -20,6 +20,7 @@ LOCAL_RAY = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a replica that reserves no GPU still sees them
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it would open ports on every interface
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica would never drain
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     "RAY_worker_niceness": "0",  # or streams pause whenever Ray's own agents want the CPU
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",  # someone is waiting to hear what went wrong
