@@ -48,7 +48,7 @@ def photos(row: Row) -> None:
         footprint.record(row, up["beamsplit"], "vLLM graph")
     for kind, label in VISION.items():
         ratio = row.ratio(f"beamsplit, {kind}: requests/s", f"vllm, {kind}: requests/s")
-        target = "≥ 2" if kind == "llava" else ""
+        target = "≥ 2.5" if kind == "llava" else "≥ 1.3"
         row.check(f"Photos on tiny {label}: requests/s over bare vLLM's", ratio, "x", target)
 
 
