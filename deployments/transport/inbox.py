@@ -17,8 +17,9 @@ from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, de
 # Unread tokens and logprobs, of a few megabytes, at which a client counts as no longer reading.
 LONGEST_BACKLOG = 65_536
 LOOSE_DELTAS = 256
-# After writing a round of chunks, the loop is left to other work for this many times as long.
-REST = 1.0
+# After a round of chunks that took this long, the loop is left to other work for as long again.
+# The rest grows with the square of the round, so a crowded ingress spends less of its time writing.
+EVEN_ROUND_S = 0.005
 LONGEST_REST_S = 0.1
 SWEEP_S = 1
 
@@ -162,7 +163,7 @@ class Inbox:
             asyncio.get_running_loop().call_soon(self._rest, time.monotonic())
 
     def _rest(self, began: float) -> None:
-        rest_s = min(REST * (time.monotonic() - began), LONGEST_REST_S)
+        rest_s = min((time.monotonic() - began) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
         asyncio.get_running_loop().call_later(rest_s, self._wake_readers)
 
     def _sweep(self) -> None:
