@@ -15,7 +15,6 @@ from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.serve_mode import log_serve_mode, serve_mode
 from deployments.store import ActorBackend
-from deployments.transport.grpc_internals import keep_grpc_flowing
 from deployments.transport.handles import Handle, RemoteBackend
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
@@ -49,7 +48,6 @@ class IngressReplica:
         from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
         from beamsplit.pipeline.gateway import Gateway
 
-        keep_grpc_flowing()
         if not read_keys(self._settings.ingress):
             logging.getLogger(__name__).warning(
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
