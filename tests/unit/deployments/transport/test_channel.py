@@ -117,6 +117,7 @@ async def test_a_busy_ingress_merges_tokens_but_never_holds_a_first_or_last_one(
         send(WORD)
         assert await busy.take() == WORD
 
+    await asyncio.sleep(0)  # The last round takes its rest before the settings change.
     monkeypatch.setattr(inbox_module, "EVEN_ROUND_S", 1e-15)
     monkeypatch.setattr(inbox_module, "LONGEST_REST_S", 10**6)
     send(WORD)
