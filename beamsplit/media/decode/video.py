@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
 from beamsplit.media.decode.colour import Pixels
+from beamsplit.media.decode.display import display_of
 from beamsplit.media.decode.images import NotAnImage, Picture, centre, check_size, scale
 from beamsplit.media.plans import Header, Plan, Size
 from beamsplit.settings import MediaSettings
@@ -126,7 +127,7 @@ class Movie:
             first = first or next(iter(stream.decode(None)), None)
             if first is None or not any(is_shown):
                 raise InvalidRequest("the clip has no frames")
-            self._turns = round(first.rotation / 90) % 4
+            self._display = display_of(first)
             width = round(first.width * (stream.sample_aspect_ratio or 1))
             size, tick_s = Size(first.height, width), float(stream.time_base or 0)
         check_size(size, max_pixels)
@@ -138,7 +139,7 @@ class Movie:
         count = len(self._shown)
         frame_s = float(np.ptp(self._stamps[self._shown])) * tick_s / max(1, count - 1)
         seconds = count * (frame_s or DEFAULT_FRAME_S)
-        self.header = Header(size.turned() if self._turns % 2 else size, count, seconds)
+        self.header = Header(size.turned() if self._display.turns % 2 else size, count, seconds)
 
     def render(self, plan: Plan) -> Pixels:
         wanted = self._choose(plan.frames)
@@ -148,8 +149,7 @@ class Movie:
         with self._open() as stream:
             for frame in self._decode(stream, self._needed(wanted)):
                 if (slots := stamps == frame.pts).any():
-                    pixels = np.asarray(frame.to_ndarray(format="rgb24", threads=1), np.uint8)
-                    frames[slots] = centre(scale(pixels, plan.size, turns=self._turns), plan.canvas)
+                    frames[slots] = self._shown_as(frame, plan)
                     found |= slots
         if not found.any():
             raise InvalidRequest("the clip is damaged: none of its frames can be decoded")
@@ -158,6 +158,11 @@ class Movie:
         for slot in np.flatnonzero(~found):
             frames[slot] = frames[present[np.abs(present - slot).argmin()]]
         return frames
+
+    def _shown_as(self, frame: av.VideoFrame, plan: Plan) -> Pixels:
+        display = self._display
+        pixels = display.tilted(np.asarray(frame.to_ndarray(format="rgb24", threads=1), np.uint8))
+        return centre(scale(pixels, plan.size, display.mirrored, display.turns), plan.canvas)
 
     def _choose(self, count: int) -> NDArray[np.intp]:
         times = self._stamps[self._shown]

@@ -11,9 +11,10 @@ from yarl import URL
 
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
 from beamsplit.media.sources.addresses import Guard
+from beamsplit.media.sources.urls import redirected, verbatim
 from beamsplit.settings import MIB, FetchSettings
 
-HEADERS = {"User-Agent": "Beamsplit (media fetcher)", "Accept": "image/*, video/*, */*;q=0.5"}
+HEADERS = {"User-Agent": "Beamsplit (media fetcher)", "Accept": "image/*, video/*, application/pdf, */*;q=0.5"}
 REDIRECTS = (301, 302, 303, 307, 308)
 IN_MEMORY_BYTES = 8 * MIB
 
@@ -33,7 +34,7 @@ class Fetcher:
             raise InvalidRequest("this server does not fetch URLs; send a data URL instead")
         try:
             async with asyncio.timeout_at(deadline):
-                return await self._follow(URL(url), max_bytes)
+                return await self._follow(verbatim(url), max_bytes)
         except TimeoutError:
             problem = f"it did not arrive within the limit of {self._settings.timeout_s:g} s"
         except ValueError:
@@ -78,7 +79,7 @@ class Fetcher:
                     return await _download(response, max_bytes)
                 if response.status not in REDIRECTS or "Location" not in response.headers:
                     raise InvalidRequest(f"{quoted(str(url))} answered HTTP {response.status}")
-                url = url.join(URL(response.headers["Location"]))
+                url = redirected(url, response.headers["Location"])
         raise InvalidRequest(
             f"the URL redirects more than the limit of {self._settings.max_redirects} times"
         )

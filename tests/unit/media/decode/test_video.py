@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText
 
 from beamsplit.errors import InvalidRequest, TooLarge
@@ -87,11 +87,18 @@ async def test_an_animation_keeps_its_own_time(prepare):
         assert media.fps == pytest.approx(6 / 3.1)
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-async def test_rotation_is_honoured(prepare, degrees):
-    stored = scene().rotate(-degrees, expand=True)
-    clip = movie([stored] * 4, prepare=lambda stream: stream.set_display_rotation(degrees))
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+async def test_rotation_and_mirroring_are_honoured(prepare, degrees, mirrored):
+    stored = (ImageOps.mirror(scene()) if mirrored else scene()).rotate(-degrees, expand=True)
+    clip = movie([stored] * 4, prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored))
     assert difference((await prepare(data_url(clip), kind="video")).pixels[0], scene()) < 5
+
+
+async def test_an_odd_angle_tilts_the_frame_within_its_size(prepare):
+    clip = movie([scene()] * 4, prepare=lambda stream: stream.set_display_rotation(30))
+    shown = (await prepare(data_url(clip), kind="video")).pixels[0]
+    assert difference(shown, scene().rotate(30)) < 5
 
 
 async def test_pixels_that_are_not_square_are_stretched(prepare):
