@@ -10,7 +10,7 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from beamsplit.errors import ApiError, InvalidRequest, TooLarge, quoted
-from beamsplit.media.decode import colour
+from beamsplit.media.decode import colour, jpeg
 from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.plans import Header, Plan, Size
 
@@ -43,7 +43,8 @@ class OpenImage:
         self._max_pixels = max_pixels
         with self.decoding():
             self.image = _open(file)
-            self.check_size()
+            oversize = jpeg.OVERSIZE if self.image.format in jpeg.FORMATS else 1
+            check_size(Size(self.image.height, self.image.width), max_pixels, oversize)
 
     def check_size(self) -> None:
         check_size(Size(self.image.height, self.image.width), self._max_pixels)
@@ -75,19 +76,30 @@ class Picture(OpenImage):
             if self.image.format == "PNG":
                 colour.repair_png_key(self.image, str(self.image.tile[0].args))
             self._mirrored, self._turns = _orientation(self.image)
-        size = Size(self.image.height, self.image.width)
+        self._file = file
+        size = self._needed = Size(self.image.height, self.image.width)
         self.header = Header(size.turned() if self._turns % 2 else size)
 
     def render(self, plan: Plan) -> Pixels:
         with self.decoding():
-            if self.image.format in ("JPEG", "MPO"):
-                stored = plan.size.turned() if self._turns % 2 else plan.size
-                self.image.draft(None, (stored.width, stored.height))
+            if self.image.format in jpeg.FORMATS:
+                self._needed = plan.size.turned() if self._turns % 2 else plan.size
+                jpeg.reduce(self.image, self._needed, self._max_pixels)
             return self.render_frame(plan)
+
+    def load(self) -> None:
+        try:
+            self.image.load()
+            return
+        except OSError as error:
+            if self.image.format != "JPEG" or "truncated" not in str(error):
+                raise
+        del self.image  # Frees the pixels of the first try.
+        self.image = jpeg.without_end_marker(self._file, self._needed, self._max_pixels)
 
     def render_frame(self, plan: Plan) -> Pixels:
         """Decodes the current frame of `image`."""
-        self.image.load()
+        self.load()
         width = plan.size.height if self._turns % 2 else plan.size.width
         pixels = scale(_opaque(self.image, width), plan.size, self._mirrored, self._turns)
         return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
@@ -99,10 +111,11 @@ def raise_pillow_limit(max_pixels: int) -> None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
 
-def check_size(size: Size, max_pixels: int) -> None:
+def check_size(size: Size, max_pixels: int, oversize: int = 1) -> None:
     shape = f"{size.width}x{size.height}"
-    if size.area > max_pixels:
-        raise TooLarge(f"it has {size.area:,} pixels ({shape}); the limit is {max_pixels:,}")
+    if size.area > (most := max_pixels * oversize):
+        limit = f"{max_pixels:,}" + (f", or {most:,} for a JPEG" if oversize > 1 else "")
+        raise TooLarge(f"it has {size.area:,} pixels ({shape}); the limit is {limit}")
     if max(size) > MAX_SIDE:
         raise TooLarge(f"it measures {shape}; the limit for one side is {MAX_SIDE:,}")
     if min(size) < 1:
@@ -147,6 +160,9 @@ def _opaque(image: Image.Image, width: int) -> Pixels:
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    file.seek(0)
+    if file.read(len(jpeg.START)) == jpeg.START:
+        return jpeg.open_jpeg(file)
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:

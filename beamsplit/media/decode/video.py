@@ -101,7 +101,7 @@ class Animation:
             except EOFError:
                 return
             self._picture.check_size()
-            self._picture.image.load()
+            self._picture.load()
             yield index
 
     def _frame_seconds(self) -> float:

@@ -14,7 +14,10 @@ from beamsplit.media.sources.addresses import Guard
 from beamsplit.media.sources.urls import redirected, verbatim
 from beamsplit.settings import MIB, FetchSettings
 
-HEADERS = {"User-Agent": "Beamsplit (media fetcher)", "Accept": "image/*, video/*, application/pdf, */*;q=0.5"}
+HEADERS = {
+    "User-Agent": "Beamsplit (media fetcher)",
+    "Accept": "image/*, video/*, application/pdf, */*;q=0.5",
+}
 REDIRECTS = (301, 302, 303, 307, 308)
 IN_MEMORY_BYTES = 8 * MIB
 

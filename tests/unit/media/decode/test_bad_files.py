@@ -55,7 +55,7 @@ async def test_bad_files_are_refused_under_a_memory_cap(prepare, kind):
     photo = encode(scene(560, 840), "JPEG")
     with memory_cap(400 * MIB):
         for bomb in bombs():
-            with pytest.raises(TooLarge, match=r"1,024,000,000 pixels; the limit is 120,000,000"):
+            with pytest.raises(TooLarge, match=r"1,024,000,000 pixels.*; the limit is 120,000,000"):
                 await prepare(data_url(bomb), kind=kind)
         with pytest.raises(InvalidRequest, match="cut short"):
             await prepare(data_url(photo[: len(photo) // 2]), kind=kind)
