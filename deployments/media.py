@@ -6,7 +6,7 @@ from typing import Any
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ApiError, Unavailable
-from beamsplit.generation import Media, MediaPart
+from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
 from deployments.options import worker_options
@@ -53,6 +53,22 @@ class MediaReplica:
             # Return it instead of raising it: Serve logs exceptions, which may quote user text.
             return fault
         return named(media) if may_name and media.cached else media
+
+    async def read(self, part: MediaPart) -> Document | ApiError:
+        try:
+            return await self._service.read(part)
+        except ApiError as fault:
+            return fault
+
+    async def render(
+        self, model: str, pages: list[MediaPart], rooms: list[int], image_count: int, may_name: bool
+    ) -> list[Media] | ApiError:
+        try:
+            checkpoint = await self._checkpoint(model)
+            drawn = await self._service.render(pages, checkpoint, rooms, image_count)
+        except ApiError as fault:
+            return fault
+        return [named(media) if may_name and media.cached else media for media in drawn]
 
     async def _warm(self, model: str) -> None:
         """A processor takes seconds to load. One that fails is tried again when it is needed."""

@@ -32,6 +32,12 @@ class LocalBackend:
     async def prepare(self, model, part, room, image_count):
         return await self.media.prepare(part, self.checkpoint(model), room, image_count)
 
+    async def read(self, part):
+        return await self.media.read(part)
+
+    async def render(self, model, pages, rooms, image_count):
+        return await self.media.render(pages, self.checkpoint(model), rooms, image_count)
+
     async def generate(self, model, generation, *, stream, affinity):
         if model not in self.engines:
             self.engines[model] = load_engine(self.checkpoint(model))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # transformers mistakes an image that is 1, 3 or 4 pixels high for a channels-first array.
 SHORTEST_SIDE = 5
+LOW_DETAIL_TOKENS = 256
 
 
 class Size(NamedTuple):

@@ -1,12 +1,11 @@
 """Prepares one image or clip for one model: identify, look up, load, plan, decode."""
 
 import asyncio
-import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,13 +16,15 @@ from aiohttp.abc import AbstractResolver
 from beamsplit.budget import MemoryBudget
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
-from beamsplit.generation import Media, MediaPart
+from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.media.cache import Cache, SingleFlight
 from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.decode.images import Picture, raise_pillow_limit
 from beamsplit.media.decode.memory import clip_bytes, picture_bytes
 from beamsplit.media.decode.video import Deadline, check_length, open_clip, spread
+from beamsplit.media.documents.service import DocumentService
 from beamsplit.media.plans import Header, Plan
+from beamsplit.media.results import finished, naming
 from beamsplit.media.sizing.sizer import Sizer
 from beamsplit.media.sources.fetch import Fetcher
 from beamsplit.media.sources.kinds import Remote, Source, identify
@@ -71,13 +72,14 @@ class MediaService:
             for kind in ("image", "video")
         }
         self._memory = MemoryBudget(settings.decode_memory_bytes)
+        self._documents = DocumentService(settings, self._fetcher, self._cache, self._memory)
         raise_pillow_limit(settings.max_pixels)
 
     async def prepare(
         self, part: MediaPart, checkpoint: Checkpoint, room: int, image_count: int
     ) -> Media:
         """The part may take up to `room` tokens, in a prompt that has `image_count` images."""
-        with _naming(part.param, part.param):
+        with naming(part.param, part.param):
             sources = await asyncio.to_thread(self._identify, part)
             sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
             job = Job(part, sources, sizer, room, image_count)
@@ -85,6 +87,20 @@ class MediaService:
             shared = key in self._in_flight
             media = await self._in_flight.join(key, lambda: self._cached_or_decoded(job))
             return replace(media, cached=True) if shared else media
+
+    async def read(self, part: MediaPart) -> Document:
+        return await self._documents.read(part)
+
+    async def render(
+        self,
+        pages: Sequence[MediaPart],
+        checkpoint: Checkpoint,
+        rooms: Sequence[int],
+        image_count: int,
+    ) -> list[Media]:
+        """Prepares some pages of one PDF that has been read."""
+        sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
+        return await self._documents.render(pages, sizer, rooms, image_count)
 
     async def load(self, checkpoint: Checkpoint) -> Sizer:
         async with self._loading:
@@ -98,6 +114,7 @@ class MediaService:
 
     async def close(self) -> None:
         await self._fetcher.close()
+        self._documents.close()
         for pool in self._decoders.values():
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -111,7 +128,7 @@ class MediaService:
             raise TooLarge(f"it lists {len(part.source):,} frames; the limit is {limit:,}")
         sources = []
         for index, text in enumerate(part.source):
-            with _naming(f"frame {index}"):
+            with naming(f"frame {index}"):
                 sources.append(identify(text, folders))
         return tuple(sources)
 
@@ -125,7 +142,8 @@ class MediaService:
         with ExitStack() as files:
             read = self._read_list if job.is_list else self._read_file
             header, plan, pixels = await read(job, files)
-        media = await asyncio.to_thread(_finish, job.part, header, plan, pixels)
+        fps = (plan.fps or plan.frames / header.seconds) if job.part.kind == "video" else None
+        media = await asyncio.to_thread(finished, pixels, plan, fps)
         expires = time.monotonic() + self._settings.url_cache_s if may_change else math.inf
         self._cache.put((job.key, plan), media, media.pixels.nbytes, expires)
         self._cache.put(job.key, header, sum(len(source.key) for source in job.sources), expires)
@@ -151,7 +169,7 @@ class MediaService:
         max_bytes = settings.max_image_bytes
 
         async def load(index: int) -> IO[bytes]:
-            with _naming(f"frame {index}"):
+            with naming(f"frame {index}"):
                 return await self._open(job.sources[index], max_bytes, deadline, files)
 
         async def decode(work: Callable[[], T], *frames: IO[bytes]) -> T:
@@ -160,7 +178,7 @@ class MediaService:
             return await self._decode(job, work, await asyncio.to_thread(max, sizes))
 
         first = await load(0)
-        with _naming("frame 0"):
+        with naming("frame 0"):
             size = await decode(lambda: Picture(first, settings.max_pixels).header.size, first)
         header = Header(size, count, count / job.sizer.listed_fps(job.part))
         check_length(header, settings)
@@ -202,27 +220,6 @@ def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSetting
     frames = []
     for index, file in files.items():
         deadline.check()
-        with _naming(f"frame {index}"):
+        with naming(f"frame {index}"):
             frames.append(Picture(file, settings.max_pixels).render(plan))
     return np.stack(frames)
-
-
-def _finish(part: MediaPart, header: Header, plan: Plan, pixels: Pixels) -> Media:
-    fps = (plan.fps or plan.frames / header.seconds) if part.kind == "video" else None
-    if plan.repeats:
-        pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
-    digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
-    digest.update(pixels.data)
-    return Media(
-        "video" if fps else "image", pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps
-    )
-
-
-@contextmanager
-def _naming(place: str, param: str | None = None) -> Iterator[None]:
-    """Prefixes an error's message with the place in the request that caused it."""
-    try:
-        yield
-    except InvalidRequest as error:
-        kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
-        raise kind(f"{place}: {error.message}", param, error.code) from None

@@ -4,7 +4,15 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from beamsplit.generation import Delta, Generation, Media, MediaPart, PoolingInput, Vectors
+from beamsplit.generation import (
+    Delta,
+    Document,
+    Generation,
+    Media,
+    MediaPart,
+    PoolingInput,
+    Vectors,
+)
 from beamsplit.prompts.learning.summary import DialectSummary
 
 State = Literal["ready", "starting", "asleep", "failed"]
@@ -30,6 +38,13 @@ class Backend(Protocol):
     """Its calls raise `ReplicaLost` when another replica is worth a try."""
 
     async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media: ...
+
+    async def read(self, part: MediaPart) -> Document: ...
+
+    async def render(
+        self, model: str, pages: Sequence[MediaPart], rooms: Sequence[int], image_count: int
+    ) -> Sequence[Media]:
+        """`prepare` for several pages of one PDF."""
 
     def generate(
         self, model: str, generation: Generation, *, stream: bool, affinity: str

@@ -15,7 +15,16 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
-from beamsplit.generation import Delta, Generation, Media, MediaPart, PoolingInput, Vectors
+from beamsplit.generation import (
+    Delta,
+    Document,
+    Generation,
+    Media,
+    MediaPart,
+    PoolingInput,
+    Vectors,
+)
+from beamsplit.media.cache import SingleFlight
 from beamsplit.media.routing import source_key
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState
@@ -65,16 +74,42 @@ class RemoteBackend:
             self._pixel_sources[media] = ask
         return media
 
+    async def read(self, part: MediaPart) -> Document:
+        document: Document = await self._ask_media("read", part, part)
+        return document
+
+    async def render(
+        self, model: str, pages: Sequence[MediaPart], rooms: Sequence[int], image_count: int
+    ) -> Sequence[Media]:
+        # The pages share one string for their source, which is pickled once.
+        ask = partial(self._ask_media, "render", pages[0], model, pages, rooms, image_count)
+        again: SingleFlight[list[Media]] = SingleFlight()
+
+        async def with_pixels(index: int) -> Media:
+            return (await again.join(None, partial(ask, False)))[index]
+
+        drawn: list[Media] = await ask(model in self._hold_pixels)
+        for index, media in enumerate(drawn):
+            if is_named(media):
+                self._pixel_sources[media] = partial(with_pixels, index)
+        return drawn
+
     async def _prepare(
         self, model: str, part: MediaPart, room: int, image_count: int, may_name: bool = False
     ) -> Media:
-        handle = self._media.options(
-            method_name="prepare", session_id=source_key(part), **BY_REFERENCE
+        media: Media = await self._ask_media(
+            "prepare", part, model, part, room, image_count, may_name
         )
-        response: Any = handle.remote(model, part, room, image_count, may_name)
+        return media
+
+    async def _ask_media(self, method: str, about: MediaPart, *arguments: object) -> Any:
+        handle = self._media.options(
+            method_name=method, session_id=source_key(about), **BY_REFERENCE
+        )
+        response: Any = handle.remote(*arguments)
         try:
             async with self.status.waiting_for("media", self._wait_s):
-                result: Media | ApiError = await response
+                result = await response
         except NOT_SERVED as error:
             raise await self._fault(error, "media") from None
         except asyncio.CancelledError:

@@ -9,11 +9,10 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
 from beamsplit.families import Geometry
 from beamsplit.generation import MediaPart
-from beamsplit.media.plans import Bounds, Header, Plan, Size
+from beamsplit.media.plans import LOW_DETAIL_TOKENS, Bounds, Header, Plan, Size
 from beamsplit.media.sizing.geometry import Patches, Square, Tiles
 from beamsplit.media.sizing.probe import Probe
 
-LOW_DETAIL_TOKENS = 256
 MIN_FRAMES = 4
 
 

@@ -1,0 +1,1 @@
+"""Reads PDFs and text files, and renders a PDF's pages as images."""

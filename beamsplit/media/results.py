@@ -1,0 +1,32 @@
+"""The two outcomes of preparing a part: a `Media`, or an error that says where the part is."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from beamsplit.errors import InvalidRequest, TooLarge
+from beamsplit.generation import Media, MediaKind
+from beamsplit.media.decode.colour import Pixels
+from beamsplit.media.plans import Plan
+
+
+def finished(pixels: Pixels, plan: Plan, fps: float | None = None) -> Media:
+    """Only a clip has an `fps`."""
+    if plan.repeats:
+        pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
+    digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
+    digest.update(pixels.data)
+    kind: MediaKind = "image" if fps is None else "video"
+    return Media(kind, pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps)
+
+
+@contextmanager
+def naming(place: str, param: str | None = None) -> Iterator[None]:
+    """Prefixes an error's message with the place in the request that caused it."""
+    try:
+        yield
+    except InvalidRequest as error:
+        kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
+        raise kind(f"{place}: {error.message}", param, error.code) from None

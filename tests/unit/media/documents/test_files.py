@@ -1,0 +1,99 @@
+"""Text files, files at URLs, and repeats."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from beamsplit.errors import InvalidRequest, Unavailable
+from beamsplit.media.documents import processes
+from tests.pdfs import pdf
+from tests.unit.media.inputs import data_url, encode, scene
+
+TABLE = "name,price\nCafé,3 €\n"
+LOOPBACK = {"allow": ["127.0.0.1"]}
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """One entry for each worker process."""
+    started, start = [], processes._start
+    monkeypatch.setattr(processes, "_start", lambda: started.append(1) or start())
+    return started
+
+
+@pytest.fixture
+async def site():
+    async def answer(request):
+        server.requests += 1
+        return web.Response(body=server.body)
+
+    async with RawTestServer(answer, host="127.0.0.1") as server:
+        server.body, server.requests = pdf("One", "Two"), 0
+        server.file = str(server.make_url("/report.pdf"))
+        yield server
+
+
+@pytest.mark.parametrize("charset", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+async def test_a_text_file_is_decoded_by_its_byte_order_mark(reader, charset):
+    document = await reader.read(TABLE.replace("\n", "\r\n").encode(charset))
+    assert (document.text, document.pages) == (TABLE, ())
+
+
+async def test_another_charset_must_be_named(reader):
+    data = TABLE.encode("cp1252")
+    assert (await reader.read(data_url(data, "text/csv;charset=windows-1252"))).text == TABLE
+    with pytest.raises(InvalidRequest, match=r"neither a PDF nor text in utf-8.*charset=cp1252"):
+        await reader.read(data)
+    for charset in ("klingon", "zlib", "punycode"):
+        with pytest.raises(InvalidRequest, match=f"charset '{charset}' is not known"):
+            await reader.read(data_url(data, f"text/csv;charset={charset}"))
+
+
+async def test_a_text_that_mentions_the_pdf_header_is_text(reader):
+    assert (await reader.read(b"It starts with %PDF-1.7")).text == "It starts with %PDF-1.7"
+
+
+@pytest.mark.parametrize("data", [encode(scene()), b"PK\x03\x04\x14\x00\x06\x00"])
+async def test_other_files_are_refused(reader, data):
+    with pytest.raises(InvalidRequest, match="neither a PDF nor text"):
+        await reader.read(data)
+
+
+async def test_a_sign_in_page_does_not_pass_for_the_pdf(reading, site):
+    reader, site.body = reading(fetch=LOOPBACK), b"<html>Sign in</html>"
+    assert (await reader.read(site.body)).text
+    for source, name in [(f"{site.file}?key=1", None), (site.body, "Report.PDF")]:
+        with pytest.raises(InvalidRequest, match=r"named as a PDF but is not one.*<html>"):
+            await reader.read(source, name=name)
+
+
+async def test_a_url_passes_the_fetch_guard_and_is_downloaded_once(reading, site):
+    with pytest.raises(InvalidRequest, match="not a public address"):
+        await reading().read(site.file)
+    assert site.requests == 0
+    assert len(await reading(fetch=LOOPBACK).render(site.file)) == 2
+    assert site.requests == 1
+
+
+async def test_a_file_is_known_by_its_bytes_so_only_a_changed_one_is_rendered_again(
+    reading, site, starts
+):
+    reader = reading(fetch=LOOPBACK, url_cache_s=0)
+    first, same = await asyncio.gather(reader.render(site.file), reader.render(site.body))
+    starts.clear()
+    again = await reader.render(site.file)
+    assert [page.digest for page in again] == [page.digest for page in same]
+    assert (first[0].cached, again[0].cached, starts) == (False, True, [])
+
+    pages, site.body = (await reader.read(site.file)).pages, pdf("Changed", "Two")
+    with pytest.raises(Unavailable, match="changed while it was read"):
+        await reader.render(site.file, room=100, pages=pages)
+    assert (await reader.read(site.file)).pages[0].text == "Changed"
+
+
+async def test_simultaneous_questions_share_two_workers_for_all_the_pages(reader, starts):
+    file = pdf(*map(str, range(10)))
+    await asyncio.gather(reader.render(file), reader.render(file))
+    assert len(starts) == 2
