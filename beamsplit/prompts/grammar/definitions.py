@@ -23,7 +23,8 @@ TOKEN = re.compile(
     | (?P<string>{STRING}) (?P<any_case>i)?
     | /(?P<regex> (?:\\.|[^/\\])+ )/ (?P<flags>[imslux]*)
     | (?P<name> [_a-zA-Z] (?:\w|-(?!>))* )
-    | %import | %ignore | -> | \{{[\d,\ ]+\}} | ~[ ]*\d+(?:[ ]*\.\.[ ]*\d+)? | [\n:|()\[\]?*+&,.!]
+    | %import | %ignore | -> | \{{[\d,\ ]+\}} | [\n:|()\[\]?*+&,.!]
+    | ~[ ]*(?P<least>\d+) (?:[ ]*\.\.[ ]*(?P<most>\d+))?
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -82,6 +83,7 @@ def read_definitions(source: str) -> Definitions:
     """Raises ValueError, with words for the client, if the grammar cannot be enforced."""
     if len(source) > MAX_CHARACTERS:
         raise ValueError(f"it has {len(source):,} characters; the limit is {MAX_CHARACTERS:,}")
+    source = TOKEN.sub(_with_braces, source)
     bodies: dict[str, list[Token]] = {}
     ignored: list[str] = []
     for first, *rest in _statements(source):
@@ -108,6 +110,11 @@ def read_definitions(source: str) -> Definitions:
         used += [new for new in dict.fromkeys(_names(bodies[name])) if new not in used]
     bodies = {name: bodies[name] for name in used}
     return Definitions(bodies, ignored, _fits_a_terminal(bodies))
+
+
+def _with_braces(token: re.Match[str]) -> str:
+    """llguidance 1.7 cannot read Lark's own way to count, `~1..2`."""
+    return f"{{{token['least']},{token['most'] or token['least']}}}" if token["least"] else token[0]
 
 
 def _statements(source: str) -> list[list[Token]]:
