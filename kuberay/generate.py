@@ -5,11 +5,15 @@ import re
 from pathlib import Path
 from textwrap import indent
 
+import yaml
+
 from graphs.config import parse_config, read_yaml
 
 ROOT = Path(__file__).parent.parent
 RAY_CLUSTER = "kuberay/raycluster/raycluster.yaml"
 RAY_SERVICE = "kuberay/rayservice/rayservice.yaml"
+REDIS_PATCH = "kuberay/redis-store/serve-config.yaml"
+REDIS_URL = "redis://beamsplit-store:6379"
 # Ray needs a moment to stop after its drain, before Kubernetes kills the pod.
 EXIT_S = 30
 
@@ -28,6 +32,13 @@ spec:
 {serve_config}
   rayClusterConfig:
 {cluster}"""
+# Kustomize cannot edit inside a string, so the overlay replaces the whole config.
+PATCH = """\
+# Written by `make manifests`: serve_config.yaml, with args.store.url set.
+- op: replace
+  path: /spec/serveConfigV2
+  value: |
+{serve_config}"""
 
 
 def generated(root: Path = ROOT) -> dict[str, str]:
@@ -43,7 +54,15 @@ def generated(root: Path = ROOT) -> dict[str, str]:
         serve_config=indent(files[source.name], "    "),
         cluster=indent(files[RAY_CLUSTER].partition("\nspec:\n")[2], "  "),
     )
+    files[REDIS_PATCH] = PATCH.format(serve_config=indent(_with_redis(files[source.name]), "    "))
     return files
+
+
+def _with_redis(serve_config: str) -> str:
+    config = yaml.safe_load(serve_config)
+    args = config["applications"][0]["args"]
+    args["store"] = {**(args.get("store") or {}), "url": REDIS_URL}
+    return yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=96)
 
 
 def _with_drain(text: str, drain_s: int) -> str:

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from beamsplit.store.redis import PASSWORD_VARIABLE
+from graphs.config import parse_config
 from tests.servers import ROOT, free_port, started
 
 PROGRAMS = ("etcd", "kube-apiserver", "kubectl")
@@ -97,6 +99,19 @@ def test_the_api_server_accepts_the_rayservice(kubectl, folder):
     assert complaints(kubectl, *documents.values()) == ""
     cluster = documents["RayService"]["spec"]["rayClusterConfig"]
     assert ("gcsFaultToleranceOptions" in cluster) == (folder == "fault-tolerant")
+
+
+def test_the_api_server_accepts_the_overlay_with_a_store(kubectl):
+    documents = rendered(kubectl, "redis-store")
+    assert complaints(kubectl, *documents.values()) == ""
+    spec, service = documents["RayService"]["spec"], documents["Service"]
+    address = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    assert parse_config(yaml.safe_load(spec["serveConfigV2"])).settings.store.url == (
+        f"redis://{address}"
+    )
+    ingress = spec["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]
+    (redis,) = documents["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+    assert {"name": PASSWORD_VARIABLE, "valueFrom": redis["env"][0]["valueFrom"]} in ingress["env"]
 
 
 def test_the_raycluster_is_the_one_that_the_rayservice_embeds(kubectl):

@@ -1,0 +1,87 @@
+# Written by `make manifests`: serve_config.yaml, with args.store.url set.
+- op: replace
+  path: /spec/serveConfigV2
+  value: |
+    proxy_location: EveryNode
+    http_options: {host: 0.0.0.0, port: 8000}
+    controller_options:
+      runtime_env:
+        env_vars: {RAY_SERVE_THROUGHPUT_OPTIMIZED: '1', RAY_SERVE_ENABLE_HA_PROXY: '1', RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: '600',
+          RAY_SERVE_HAPROXY_RETRY_ON: 'conn-failure
+
+            no option splice-request
+
+            no option splice-response
+
+            ', RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: '1', RAY_SERVE_LOG_TO_STDERR: '1', RAY_worker_niceness: '0'}
+    applications:
+    - name: beamsplit
+      route_prefix: /
+      import_path: graphs.app:build
+      args:
+        longest_stream_s: 600
+        ingress:
+          resources:
+            cpus: 1
+            node_labels: {beamsplit/node: '!gpu'}
+        media:
+          resources:
+            cpus: 1
+            node_labels: {beamsplit/node: '!gpu'}
+        models:
+        - name: text
+          source: Qwen/Qwen2.5-7B-Instruct
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 16384, max_num_seqs: 128}
+        - name: qwen2-vl
+          source: Qwen/Qwen2-VL-2B-Instruct
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 32768, max_num_seqs: 64}
+        - name: llava
+          source: llava-hf/llava-v1.6-mistral-7b-hf
+          engine: vllm
+          resources: {gpus: 1, cpus: 2}
+          engine_args: {max_model_len: 16384, max_num_seqs: 16}
+        store: {url: 'redis://beamsplit-store:6379'}
+      deployments:
+      - name: ingress
+        autoscaling_config: {min_replicas: 2, max_replicas: 8, target_ongoing_requests: 128, upscale_delay_s: 10,
+          downscale_delay_s: 600}
+      - name: media
+        autoscaling_config: {min_replicas: 1, max_replicas: 16, target_ongoing_requests: 2, upscale_delay_s: 5,
+          downscale_delay_s: 300}
+      - name: text
+        max_surge_percent: 25
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 4
+          target_ongoing_requests: 76
+          upscale_delay_s: 20
+          downscale_delay_s: 600
+          policy:
+            policy_function: deployments.autoscaling:EngineLoadPolicy
+            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
+      - name: qwen2-vl
+        max_surge_percent: 25
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 38
+          upscale_delay_s: 20
+          downscale_delay_s: 600
+          policy:
+            policy_function: deployments.autoscaling:EngineLoadPolicy
+            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
+      - name: llava
+        max_surge_percent: 25
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 2
+          target_ongoing_requests: 9
+          upscale_delay_s: 20
+          downscale_delay_s: 600
+          policy:
+            policy_function: deployments.autoscaling:EngineLoadPolicy
+            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
