@@ -30,7 +30,7 @@ test-cluster: install
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
-test-slow: $(VENV)/slow-installed .venv-vllm/installed
+test-slow: $(VENV)/slow-installed $(VENV)/node/installed .venv-vllm/installed
 	$(BIN)/pytest tests/slow $(ARGS)
 	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py $(VLLM_ARGS)
 
@@ -86,6 +86,12 @@ $(VENV)/installed: pyproject.toml requirements/dev.txt requirements/constraints.
 
 $(VENV)/bench-installed $(VENV)/slow-installed: $(VENV)/%-installed: $(VENV)/installed
 	$(INSTALL) --python $(VENV) -c requirements/dev.txt --group $*
+	touch $@
+
+# The clients that come from npm, the Codex CLI among them.
+$(VENV)/node/installed: tests/slow/clients/package.json | $(UV)
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts
 	touch $@
 
 $(VENV)/vllm-source/installed: requirements/constraints.txt | $(UV)
