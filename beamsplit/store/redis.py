@@ -25,7 +25,7 @@ class RedisBackend:
     async def put(self, key: str, record: Record, ttl_s: float, max_bytes: int) -> None:
         """Redis bounds the total itself, by its `maxmemory`."""
         async with self._commands(atomic=True) as commands:
-            commands.hset(key, mapping={**record})
+            commands.hset(key, mapping=dict(record.items()))
             commands.pexpire(key, math.ceil(ttl_s * 1000))
             await commands.execute()
 
@@ -38,7 +38,8 @@ class RedisBackend:
 
     async def delete(self, key: str) -> None:
         async with self._commands() as commands:
-            await commands.unlink(key).execute()
+            commands.unlink(key)
+            await commands.execute()
 
     @asynccontextmanager
     async def _commands(self, atomic: bool = False) -> AsyncIterator[Pipeline]:

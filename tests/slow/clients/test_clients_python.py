@@ -92,7 +92,7 @@ async def test_the_async_client_reaches_every_route(async_client):
 
 
 def test_the_sdk_raises_its_own_errors(endpoint):
-    with pytest.raises(openai.BadRequestError, match="nothing is stored") as refusal:
+    with pytest.raises(openai.NotFoundError, match="ttl_s") as refusal:
         endpoint.client.responses.create(input="Hi", previous_response_id="resp_1", **TEXT)
     assert refusal.value.param == "previous_response_id"
 

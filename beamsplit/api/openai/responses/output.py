@@ -2,8 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, ClassVar
 
+import orjson
+
+from beamsplit.api.openai.responses.custom_input import InputReader
+from beamsplit.api.openai.responses.ids import item_id
+from beamsplit.api.openai.responses.replay import encoded_reasoning
 from beamsplit.pipeline.reply import new_id
 
 Json = dict[str, Any]
@@ -15,8 +22,8 @@ class Item(ABC):
     topic: ClassVar[str]
     """What its delta and done events are called."""
 
-    def __init__(self, index: int) -> None:
-        self.id = new_id(self.id_prefix)
+    def __init__(self, index: int, response_id: str = "") -> None:
+        self.id = item_id(self.id_prefix, response_id or new_id(""), "output", index)
         self.index = index
         self.status = "in_progress"
         self.text = ""
@@ -49,27 +56,72 @@ class Item(ABC):
 class OutputCall(Item):
     id_prefix, topic = "fc_", "function_call_arguments"
 
-    def __init__(self, index: int, name: str) -> None:
-        super().__init__(index)
-        self._call = {"type": "function_call", "call_id": new_id("call_"), "name": name}
+    def __init__(
+        self, index: int, name: str, response_id: str = "", namespace: str | None = None
+    ) -> None:
+        super().__init__(index, response_id)
+        self._call = {"call_id": new_id("call_"), "name": name}
+        if namespace:
+            self._call["namespace"] = namespace
 
     def _fields(self) -> Json:
-        return {**self._call, "arguments": self.text}
+        return {"type": "function_call", **self._call, "arguments": self.text}
 
     def _endings(self) -> Iterator[ResponseEvent]:
         yield self._event(f"{self.topic}.done", name=self._call["name"], arguments=self.text)
 
 
+class OutputCustomCall(OutputCall):
+    """The model writes a function's arguments, and the client gets the one text inside them."""
+
+    id_prefix, topic = "ctc_", "custom_tool_call_input"
+
+    @cached_property
+    def _reader(self) -> InputReader:
+        return InputReader()
+
+    def add(self, text: str, **fields: Any) -> ResponseEvent:
+        return super().add(self._reader.feed(text))
+
+    def _fields(self) -> Json:
+        return {"type": "custom_tool_call", **self._call, "input": self.text}
+
+    def _endings(self) -> Iterator[ResponseEvent]:
+        if self.status == "completed" and (rest := self._reader.finish()):
+            yield super().add(rest)
+        yield self._event(f"{self.topic}.done", input=self.text)
+
+
+class OutputSearchCall(OutputCall):
+    """Its arguments are an object, and OpenAI has no events that stream them."""
+
+    id_prefix = "tsc_"
+
+    def _fields(self) -> Json:
+        # Arguments that were cut short stay text, so that a history knows that they need no result.
+        arguments: Any = self.text
+        with suppress(orjson.JSONDecodeError):
+            arguments = orjson.loads(self.text or "{}")
+        call = {"call_id": self._call["call_id"], "execution": "client", "arguments": arguments}
+        return {"type": "tool_search_call", **call}
+
+    def _endings(self) -> Iterator[ResponseEvent]:
+        return iter(())
+
+
 class OutputText(Item):
     """An item whose text is its one content part."""
 
+    _has_part = False
+
     def open(self) -> Iterator[ResponseEvent]:
         yield from super().open()
+        self._has_part = True
         yield self._event("content_part.added", part=self._part())
 
     def _content(self) -> list[Json]:
         # The SDKs append the part themselves when they are told that it was added.
-        return [] if self.status == "in_progress" else [self._part()]
+        return [self._part()] if self._has_part else []
 
     def _part(self) -> Json:
         return {"type": self.topic, "text": self.text}
@@ -88,15 +140,34 @@ class OutputText(Item):
 class OutputReasoning(OutputText):
     id_prefix, topic = "rs_", "reasoning_text"
 
+    def __init__(self, index: int, response_id: str = "", summarised: bool = False) -> None:
+        """Many clients show only a summary, so one that is asked for is the whole reasoning."""
+        super().__init__(index, response_id)
+        self._summarised = summarised
+        self._summary: list[Json] = []
+
     def _fields(self) -> Json:
-        return {"type": "reasoning", "summary": [], "content": self._content()}
+        fields: Json = {"type": "reasoning", "summary": self._summary, "content": self._content()}
+        if self.status != "in_progress":
+            fields["encrypted_content"] = encoded_reasoning(self.text)
+        return fields
+
+    def _endings(self) -> Iterator[ResponseEvent]:
+        yield from super()._endings()
+        if self._summarised:
+            self._summary = [part := {"type": "summary_text", "text": self.text}]
+            place = {"item_id": self.id, "output_index": self.index, "summary_index": 0}
+            yield "response.reasoning_summary_part.added", place | {"part": part | {"text": ""}}
+            yield "response.reasoning_summary_text.delta", place | {"delta": self.text}
+            yield "response.reasoning_summary_text.done", place | {"text": self.text}
+            yield "response.reasoning_summary_part.done", place | {"part": part}
 
 
 class OutputMessage(OutputText):
     id_prefix, topic = "msg_", "output_text"
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
+    def __init__(self, index: int, response_id: str = "") -> None:
+        super().__init__(index, response_id)
         self._logprobs: list[Json] = []
 
     def add_scored(self, text: str, logprobs: list[Json]) -> ResponseEvent:

@@ -93,10 +93,35 @@ class CustomTool(Wire):
         return self.model_dump(exclude={"allowed_callers"})
 
 
+class SearchTool(Wire):
+    """The client searches its own tools, and its result makes those that it found callable."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.type
+
+    def function(self) -> FunctionSpec:
+        return FunctionSpec(
+            name=self.name, description=self.description, parameters=self.parameters
+        )
+
+    def echo(self) -> dict[str, Any]:
+        return self.model_dump()
+
+
 def _type_of(tool: Any) -> str | None:
+    """pydantic also asks this of a validated tool, when it serialises one."""
+    tool = vars(tool) if isinstance(tool, Wire) else tool
     if not isinstance(tool, dict):
         return None
     stated = str(tool.get("type") or "function")
+    if (stated, tool.get("execution")) == ("tool_search", "client"):
+        return stated
     return "built-in" if stated.startswith(BUILT_IN) else stated
 
 
@@ -130,6 +155,7 @@ AnyTool = Annotated[
     Annotated[FunctionTool, Tag("function")]
     | Annotated[CustomTool, Tag("custom")]
     | Annotated[NamespaceTool, Tag("namespace")]
+    | Annotated[SearchTool, Tag("tool_search")]
     | Annotated[BuiltInTool, Tag("built-in")],
     Discriminator(_type_of, custom_error_type="unsupported", custom_error_message=TOOL_TYPES),
 ]
@@ -189,7 +215,7 @@ def echo_of_choice(choice: ToolChoice | Selection) -> str | dict[str, Any]:
 
 @dataclass(frozen=True)
 class OfferedTool:
-    tool: FunctionTool | CustomTool
+    tool: FunctionTool | CustomTool | SearchTool
     namespace: NamespaceTool | None
     param: str
 
@@ -201,10 +227,11 @@ class OfferedTool:
 class Toolbox:
     """A request's tools, under the names that the model knows."""
 
-    def __init__(self, tools: Sequence[tuple[str, AnyTool]]) -> None:
-        """Each tool comes with its place in the request."""
-        offered = [each for param, tool in tools for each in _flattened(tool, param)]
-        self._offered = [each for each in offered if "direct" in each.tool.allowed_callers]
+    def __init__(self, tools: Sequence[AnyTool], added: Sequence[OfferedTool] = ()) -> None:
+        """`added` are the tools that items bring. Each replaces any earlier one of its name."""
+        latest = {each.name: each for each in added}
+        self._offered = [each for each in flattened(tools, "tools") if each.name not in latest]
+        self._offered += latest.values()
         self.by_name = {each.name: each for each in self._offered}
 
     def offer(self, conversation: Conversation, choice: ToolChoice | Selection) -> Conversation:
@@ -259,12 +286,21 @@ class Toolbox:
         return names[0] if len(names) == 1 else name
 
 
-def _flattened(tool: AnyTool, param: str) -> Iterator[OfferedTool]:
-    if isinstance(tool, NamespaceTool):
-        for index, member in enumerate(tool.tools):
-            yield OfferedTool(member, tool, f"{param}.tools[{index}]")
-    elif not isinstance(tool, BuiltInTool):
-        yield OfferedTool(tool, None, param)
+def flattened(
+    tools: Sequence[AnyTool], param: str, namespace: NamespaceTool | None = None
+) -> Iterator[OfferedTool]:
+    """The tools that the model can call."""
+    for index, tool in enumerate(tools):
+        if isinstance(tool, NamespaceTool):
+            yield from flattened(tool.tools, f"{param}[{index}].tools", tool)
+        elif isinstance(tool, SearchTool) or (
+            not isinstance(tool, BuiltInTool) and "direct" in tool.allowed_callers
+        ):
+            yield OfferedTool(tool, namespace, f"{param}[{index}]")
+
+
+def echo_of_tools(tools: Sequence[AnyTool]) -> list[dict[str, Any]]:
+    return [tool.echo() for tool in tools if not isinstance(tool, BuiltInTool)]
 
 
 def _paragraphs(*texts: str) -> str:

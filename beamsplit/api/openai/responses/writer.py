@@ -8,38 +8,63 @@ from contextlib import aclosing
 from beamsplit.api.http.errors import envelope
 from beamsplit.api.http.sse import event
 from beamsplit.api.openai.logprobs import TokenText
+from beamsplit.api.openai.responses.history import History
+from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
 from beamsplit.api.openai.responses.output import (
     Item,
     Json,
     OutputCall,
+    OutputCustomCall,
     OutputMessage,
     OutputReasoning,
+    OutputSearchCall,
     ResponseEvent,
 )
 from beamsplit.api.openai.responses.request import ResponsesRequest
-from beamsplit.errors import ApiError
+from beamsplit.errors import ApiError, InvalidRequest
+from beamsplit.pipeline import sampling
 from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.reply import Reply, Update, new_id
-from beamsplit.prompts.parsing.parser import CallStart, Content, Reasoning
+from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Reasoning
+
+OVERFLOW = "context_length_exceeded"
+CALLS = {"function": OutputCall, "custom": OutputCustomCall, "tool_search": OutputSearchCall}
 
 
 class ResponseWriter:
-    def __init__(self, request: ResponsesRequest, model: Model, tokens: TokenText | None) -> None:
+    def __init__(
+        self,
+        request: ResponsesRequest,
+        model: Model,
+        tokens: TokenText | None,
+        history: History | None = None,
+    ) -> None:
+        self._id = history.response_id if history else new_id(RESPONSE_PREFIX)
         self._response: Json = {
-            "id": new_id("resp_"),
+            "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "model": model.name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "store": False,
+            "store": bool(history and history.is_kept),
+            "background": False,
+            "truncation": "disabled",
+            "service_tier": "default",
             **request.echo(),
         }
-        self._tokens = tokens
+        defaults = sampling.defaults(model)
+        for field in ("temperature", "top_p"):
+            if getattr(request, field) is None:
+                self._response[field] = defaults.get(field, 1.0)
+        self._request, self._tokens, self._history = request, tokens, history
+        self._reply: Reply | None = None
         self._items: list[Item] = []
         self._logprobs: list[Json] = []
         self._sequence = itertools.count()
+        self._is_announced = False
 
     async def whole(self, reply: Reply) -> Json:
         async with aclosing(self._events(reply)) as batches:
@@ -52,44 +77,74 @@ class ResponseWriter:
             async for batch in batches:
                 yield b"".join([self._encoded(*item) for item in batch])
 
+    def keep_alive(self) -> bytes:
+        """Codex's idle timer does not count a comment, so this is an event."""
+        events = [self._milestone("in_progress")] if self._is_announced else self._announce()
+        return b"".join([self._encoded(*item) for item in events])
+
     def failure(self, error: ApiError) -> bytes:
-        for item in self._items[-1:]:
-            item.status = "incomplete"
-        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
-        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        opening = b"" if self._is_announced else self.keep_alive()
+        if self._items and self._items[-1].status == "in_progress":
+            self._items[-1].status = "incomplete"
+        code = _code_of(error)
+        detail = {"code": code, "message": error.message}
+        self._response |= {"status": "failed", "error": detail, "store": False}
         flat = {"code": error.code or code, "message": error.message, "param": error.param}
         # The documented event is flat, but the SDKs raise only for one that holds an envelope.
         first = self._encoded("error", flat | envelope(error))
-        return first + self._encoded(*self._milestone("failed"))
+        return opening + first + self._encoded(*self._milestone("failed"))
 
     async def _events(self, reply: Reply) -> AsyncGenerator[list[ResponseEvent]]:
         """Nothing comes before the first update, so that a failure until then has a status."""
-        opening, status = [self._milestone("created"), self._milestone("in_progress")], "completed"
+        self._reply, status = reply, "completed"
         async with aclosing(reply.updates) as updates:
             async for update in updates:
-                yield [*opening, *self._advance(update)]
-                opening = []
+                if self._is_announced:
+                    yield list(self._advance(update))
+                else:
+                    yield [*self._announce(), *self._advance(update)]
                 if update.finish == "length":
                     status = "incomplete"
-        closing = list(self._close_last(status))
-        self._response |= {"status": status, "usage": self._usage(reply)}
+        yield list(self._close_last(status))
+        ending: Json = {"status": status}
         if status == "completed":
-            self._response["completed_at"] = int(time.time())
+            ending["completed_at"] = int(time.time())
         else:
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-        yield [*closing, self._milestone(status)]
+            ending["incomplete_details"] = {"reason": "max_output_tokens"}
+        # The client may use the id as soon as it hears of the end, so the record comes first.
+        if self._history:
+            ending["store"] = await self._history.save(self._snapshot() | ending)
+        self._response |= ending
+        yield [self._milestone(status)]
+
+    def _announce(self) -> list[ResponseEvent]:
+        self._is_announced = True
+        return [self._milestone("created"), self._milestone("in_progress")]
 
     def _advance(self, update: Update) -> Iterator[ResponseEvent]:
         if self._tokens:
             self._logprobs += map(self._tokens.entry, update.logprobs)
         for piece in update.events:
             if isinstance(piece, CallStart):
-                yield from self._open(OutputCall(len(self._items), piece.name))
-            elif piece.text:
-                kind = {Content: OutputMessage, Reasoning: OutputReasoning}.get(type(piece))
-                if kind and not (self._items and isinstance(self._items[-1], kind)):
-                    yield from self._open(kind(len(self._items)))
-                yield self._add(piece.text)
+                yield from self._open(self._call(piece.name))
+            elif piece.text and (type(piece) is not Reasoning or self._request.include_reasoning):
+                last = type(self._items[-1]) if self._items else None
+                if type(piece) is Content and last is not OutputMessage:
+                    yield from self._open(OutputMessage(len(self._items), self._id))
+                elif type(piece) is Reasoning and last is not OutputReasoning:
+                    summarised = bool(self._request.reasoning.wanted_summary)
+                    yield from self._open(OutputReasoning(len(self._items), self._id, summarised))
+                delta = self._add(piece.text)
+                if last is not OutputSearchCall or type(piece) is not CallArguments:
+                    yield delta
+
+    def _call(self, name: str) -> OutputCall:
+        """A function that only `tool_choice` defines is not in the toolbox."""
+        if (offered := self._request.toolbox.by_name.get(name)) is None:
+            return OutputCall(len(self._items), name, self._id)
+        kind = CALLS[offered.tool.type]
+        namespace = offered.namespace.name if offered.namespace else None
+        return kind(len(self._items), offered.tool.name, self._id, namespace)
 
     def _add(self, text: str) -> ResponseEvent:
         """Only a message has a place for logprobs, so they wait for its next text."""
@@ -106,12 +161,14 @@ class ResponseWriter:
 
     def _close_last(self, status: str) -> Iterator[ResponseEvent]:
         if not self._items:
-            yield from self._open(OutputMessage(0))
+            yield from self._open(OutputMessage(0, self._id))
         if self._logprobs and isinstance(self._items[-1], OutputMessage):
             yield self._add("")
         yield from self._items[-1].close(status)
 
-    def _usage(self, reply: Reply) -> Json:
+    def _usage(self) -> Json:
+        """So far. Open Responses wants it in every response, and OpenAI's schema has no null."""
+        reply = self._reply or Reply((), 0)
         return {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -121,7 +178,8 @@ class ResponseWriter:
         }
 
     def _snapshot(self) -> Json:
-        return {**self._response, "output": [item.snapshot() for item in self._items]}
+        output = [item.snapshot() for item in self._items]
+        return {**self._response, "usage": self._usage(), "output": output}
 
     def _milestone(self, name: str) -> ResponseEvent:
         return f"response.{name}", {"response": self._snapshot()}
@@ -129,3 +187,12 @@ class ResponseWriter:
     def _encoded(self, kind: str, fields: Json) -> bytes:
         data = {"type": kind, "sequence_number": next(self._sequence), **fields}
         return f"event: {kind}\n".encode() + event(data)
+
+
+def _code_of(error: ApiError) -> str:
+    """Codex decides by this code whether to compact its history, try again or give up."""
+    if error.code == OVERFLOW:
+        return OVERFLOW
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"

@@ -9,6 +9,7 @@ import pytest
 from beamsplit.errors import Overloaded
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import data_url, disc, encoded
+from tests.responses import THINKING_TEMPLATE, call, check_event, check_response
 from tests.scripted import say, scripted_model
 from tests.servers import SMOLVLM
 
@@ -16,15 +17,14 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 WEATHER = {"name": "weather", "description": "Look at the sky.", "parameters": CITY}
 TOOLS = [{"type": "function", **WEATHER}, {"type": "function", "name": "clock"}]
 CHAT_TOOLS = [{"type": "function", "function": spec} for spec in (WEATHER, {"name": "clock"})]
+NOTES = {"type": "namespace", "name": "notes", "description": "Kept for a day.", "tools": TOOLS}
+SHOUT = {
+    "type": "custom",
+    "name": "shout",
+    "format": {"type": "grammar", "syntax": "regex", "definition": r'[A-Z"\n]+'},
+}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": CITY}
 IMAGE = data_url(encoded(disc("red")))
-THINKING_TEMPLATE = """{% for m in messages %}{{ m.role }}:
-{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
-{% endfor %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}"""
-
-
-def call(name, **arguments):
-    body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"<tool_call>\n{body}\n</tool_call>"
 
 
 class FaultyBackend(LocalBackend):
@@ -44,7 +44,7 @@ def server(tmp_path_factory):
     template.write_text(THINKING_TEMPLATE)
     models = [
         scripted_model("text"),
-        scripted_model("thinker", chat_template=str(template)),
+        scripted_model("thinker", chat_template=str(template), sampling={"temperature": 0.25}),
         scripted_model("vision", source=SMOLVLM),
     ]
     with serving({"models": models}, FaultyBackend) as endpoint:
@@ -100,6 +100,19 @@ REPLIES = {
         "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "clock"}]},
     },
     "json": {"said": "{}", "text": {"format": {"type": "json_schema", "schema": CITY}}},
+    "agent": {
+        "model": "thinker",
+        "said": f"<think>Hm.</think>{call('notes__clock')}{call('shout', input='HI')}",
+        "tools": [NOTES, SHOUT, {"type": "web_search"}],
+        "reasoning": {"summary": "auto"},
+        "store": False,
+    },
+    "search": {"said": call("tool_search", city="Oslo"), "tools": [SEARCH]},
+    "custom": {
+        "said": call("shout", input="HI"),
+        "tools": [SHOUT],
+        "tool_choice": {"type": "custom", "name": "shout"},
+    },
 }
 
 
@@ -117,6 +130,20 @@ def test_every_event_fits_openais_description(server, conforms, fields):
     events = respond(server, stream=True, **fields).events
     for event in {event["type"]: event for event in events}.values():
         conforms(event, "ResponseStreamEvent")
+
+
+@pytest.mark.parametrize("fields", [*REPLIES.values(), {"seed": 1}], ids=[*REPLIES, "failed"])
+def test_every_event_has_what_open_responses_and_the_sdks_types_require(server, fields):
+    for event in respond(server, stream=True, **fields).events:
+        check_event(event)
+
+
+def test_a_response_has_the_sampling_that_was_used(server):
+    for stated, used in [({}, (0.25, 1)), ({"temperature": 0, "top_p": 0.5}, (0, 0.5))]:
+        check_response(response := respond(server, model="thinker", **stated).json)
+        sampling = server.backend.generations[-1].sampling
+        assert (response["temperature"], response["top_p"]) == used
+        assert (sampling.temperature, sampling.top_p) == used
 
 
 def test_events_come_in_openais_order_and_are_named_on_the_wire(server):
@@ -267,13 +294,24 @@ def user(*parts):
 
 CALLED = {"type": "function_call", "call_id": "a", "name": "clock"}
 REFUSALS = [
-    ({"previous_response_id": "resp_1"}, "previous_response_id", "again in input"),
     ({"conversation": {"id": "conv_1"}}, "conversation", "again in input"),
     ({"background": True}, "background", "stream: true"),
     ({"prompt": {"id": "pmpt_1"}}, "prompt", "send instructions"),
     ({"truncation": "auto"}, "truncation", "oldest items"),
     ({"n": 2}, "n", "/v1/chat/completions"),
-    ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[2].type", "type 'function'"),
+    ({"reasoning_effort": "low"}, "reasoning_effort", "send reasoning.effort"),
+    ({"max_completion_tokens": 5}, "max_completion_tokens", "send max_output_tokens"),
+    ({"reasoning": {"mode": "pro"}}, "reasoning.mode", "reasoning.effort"),
+    ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm", "prefix cache"),
+    ({"tools": [*TOOLS, {"type": "fucntion"}]}, "tools[2]", "function, custom, namespace"),
+    ({"tools": [NOTES | {"tools": [NOTES]}]}, "tools[0].tools[0]", "function or custom"),
+    ({"tools": [NOTES, {"name": "notes__clock"}]}, "tools[1]", "two tools are named"),
+    (
+        {"tools": [SHOUT | {"format": SHOUT["format"] | {"definition": "("}}]},
+        "tools[0].format.definition",
+        "cannot be enforced",
+    ),
+    ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "no tool"),
     ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "type 'function'"),
     ({"tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "names 'x'"),
@@ -284,7 +322,13 @@ REFUSALS = [
         "'auto'",
     ),
     ({"input": None}, "input", "required"),
-    ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "the item itself"),
+    ({"input": []}, "input", "required"),
+    ({"input": [{"type": "web_search_call"}]}, "input[0]", "no built-in tools"),
+    (
+        {"input": [{"type": "reasoning", "encrypted_content": "beamsplit.1.?"}]},
+        "input[0].encrypted_content",
+        "damaged",
+    ),
     ({"input": user({"type": "input_text"})}, "input[0].content[0].text", "required"),
     ({"input": user({"type": "input_file"})}, "input[0].content[0].type", "'input_image'"),
     (
@@ -329,10 +373,10 @@ def test_a_refusal_names_the_field_as_this_route_spells_it(server, fields, param
 
 
 def test_fields_that_change_nothing_are_accepted(server):
-    harmless = {"store": True, "background": False, "truncation": "disabled", "user": "u"}
+    harmless = {"n": 1.0, "background": False, "truncation": "disabled", "user": "u"}
     include = ["reasoning.encrypted_content"]
     answer = respond(server, previous_response_id=None, include=include, novel=1, **harmless)
-    assert (answer.json["status"], answer.json["store"]) == ("completed", False)
+    assert answer.json["status"] == "completed"
 
 
 @pytest.mark.parametrize(

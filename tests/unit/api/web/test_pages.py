@@ -15,7 +15,7 @@ from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
 from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
-PAGES = ("api.md", "messages.md", "retrieval.md")
+PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md")
 MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 

@@ -1,0 +1,141 @@
+"""Reads the stored items that a request refers to, and stores its response for the next turn."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import orjson
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, item_id
+from beamsplit.api.openai.responses.input import InputItem, ItemReference, MessageItem
+from beamsplit.api.openai.responses.output import Json
+from beamsplit.api.openai.responses.request import ResponsesRequest
+from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quoted
+from beamsplit.offload import offload
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.reply import new_id
+from beamsplit.pipeline.request import Exchange
+from beamsplit.store.responses import Field
+
+ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
+PREVIOUS = "previous_response_id"
+OBJECT_S = 1e-5
+"""About how long it takes to validate one object of an item."""
+# A response's input is a whole conversation, which may hold images. Its output is small.
+READ_AT_ONCE: dict[Side, int] = {"input": 1, "output": 64}
+
+
+class History:
+    """Each record holds its whole conversation, so none depends on another's being kept."""
+
+    def __init__(self, request: ResponsesRequest, gateway: Gateway, exchange: Exchange) -> None:
+        self.response_id = new_id(RESPONSE_PREFIX)
+        self.is_kept = gateway.store.is_on and request.store is not False
+        self._request, self._exchange = request, exchange
+        self._store, self._owner = gateway.store, exchange.owner
+        self._limits = gateway.settings.ingress
+        self._bytes_read = self._objects_read = 0
+        self._earlier: list[Json] = []
+        self._referred: dict[int, Json] = {}
+        """By their places in the request's input."""
+
+    async def load(self) -> ResponsesRequest:
+        """The request with its earlier items, and with each reference replaced by its item."""
+        previous, items = self._request.previous_response_id, self._request.input
+        if previous is not None:
+            lists = await self._store.read_one(previous, self._owner, ("input", "output"), PREVIOUS)
+            for data in lists:
+                self._earlier += await self._parsed(data, PREVIOUS)
+        if not isinstance(items, str):
+            await self._look_up({i: x.id for i, x in enumerate(items) if type(x) is ItemReference})
+        if not (self._earlier or self._referred):
+            return self._request
+        return await offload(self._exchange.walk_s, self._completed)
+
+    async def save(self, response: Json) -> bool:
+        """Whether it was stored. Only a request that said `store: true` fails if it cannot be."""
+        if not self.is_kept:
+            return False
+        fields = await offload(self._exchange.walk_s, self._fields, response)
+        try:
+            await self._store.write(self.response_id, self._owner, fields)
+        except (Unavailable, TooLarge) as error:
+            if self._request.store:
+                raise
+            logging.getLogger(__name__).warning("%s was not stored. %s", self.response_id, error)
+            return False
+        return True
+
+    async def _look_up(self, references: Mapping[int, str]) -> None:
+        wanted = set(references.values())
+        homes: defaultdict[Side, set[str]] = defaultdict(set)
+        for response_id, side in filter(None, map(home_of, wanted)):
+            homes[side].add(response_id)
+        found: dict[str, Json] = {}
+        for side, response_ids in homes.items():
+            for batch in _batches(sorted(response_ids), READ_AT_ONCE[side]):
+                for (data,) in (await self._store.read(batch, self._owner, (side,))).values():
+                    items = await self._parsed(data, "input")
+                    found |= {item["id"]: item for item in items if item["id"] in wanted}
+        for index, reference in references.items():
+            param = f"input[{index}].id"
+            if reference not in wanted:
+                raise InvalidRequest(f"{param}: input refers to {quoted(reference)} twice.", param)
+            if reference not in found:
+                raise self._store.not_found("item", reference, param)
+            wanted.remove(reference)
+            self._referred[index] = found[reference]
+
+    async def _parsed(self, data: bytes, param: str) -> list[Json]:
+        """What a request reads has the limits of a body, or a chain of turns would have none."""
+        # A quote inside a string is escaped, so this finds the starts of objects.
+        objects = data.count(b'{"')
+        self._bytes_read += len(data)
+        self._objects_read += objects
+        for count, limit, unit in (
+            (self._bytes_read, self._limits.max_body_bytes, "bytes"),
+            (self._objects_read, self._limits.max_body_containers, "objects"),
+        ):
+            if count > limit:
+                raise TooLarge(
+                    f"{param} refers to {count:,} stored {unit} or more; the limit is {limit:,}, "
+                    "as for a body. Send fewer items in input instead.",
+                    param,
+                )
+        self._exchange.walk_s += objects * OBJECT_S
+        items: list[Json] = await offload(objects * OBJECT_S, orjson.loads, data)
+        return items
+
+    def _completed(self) -> ResponsesRequest:
+        items = self._request.input
+        if not isinstance(items, str):
+            found = {index: ITEM.validate_python(item) for index, item in self._referred.items()}
+            items = [found.get(index, item) for index, item in enumerate(items)]
+        earlier = list(map(ITEM.validate_python, self._earlier))
+        return self._request.model_copy(update={"input": items, "earlier": earlier})
+
+    def _fields(self, response: Json) -> dict[Field, bytes]:
+        return {
+            "response": orjson.dumps({k: v for k, v in response.items() if k != "output"}),
+            # orjson refuses an integer of over 64 bits, which a tool's schema may hold.
+            "input": to_json([*self._earlier, *self._new_items()], inf_nan_mode="null"),
+            "output": orjson.dumps(response["output"]),
+        }
+
+    def _new_items(self) -> Iterator[Json]:
+        """An item keeps its own id unless that is taken, since a list is paged by ids."""
+        items = self._request.input
+        taken = {item["id"] for item in self._earlier}
+        listed = [MessageItem(role="user", content=items)] if isinstance(items, str) else items
+        for index, item in enumerate(listed):
+            stored = self._referred.get(index) or item.stored()
+            if not stored.get("id") or stored["id"] in taken:
+                stored = stored | {"id": item_id(item.id_prefix, self.response_id, "input", index)}
+            taken.add(stored["id"])
+            yield stored
+
+
+def _batches(items: Sequence[str], size: int) -> Iterator[Sequence[str]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
