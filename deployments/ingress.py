@@ -1,7 +1,9 @@
 """The CPU deployment that speaks HTTP."""
 
 import asyncio
+import gc
 import logging
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +18,7 @@ from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.serve_mode import log_serve_mode, serve_mode
 from deployments.store import ActorBackend
 from deployments.transport.handles import Handle, RemoteBackend
+from deployments.transport.queues import queue_of
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
@@ -30,7 +33,7 @@ class IngressReplica:
             "name": "ingress",
             "autoscaling_config": {"target_ongoing_requests": TARGET_STREAMS},
             "max_queued_requests": CAPACITY,
-            "backpressure_config": {"retry_after_s": 1},
+            "backpressure_config": {"status_code": 429, "retry_after_s": 1},
             # On an update the new replica starts first, so that the port is never unanswered.
             "max_surge_percent": 100,
         }
@@ -41,6 +44,7 @@ class IngressReplica:
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
         self._backend = RemoteBackend(settings, media, models, self._metrics)
+        self._queue_of = partial(queue_of, models)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         # Imported here, so that building the graph loads no tokenizer library.
@@ -54,9 +58,14 @@ class IngressReplica:
             )
         log_serve_mode()
         memory = ActorBackend(serve.get_replica_context().app_name)
-        gateway = Gateway(self._settings, self._backend, self._metrics, serve_mode(), memory)
+        gateway = Gateway(
+            self._settings, self._backend, self._metrics, serve_mode(), memory, self._queue_of
+        )
         self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
         app = create_app(gateway)
         await gateway.catalogue.warm()
         collect_garbage_seldom()
+        # A large body sets off a full collection, which would go through every library's objects.
+        gc.collect()
+        gc.freeze()
         return app

@@ -9,6 +9,7 @@ from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.experimental import internal_kv
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.context import _get_global_client
+from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter
 from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstanceDetails
 
@@ -34,6 +35,17 @@ def deployment_details(application: str) -> dict[str, DeploymentDetails]:
     """`serve.status()` counts replicas, but omits their ids, nodes and resources."""
     details = ServeInstanceDetails(**_client().get_serve_details())
     return details.applications[application].deployments
+
+
+def router_load(handle: DeploymentHandle[Any]) -> tuple[Any, int, int]:
+    """A deployment's config, its calls that wait here, and its replicas, as the router sees them.
+
+    In public, Serve tells that a queue is full only by refusing a call, whose input is then made.
+    """
+    router = vars(handle._init_router())["_asyncio_router"]
+    metrics, chooser = router._metrics_manager, router._request_router
+    replicas = len(chooser.curr_replicas) if chooser else 0
+    return metrics._deployment_config, metrics.num_queued_requests, replicas
 
 
 def _client() -> Any:

@@ -10,21 +10,20 @@ from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest, ReplicaLost, Unavailable
 from beamsplit.generation import Generation, Media, MediaPart
 from beamsplit.metrics import Metrics
+from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend, ModelState
+from beamsplit.pipeline.builder import PromptBuilder
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
-from beamsplit.pipeline.inputs import (
-    Input,
-    affinity_of,
-    build_prompt,
-    room_for_each_image,
-    room_for_reply,
-)
+from beamsplit.pipeline.inputs import Input, affinity_of, room_for_each_image, room_for_reply
+from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
+from beamsplit.pipeline.places import Places, QueueOf
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
+from beamsplit.prompts.prompter import Prompt
 from beamsplit.settings import Settings
 from beamsplit.store.backend import StoreBackend
 from beamsplit.store.responses import ResponseStore
@@ -32,6 +31,7 @@ from beamsplit.store.responses import ResponseStore
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
 RAW_OPENING_TOKENS = 256
 FOLLOW_CONTEXTS_S = 3
+EXPAND_TOKEN_S = 1e-7
 
 
 class Gateway:
@@ -42,6 +42,7 @@ class Gateway:
         metrics: Metrics,
         serve_mode: str | None = None,
         memory: StoreBackend | None = None,
+        queue_of: QueueOf | None = None,
     ) -> None:
         self.settings = settings
         self.catalogue = Catalogue(settings)
@@ -49,15 +50,19 @@ class Gateway:
         self.metrics = metrics
         self.serve_mode = serve_mode
         self.store = ResponseStore(settings.store, memory)
+        self.places = Places(queue_of)
+        self._builder = PromptBuilder(settings.ingress.grammar)
 
     async def answer(self, request: Request, exchange: Exchange) -> tuple[Model, Reply]:
         """Every check is made here. The model is asked only when the reply is first read."""
         if isinstance(prompt := request.prompt, Conversation):
             model = await self.pick(request.model, prompt.media_parts, exchange)
-            inputs = [await self.prepare(model, prompt, request)]
+            self.places.take(model.name, request.n, exchange)
+            inputs = [await self.prepare(model, prompt, request, must_fit=True)]
         else:
             model = await self.pick(request.model, [], exchange)
-            inputs = [await asyncio.to_thread(self.prepare_raw, model, p, request) for p in prompt]
+            self.places.take(model.name, request.n * len(prompt), exchange)
+            inputs = [await self._raw(model, raw, request) for raw in prompt]
         return model, self.generate(model, inputs, request, exchange)
 
     async def pick(self, requested: str, parts: list[MediaPart], exchange: Exchange) -> Model:
@@ -66,17 +71,24 @@ class Gateway:
         exchange.model = model.name
         return model
 
-    async def prepare(self, model: Model, conversation: Conversation, request: Request) -> Input:
-        """Render the prompt, then have its images sized to the room that it leaves."""
-        prompt = await build_prompt(model, conversation)
+    async def prepare(
+        self, model: Model, conversation: Conversation, request: Request, must_fit: bool = False
+    ) -> Input:
+        """Render the prompt, then have its images sized to the room that it leaves.
+
+        Without `must_fit`, a prompt that is longer than the context can still be counted."""
+        limit = self._length_limit(model, request, must_fit)
+        prompt = await self._builder.chat(model, conversation, limit)
         sampling.check_request(request, model, prompt)
         media: tuple[Media, ...] = ()
         if prompt.media_parts:
-            context = self.catalogue.max_model_len(model)
-            room = room_for_each_image(context, prompt, request.token_limit()[1])
+            if must_fit and len(prompt.token_ids) >= limit.context:
+                room_for_reply(model, limit.context, Input(prompt), request)  # It refuses.
+            room = room_for_each_image(limit.context, prompt, request.token_limit()[1])
             media = await self._media(model, prompt.media_parts, room)
-        expanded = expanded_ids(model.checkpoint, prompt.token_ids, media) if media else ()
-        return Input(prompt, media, affinity_of(conversation), expanded)
+        return Input(
+            prompt, media, affinity_of(conversation), await _expanded(model, prompt, media)
+        )
 
     def prepare_raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
         """Take text or token ids as they are, with no template. This blocks."""
@@ -132,6 +144,22 @@ class Gateway:
             await self.states()
             await asyncio.sleep(FOLLOW_CONTEXTS_S)
 
+    def _length_limit(self, model: Model, request: Request, must_fit: bool) -> LengthLimit:
+        context = self.catalogue.max_model_len(model)
+        # Released callers pass a protocol's request, which may lack these fields.
+        is_cut = any(getattr(request, key, None) for key in ("truncate_prompt_tokens", "input_ids"))
+        overflow: Overflow = "cut" if is_cut else "refused" if must_fit else "counted"
+        return LengthLimit(context, self.settings.ingress.max_prompt_characters, overflow)
+
+    async def _raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
+        expected_s = INLINE_S + TOKENISE_CHARACTER_S * len(raw)
+        if isinstance(raw, str):
+            limit = self._length_limit(model, request, must_fit=True)
+            limit.check_characters(len(raw))
+            if limit.looks_too_long(raw):
+                await offload(INLINE_S, limit.check_text, raw, model.prompter.count)
+        return await offload(expected_s, self.prepare_raw, model, raw, request)
+
     async def _media(
         self, model: Model, parts: Sequence[MediaPart], room: int
     ) -> tuple[Media, ...]:
@@ -158,6 +186,14 @@ class Gateway:
     def _failover(self, model: Model) -> Failover:
         count = partial(self.metrics.failovers.inc, 1, {"model": model.name})
         return Failover(self.settings.ingress.max_failovers, count, model.engine.resumes)
+
+
+async def _expanded(model: Model, prompt: Prompt, media: Sequence[Media]) -> Sequence[int]:
+    if not media:
+        return ()
+    tokens = len(prompt.token_ids) + sum(item.tokens for item in media)
+    expand = partial(expanded_ids, model.checkpoint, prompt.token_ids, media)
+    return await offload(EXPAND_TOKEN_S * tokens, expand)
 
 
 def _generation(

@@ -1,6 +1,5 @@
 """A prompt with its images, and whether it fits the model's context."""
 
-import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,12 +43,6 @@ class Input:
         return list(self.expanded or self.prompt.token_ids)
 
 
-async def build_prompt(model: Model, conversation: Conversation) -> Prompt:
-    if _is_short(conversation):
-        return model.prompter.build(conversation)
-    return await asyncio.to_thread(model.prompter.build, conversation)
-
-
 def room_for_each_image(context: int, prompt: Prompt, max_tokens: int | None) -> int:
     free = context - len(prompt.token_ids) - (max_tokens or int(context * REPLY_SHARE))
     return max(1, free // len(prompt.media_parts) + 1)
@@ -71,20 +64,10 @@ def room_for_reply(model: Model, context: int, item: Input, request: Request) ->
 def affinity_of(conversation: Conversation) -> str:
     """Every turn of a conversation opens the same way, up to its first user message."""
     opening = hashlib.blake2b(digest_size=8)
-    for message in conversation.messages:
-        for part in message.parts:
+    for message in conversation.messages[:INLINE_MESSAGES]:
+        for part in message.parts[:INLINE_MESSAGES]:
             text = part[-INLINE_CHARACTERS:] if isinstance(part, str) else source_key(part)
             opening.update(text.encode())
         if message.role == "user":
             break
     return opening.hexdigest()
-
-
-def _is_short(conversation: Conversation) -> bool:
-    messages = conversation.messages
-    if conversation.tools or conversation.output or conversation.template_kwargs:
-        return False
-    if len(messages) > INLINE_MESSAGES or any(message.calls for message in messages):
-        return False
-    texts = (part for message in messages for part in message.parts if isinstance(part, str))
-    return sum(len(text) + 1 for text in texts) <= INLINE_CHARACTERS

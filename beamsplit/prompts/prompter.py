@@ -1,6 +1,6 @@
 """Builds a prompt from a conversation: its tokens, its grammar and how to parse the reply."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -10,7 +10,12 @@ from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar, MediaKind, MediaPart, Preamble
 from beamsplit.prompts import prefill, turns
 from beamsplit.prompts.grammar import schemas
-from beamsplit.prompts.grammar.constraints import Constrainer, PrefixConstrainer, check_tools
+from beamsplit.prompts.grammar.constraints import (
+    Constrain,
+    Constrainer,
+    PrefixConstrainer,
+    check_tools,
+)
 from beamsplit.prompts.history import in_call_order
 from beamsplit.prompts.learning.choice import choose_dialect
 from beamsplit.prompts.learning.summary import summarise
@@ -139,7 +144,13 @@ class Prompter:
             raw=True,
         )
 
-    def build(self, conversation: Conversation) -> Prompt:
+    def build(
+        self,
+        conversation: Conversation,
+        constrain: Constrain = Constrainer.constrain,
+        check_length: Callable[[str], None] | None = None,
+    ) -> Prompt:
+        """`check_length` may refuse the rendered text before it is tokenised."""
         if conversation.tool_choice == "none":
             conversation = replace(conversation, tools=(), code_interpreter=False)
         self._check(conversation)
@@ -152,7 +163,9 @@ class Prompter:
         else:
             shielded, media = self._render(safe)
         thinking = midway or self._dialect.thinking_after(shielded)
-        constraint = self._constrainer.constrain(conversation, thinking)
+        if check_length:
+            check_length(unmarked(shielded))
+        constraint = constrain(self._constrainer, conversation, thinking)
         shielded += constraint.suffix
         ids = self._tokens.encode_shielded(shielded)
         if self._bos is not None and ids[:1] != [self._bos]:

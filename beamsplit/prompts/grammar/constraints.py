@@ -1,7 +1,7 @@
 """Decides what a reply must match, and so what its parser is to expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -16,6 +16,7 @@ from beamsplit.prompts.grammar.arguments import argument_types
 from beamsplit.prompts.grammar.branches import Branches
 from beamsplit.prompts.grammar.custom import checked_grammar
 from beamsplit.prompts.grammar.lark import LarkWriter, Shape
+from beamsplit.prompts.grammar.repeats import repeat_error
 from beamsplit.prompts.grammar.rules import pattern
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
 from beamsplit.prompts.parsing.parser import Expected
@@ -43,8 +44,6 @@ class Constrainer:
 
     def __init__(self, dialect: Dialect, controls: Mapping[str, int], stops: frozenset[int]):
         self._dialect, self._controls, self._stops = dialect, controls, stops
-        # Agents send the same tools with every turn.
-        self._grammar = lru_cache(maxsize=64)(self._write)
 
     def constrain(self, conversation: Conversation, thinking: Thinking) -> Constraint:
         """`thinking` says whether the model is known to reason at this point of the prompt."""
@@ -89,7 +88,7 @@ class Constrainer:
         return self._enforce(shape, expected, output)
 
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
-        lark = self._grammar(shape)
+        lark = self._write(shape)
         if shape.tools or shape.code or output is None:
             return Constraint(expected, Grammar(lark))
         grammar = replace(_single(output), llguidance=lark)
@@ -104,6 +103,10 @@ class Constrainer:
                 "tools" if shape.tools else "response_format",
             )
         return lark
+
+
+Constrain = Callable[[Constrainer, Conversation, Thinking], Constraint]
+"""Has the constrainer's `constrain` run, perhaps in another process."""
 
 
 class PrefixConstrainer(Constrainer):
@@ -222,7 +225,7 @@ def _regex(regex: str, param: str) -> str:
     expression = pattern(f"(?:{regex})")
     # Check the bare pattern too, since an unbalanced one could close the group around it.
     for candidate in (pattern(regex or "()"), expression):
-        if error := schemas.grammar_error(f"start: {candidate}"):
+        if error := repeat_error(regex) or schemas.grammar_error(f"start: {candidate}"):
             raise InvalidRequest(f"{param} {quoted(regex)} cannot be enforced: {error}", param)
     return expression
 

@@ -13,6 +13,7 @@ from beamsplit.prompts.grammar.keywords import normalise
 from beamsplit.prompts.grammar.references import Schema, resolve
 from beamsplit.prompts.grammar.references import subschemas as subschemas
 from beamsplit.prompts.grammar.relaxing import relax
+from beamsplit.prompts.grammar.repeats import repeat_error
 from beamsplit.prompts.tokens import check_unicode
 
 MAX_BYTES = 256 * 1024
@@ -99,6 +100,8 @@ def _width_error(schema: Schema) -> str | None:
         for key in ("properties", "required", "anyOf", "oneOf"):
             if _is_nested(node.get(key)) and len(node[key]) > MAX_CHOICES:
                 return f"{key} has {len(node[key])} entries; the limit is {MAX_CHOICES}"
+        if isinstance(regex := node.get("pattern"), str) and (error := repeat_error(regex)):
+            return f"pattern: {error}"
     return None
 
 

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 from ray.experimental import internal_kv
+from ray.serve._private import router
 from ray.serve._private.client import ServeControllerClient
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, RequestRouter
@@ -31,6 +32,22 @@ def test_the_controllers_client_has_the_methods_that_we_call(method):
 @pytest.mark.parametrize("verb", ["put", "get", "del"])
 def test_the_key_value_store_has_namespaces(verb):
     assert "namespace" in inspect.signature(getattr(internal_kv, f"_internal_kv_{verb}")).parameters
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (router.CurrentLoopRouter, "_asyncio_router"),
+        (router.SingletonThreadRouter, "_asyncio_router"),
+        (router.AsyncioRouter, "_metrics_manager"),
+        (router.AsyncioRouter, "_request_router"),
+        (router.RouterMetricsManager, "_deployment_config"),
+        (router.RouterMetricsManager, "num_queued_requests"),
+    ],
+)
+def test_a_handles_router_tells_its_load(owner, name):
+    assert callable(DeploymentHandle._init_router)
+    assert f"self.{name}" in inspect.getsource(owner.__init__)
 
 
 def test_our_router_overrides_a_method_that_serve_calls():

@@ -1,0 +1,76 @@
+"""Builds a prompt with the cheapest checks first: its length, its tokens, and last its grammar."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from beamsplit.conversation import Conversation
+from beamsplit.offload import INLINE_S, offload
+from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.compiler import Compiler
+from beamsplit.pipeline.inputs import INLINE_CHARACTERS, INLINE_MESSAGES
+from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit
+from beamsplit.prompts.grammar.constraints import Constrain, Constrainer, Constraint
+from beamsplit.prompts.grammar.worker import Job
+from beamsplit.prompts.parsing.parser import Expected
+from beamsplit.prompts.prompter import Prompt
+from beamsplit.prompts.tools.dialects import Thinking
+from beamsplit.settings import GrammarSettings
+
+RENDER_MESSAGE_S = 1e-4
+RENDER_TOOL_S = 2e-3
+# Up to this many messages are measured in less time than a thread takes to start.
+MEASURED_INLINE = 256
+
+
+class PromptBuilder:
+    def __init__(self, settings: GrammarSettings) -> None:
+        self._compiler = Compiler(settings)
+
+    async def chat(self, model: Model, conversation: Conversation, limit: LengthLimit) -> Prompt:
+        messages = conversation.messages
+        if len(messages) + len(conversation.documents) <= MEASURED_INLINE:
+            characters = limit.check_conversation(conversation)
+        else:
+            characters = await asyncio.to_thread(limit.check_conversation, conversation)
+        expected_s = 0.0
+        if not _is_short(conversation, characters):
+            expected_s = INLINE_S + TOKENISE_CHARACTER_S * characters
+            expected_s += RENDER_MESSAGE_S * len(messages) + RENDER_TOOL_S * len(conversation.tools)
+        check = partial(limit.check_text, count_tokens=model.prompter.count)
+        build = partial(model.prompter.build, conversation, check_length=check)
+        return await self._build(build, expected_s, limit)
+
+    async def _build(
+        self, build: Callable[[Constrain], Prompt], expected_s: float, limit: LengthLimit
+    ) -> Prompt:
+        """A prompt whose grammar is new is built twice: first without it, to see that it fits."""
+        missing: list[tuple[Hashable, Job]] = []
+
+        def known(
+            constrainer: Constrainer, conversation: Conversation, thinking: Thinking
+        ) -> Constraint:
+            if not (conversation.tools or conversation.code_interpreter or conversation.output):
+                return constrainer.constrain(conversation, thinking)
+            key, job = self._compiler.keyed((constrainer, conversation, thinking))
+            if (constraint := self._compiler.known(key)) is None:
+                missing.append((key, job))
+            return constraint or Constraint(Expected())
+
+        prompt = await offload(expected_s, build, known)
+        # A prompt that fills the context can get no reply, and so needs no grammar.
+        if not missing or (len(prompt.token_ids) >= limit.context and limit.overflow != "cut"):
+            return prompt
+        constraint = await self._compiler.compile(*missing[0])
+        return await offload(expected_s, build, lambda *_: constraint)
+
+
+def _is_short(conversation: Conversation, characters: int) -> bool:
+    messages = conversation.messages
+    if conversation.tools or conversation.output or conversation.template_kwargs:
+        return False
+    if len(messages) + len(conversation.documents) > INLINE_MESSAGES or any(
+        message.calls for message in messages
+    ):
+        return False
+    return characters + sum(len(message.parts) for message in messages) <= INLINE_CHARACTERS
