@@ -14,15 +14,20 @@ else
 PACKAGES := -r requirements/dev.txt
 endif
 
-.PHONY: install run test test-cluster test-vllm test-slow lint pins image manifests bench
+.PHONY: install run test test-unit test-graph test-cluster test-vllm test-slow lint pins image manifests bench
 
 install: $(VENV)/installed
 
 run: install
 	$(BIN)/beamsplit serve $(ARGS)
 
-test: install
-	$(BIN)/pytest tests/unit tests/graph $(ARGS)
+test: test-unit test-graph
+
+test-unit: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile tests/unit $(ARGS)
+
+test-graph: install
+	$(BIN)/pytest tests/graph $(ARGS)
 
 test-cluster: install
 	$(BIN)/pytest tests/cluster $(ARGS)
