@@ -1,15 +1,20 @@
 """Every use of a part of vLLM that is not its engine API, each with its reason.
 
-tests/vllm/test_start.py fails when an upgrade of vLLM removes one.
+A test in tests/vllm fails when an upgrade of vLLM removes one.
 """
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from dataclasses import replace
+from threading import Lock
 from typing import Any
 
+from cachetools import LRUCache, cached
 from vllm.config import VllmConfig
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.sampling_params import SamplingParams
+
+CACHED_GRAMMARS = 16
 
 
 def grow_encoder_cache(config: VllmConfig, tokens: int) -> None:
@@ -46,3 +51,32 @@ def token_type_arguments(token_types: Sequence[int]) -> dict[str, Any] | None:
     from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
     return {"compressed_token_type_ids": compress_token_type_ids(list(token_types))}
+
+
+def cache_grammars() -> None:
+    """vLLM compiles a grammar twice for each request, though an agent sends the same every turn.
+
+    This is a vLLM plug-in (see pyproject.toml), so that it runs in the engine's process too."""
+    # Imported here, because vLLM loads its plug-ins before it has chosen a platform.
+    from vllm.v1.structured_output import backend_guidance
+    from vllm.v1.structured_output.request import get_structured_output_key
+
+    def remembered(function: Any, key: Any) -> Any:
+        return cached(LRUCache[Any, Any](CACHED_GRAMMARS), key, Lock())(function)
+
+    def grammar_of(params: Any, tokenizer: object = None) -> object:
+        outputs = params.structured_outputs
+        return outputs and (*get_structured_output_key(outputs), id(tokenizer))
+
+    module: Any = backend_guidance
+    module.validate_guidance_grammar = remembered(module.validate_guidance_grammar, grammar_of)
+    compiled = remembered(
+        module.GuidanceBackend.compile_grammar,
+        lambda backend, kind, text, **_: (id(backend), kind, text),
+    )
+
+    def compile_grammar(*arguments: Any, **options: Any) -> Any:
+        unused = compiled(*arguments, **options)
+        return replace(unused, ll_matcher=unused.ll_matcher.deep_copy())
+
+    module.GuidanceBackend.compile_grammar = compile_grammar
