@@ -10,6 +10,7 @@ from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, offer_tools
 from beamsplit.api.openai.wire import Wire, refuse
 from beamsplit.conversation import CUSTOM_INPUT, Conversation, ToolChoice
 from beamsplit.errors import InvalidRequest
+from beamsplit.prompts.grammar.constraints import MAX_TOOLS
 from beamsplit.prompts.grammar.rules import pattern
 
 NOT_HOSTED = "this server runs no tools; send tools of type 'function', and run their calls"
@@ -187,7 +188,7 @@ class AllowedTool(Wire):
 class AllowedFunctions(Wire):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[AllowedTool]
+    tools: list[AllowedTool] = Field(max_length=MAX_TOOLS)
 
 
 def _kind_of(choice: Any) -> str | None:
