@@ -31,8 +31,6 @@ class EngineSpec:
     arguments: type[BaseModel] | None = None
     """The schema of its `engine_args`, if it has one of its own."""
     tasks: frozenset[str] = frozenset({"generate"})
-    pooling_path: str | None = None
-    """Its class for a model that embeds or reranks, if that is not the one in `path`."""
     takes_grammars: bool = True
     """Whether it enforces an llguidance grammar, rather than only a JSON schema or a regex."""
     resumes: bool = True
@@ -49,6 +47,11 @@ class EngineSpec:
     """A function, as `module:name`, that yields the mistakes in a model's settings."""
     server: str | None = None
     """A context manager, as `module:name`, that keeps its server up for `beamsplit serve`."""
+    pooling_path: str | None = None
+    """Its class for a model that embeds or reranks, if that is not the one in `path`."""
+    takes_adapters: bool = False
+    adapts_vision: bool = False
+    """Whether it applies an adapter outside the language model too."""
 
 
 def engine_spec(engine: str) -> EngineSpec:

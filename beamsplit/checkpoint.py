@@ -57,6 +57,11 @@ class Checkpoint:
                 f"the task of {settings.source} is {self.task}, which engine {settings.engine!r} "
                 "cannot do; choose vllm or transformers, or set the model's `task`"
             )
+        if settings.adapters and self.task != "generate":
+            raise ConfigError(
+                f"the task of {settings.source} is {self.task}, and only a model that generates "
+                "takes `adapters`; merge each one into its base instead"
+            )
 
     @property
     def folder(self) -> Path:
@@ -195,9 +200,9 @@ class Checkpoint:
             return hub.read_json(self._source / "config.json")
         if (self._source / "adapter_config.json").exists():
             raise ConfigError(
-                f"{source} holds only a LoRA adapter. Merge it into its base model with "
-                "peft's `merge_and_unload()`, save the result with its tokenizer, and serve that "
-                "folder (docs/configuration.md has the script)"
+                f"{source} holds only a LoRA adapter. List it under its base model's `adapters`, "
+                "or merge the two with peft's `merge_and_unload()` and serve the result "
+                "(docs/configuration.md has the script)"
             )
         raise ConfigError(f"{source} has no config.json; `source` must be a transformers model")
 

@@ -20,12 +20,12 @@ class HubOutage(OSError):
     """The hub did not answer; it may later."""
 
 
-def is_here(source: str, revision: str | None = None) -> bool:
+def is_here(source: str, revision: str | None = None, config: str = "config.json") -> bool:
     """Whether the source is a folder on this machine, or its config is in the model cache."""
     if Path(source).expanduser().is_dir():
         return True
     try:
-        return isinstance(try_to_load_from_cache(source, "config.json", revision=revision), str)
+        return isinstance(try_to_load_from_cache(source, config, revision=revision), str)
     except HFValidationError:
         return False
 

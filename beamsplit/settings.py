@@ -192,6 +192,12 @@ class ModelSettings(Section):
         return schema.model_validate(args).model_dump(exclude_unset=True, exclude_none=True)
 
     @model_validator(mode="after")
+    def _adaptable(self) -> Self:
+        if self.adapters and not self.spec.takes_adapters:
+            raise ValueError(f"engine {self.engine!r} takes no adapters; use vllm or transformers")
+        return self
+
+    @model_validator(mode="after")
     def _placeable(self) -> Self:
         if self.gpus > 1 and not float(self.gpus).is_integer():
             raise ValueError(f"resources.gpus is {self.gpus:g}; above 1 it must be a whole number")

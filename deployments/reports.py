@@ -12,6 +12,7 @@ from deployments.ray_internals import store_delete, store_get, store_put
 class Report(BaseModel):
     phase: Phase | None = None
     max_model_len: int | None = None
+    failed_adapters: dict[str, str] = {}
 
 
 class Reports:

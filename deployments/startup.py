@@ -37,7 +37,10 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
         logger.error("Model %r failed to start: %s", model.name, cause)
         reports.write_failure(cause)
         raise
-    reports.write(replica, Report(max_model_len=getattr(engine, "max_model_len", None)))
+    length, failed = getattr(engine, "max_model_len", None), getattr(engine, "failed_adapters", {})
+    for fault in failed.values():
+        logger.error("%s", fault)
+    reports.write(replica, Report(max_model_len=length, failed_adapters=failed))
     reports.write_failure("")
     return engine
 

@@ -11,13 +11,14 @@ from contextlib import ExitStack
 
 from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError
 from beamsplit.pipeline.catalogue import PURPOSES
 from beamsplit.settings import Settings
 from graphs import dialects, local
 from graphs.plan import plan, table
-from graphs.preflight import mistakes
+from graphs.preflight import mistakes, unfit_adapters
 from graphs.selection import select
 
 QUESTION = "What is the capital of France?"
@@ -64,7 +65,7 @@ def check(flags: argparse.Namespace) -> None:
     print(table(plan(config)))
     for advice in config.advice():
         _warn(advice)
-    if found := [*config.traps(), *mistakes(config.settings)]:
+    if found := [*config.traps(), *mistakes(config.settings), *unfit_adapters(config.settings)]:
         raise ConfigError("\n".join(found))
     for model in config.settings.models:
         print("", *dialects.describe(model), sep="\n")
@@ -73,7 +74,9 @@ def check(flags: argparse.Namespace) -> None:
 def _fetch(settings: Settings) -> None:
     for model in settings.models:
         print(f"{model.name}: {model.source}", flush=True)
-        Checkpoint(model).download()
+        (checkpoint := Checkpoint(model)).download()
+        for fault in Adapters(checkpoint).faults.values():
+            _warn(fault)
 
 
 def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

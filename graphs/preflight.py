@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from beamsplit import hub
 from beamsplit.api.http.keys import read_key_file
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.adapters import CONFIG, Adapters
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings, Settings
 
@@ -22,6 +25,19 @@ def mistakes(settings: Settings) -> Iterator[str]:
                 yield f"ingress.api_keys_file: {path} holds no API key; put one there"
         except ConfigError as error:
             yield str(error)
+
+
+def unfit_adapters(settings: Settings) -> Iterator[str]:
+    """Only of the models and adapters that need no download."""
+    for model in settings.models:
+        here = tuple(
+            adapter
+            for adapter in model.adapters
+            if _is_local(adapter.source) or hub.is_here(adapter.source, adapter.revision, CONFIG)
+        )
+        if here and hub.is_here(model.source, model.revision):
+            checkpoint = Checkpoint(model.model_copy(update={"adapters": here}))
+            yield from Adapters(checkpoint).faults.values()
 
 
 def _missing_files(model: ModelSettings) -> Iterator[str]:

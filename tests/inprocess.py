@@ -52,7 +52,8 @@ class LocalBackend:
         return await self.engines[model].pool(inputs)
 
     async def states(self):
-        return {name: ModelState("ready", 1) for name in self.models}
+        failed = {n: getattr(self.engines.get(n), "failed_adapters", {}) for n in self.models}
+        return {name: ModelState("ready", 1, failed_adapters=failed[name]) for name in failed}
 
 
 def recording_metrics(records):

@@ -31,6 +31,7 @@ class Engine(Protocol):
     """One that shortens the context to fit its memory also has `max_model_len`.
 
     One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
+    One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """What the pipeline needs from the other deployments. `deployments.transport` supplies it."""
 
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from beamsplit.generation import (
@@ -32,6 +32,15 @@ class ModelState:
     """The context that is served, which is less than the checkpoint's if memory is short."""
     dialect: DialectSummary | None = None
     """How the model writes tool calls and reasoning."""
+    failed_adapters: dict[str, str] = field(default_factory=dict)
+    """Why each of the adapters that a replica cannot use was left out."""
+
+    def of_adapter(self, name: str) -> "ModelState":
+        """An adapter is served by its base's replicas, and so has their state."""
+        shared = replace(self, failed_adapters={})
+        if fault := self.failed_adapters.get(name):
+            return replace(shared, state="failed", replicas=0, detail=fault)
+        return shared
 
 
 class Backend(Protocol):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from beamsplit.capabilities import EngineSpec, Task
@@ -33,6 +33,8 @@ class Model:
     checkpoint: Checkpoint
     prompter: Prompter
     engine: EngineSpec
+    adapter: str | None = None
+    """Set, to `name`, if this is one of the checkpoint's LoRA adapters."""
 
     @classmethod
     def load(cls, settings: ModelSettings, checkpoint: Checkpoint | None = None) -> "Model":
@@ -40,6 +42,11 @@ class Model:
         # Read now what would otherwise block the event loop on first use.
         _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
         return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
+
+    @property
+    def deployment(self) -> str:
+        """The name that the backend knows: its own or, for an adapter, its base's."""
+        return self.checkpoint.settings.name
 
     @property
     def media_limits(self) -> dict[MediaKind, int]:
@@ -67,11 +74,16 @@ AnyModel = Model | PoolingModel
 class Catalogue:
     def __init__(self, settings: Settings) -> None:
         self.settings = {model.name: model for model in settings.models}
+        self.adapters = {a.name: a for model in settings.models for a in model.adapters}
+        self.bases = {a.name: model.name for model in settings.models for a in model.adapters}
+        """The model of each adapter."""
         self.created = int(time.time())
         # A later entry wins, so a name beats another model's source.
         self._names = {model.source: model.name for model in reversed(settings.models)}
         self._names |= {key: m.name for m in settings.models for key in (m.name, *m.aliases)}
-        only = settings.models[0].name if len(settings.models) == 1 else None
+        self._names |= {name: name for name in self.adapters}
+        # Beside adapters, an unknown name is probably one of theirs misspelt.
+        only = settings.models[0].name if len(settings.models) == 1 and not self.bases else None
         self._fallback = settings.fallback_model or only
         self.fitted_lengths: dict[str, int] = {}
         """The contexts that engines have reported, by model."""
@@ -97,7 +109,7 @@ class Catalogue:
 
     def max_model_len(self, model: AnyModel) -> int:
         whole = model.checkpoint.max_model_len
-        return min(whole, self.fitted_lengths.get(model.name, whole))
+        return min(whole, self.fitted_lengths.get(model.checkpoint.settings.name, whole))
 
     async def peek(self, name: str) -> AnyModel | Unavailable:
         """For routes that describe the server, which should not wait for a load."""
@@ -127,7 +139,7 @@ class Catalogue:
     def _not_found(self, requested: str) -> NotFound:
         return NotFound(
             f"The model {quoted(requested)} does not exist. "
-            f"Use one of: {', '.join(self.settings)}, or auto.",
+            f"Use one of: {', '.join([*self.settings, *self.adapters])}, or auto.",
             "model",
             "model_not_found",
         )
@@ -139,7 +151,7 @@ class Catalogue:
         loaded = (load.result() for _, load in self._loads.values() if load.done())
         tasks = {m.name: m.checkpoint.task for m in loaded if not isinstance(m, Unavailable)}
         name = next(iter(self.settings)) if requested == "auto" else self.name_of(requested)
-        does, route = PURPOSES[tasks[name]]
+        does, route = PURPOSES[tasks[self.bases.get(name, name)]]
         able = ", ".join(other for other, own in tasks.items() if own == task)
         others = (
             f"For this route, use one of: {able}."
@@ -151,6 +163,9 @@ class Catalogue:
         )
 
     async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> AnyModel | Unavailable:
+        if name in self.bases:
+            base = await self._loaded(self.bases[name], wait_s)
+            return replace(base, name=name, adapter=name) if isinstance(base, Model) else base
         started, load = self._loads.get(name, (0, None))
         failed = load is not None and load.done() and isinstance(load.result(), Unavailable)
         if load is None or (failed and time.monotonic() > started + RELOAD_AFTER_S):

@@ -57,11 +57,11 @@ class Gateway:
         """Every check is made here. The model is asked only when the reply is first read."""
         if isinstance(prompt := request.prompt, Conversation):
             model = await self.pick(request.model, prompt.media_parts, exchange)
-            self.places.take(model.name, request.n, exchange)
+            self.places.take(model.deployment, request.n, exchange)
             inputs = [await self.prepare(model, prompt, request, must_fit=True)]
         else:
             model = await self.pick(request.model, [], exchange)
-            self.places.take(model.name, request.n * len(prompt), exchange)
+            self.places.take(model.deployment, request.n * len(prompt), exchange)
             inputs = [await self._raw(model, raw, request) for raw in prompt]
         return model, self.generate(model, inputs, request, exchange)
 
@@ -108,7 +108,10 @@ class Gateway:
             room = room_for_reply(model, self.catalogue.max_model_len(model), item, request)
             generation = _generation(model, item, request, exchange, room)
             ask = partial(
-                self.backend.generate, model.name, stream=request.stream, affinity=item.affinity
+                self.backend.generate,
+                model.deployment,
+                stream=request.stream,
+                affinity=item.affinity,
             )
             for index in range(request.n):
                 failover = self._failover(model)
@@ -136,7 +139,10 @@ class Gateway:
             else:
                 phase = state.phase or "loading"
                 states[name] = replace(state, state="starting", phase=phase, detail=model.message)
-        return states
+        return states | {
+            adapter: states[base].of_adapter(adapter)
+            for adapter, base in self.catalogue.bases.items()
+        }
 
     async def follow_contexts(self) -> None:
         """Keep up with the engines that fit their context to their memory as they start."""
@@ -175,7 +181,7 @@ class Gateway:
         started, failover, tags = time.monotonic(), self._failover(model), {"model": model.name}
         while True:
             try:
-                media = await self.backend.prepare(model.name, part, room, images)
+                media = await self.backend.prepare(model.deployment, part, room, images)
                 break
             except ReplicaLost as loss:
                 failover.spend(loss)
@@ -211,4 +217,5 @@ def _generation(
         continues_prompt=prompt.is_continued,
         preamble=prompt.preamble,
         placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
+        adapter=model.adapter,
     )

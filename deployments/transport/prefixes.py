@@ -19,7 +19,9 @@ def blocks_of(generation: Generation) -> Blocks:
     Its key covers everything before it too. Python hashes integers alike in every process, so
     every router finds the same keys. A collision costs only a cache miss."""
     ids, blocks = generation.token_ids, {}
-    key = start = image_tokens = 0
+    # An adapter's prompts share no cache with its base's, or with another adapter's.
+    key = zlib.crc32(generation.adapter.encode()) if generation.adapter else 0
+    start = image_tokens = 0
     for stop, item in (*_placeholders(generation), (len(ids), None)):
         while (end := start + BLOCK_TOKENS) <= stop:
             key = hash((key, ids[start:end]))

@@ -22,6 +22,7 @@ class ModelCard(BaseModel):
     owned_by: str = "beamsplit"
     root: str
     aliases: list[str]
+    parent: str | None = Field(default=None, description="An adapter's base.")
     task: Task | None = None
     max_model_len: int | None = None
     input_modalities: list[Literal["text", "image", "video"]] | None = None
@@ -41,9 +42,10 @@ class Status(BaseModel):
 
 @router.get("/v1/models")
 async def list_models(gateway: CurrentGateway) -> ModelList:
-    """List the configured models, asleep or not."""
+    """List the configured models and their adapters, asleep or not."""
     catalogue = gateway.catalogue
-    return ModelList(data=await asyncio.gather(*(_card(catalogue, n) for n in catalogue.settings)))
+    names = [*catalogue.settings, *catalogue.adapters]
+    return ModelList(data=await asyncio.gather(*(_card(catalogue, name) for name in names)))
 
 
 @router.get("/v1/models/{model:path}")
@@ -65,9 +67,11 @@ async def status(gateway: CurrentGateway) -> Status:
 
 
 async def _card(catalogue: Catalogue, name: str) -> ModelCard:
-    settings = catalogue.settings[name]
+    parent = catalogue.bases.get(name)
+    source = (catalogue.adapters[name] if parent else catalogue.settings[name]).source
+    aliases = [] if parent else list(catalogue.settings[name].aliases)
     card = ModelCard(
-        id=name, created=catalogue.created, root=settings.source, aliases=list(settings.aliases)
+        id=name, created=catalogue.created, root=source, aliases=aliases, parent=parent
     )
     if not isinstance(model := await catalogue.peek(name), Unavailable):
         card.task = model.checkpoint.task

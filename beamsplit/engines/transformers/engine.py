@@ -9,14 +9,16 @@ from contextlib import suppress
 import torch
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.transformers.batchable import obstacle
 from beamsplit.engines.transformers.loading import load_model, thread_count
+from beamsplit.engines.transformers.lora import LoraRunner
 from beamsplit.engines.transformers.model import Model
 from beamsplit.engines.transformers.prefix_cache import PrefixCache
-from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner
+from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner, Runner
 from beamsplit.engines.transformers.scheduler import Reply, Scheduler
 from beamsplit.engines.transformers.spec import CAPACITY, TransformersArgs
 from beamsplit.generation import Delta, Generation
@@ -44,7 +46,11 @@ class TransformersEngine:
         capacity = args.max_num_seqs or CAPACITY
         if self.batches and capacity > 1:
             thread.submit(model.store_weights_by_column).result()
-        runner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
+        runner: Runner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
+        self._adapters = Adapters(checkpoint)
+        self.failed_adapters = self._adapters.faults
+        if self._adapters.usable:
+            runner = LoraRunner(runner, model, self._adapters)
         self.prefixes = PrefixCache(args.prefix_cache_bytes if self.batches else 0)
         self._scheduler = Scheduler(runner, self.prefixes, capacity, thread)
 
@@ -55,6 +61,8 @@ class TransformersEngine:
         return EngineLoad(sum(generation.prompt_tokens for generation in queued))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
+        if generation.adapter:
+            self._adapters.require(generation.adapter)
         loop, grammar = asyncio.get_running_loop(), generation.grammar
         matcher = await asyncio.to_thread(self._matchers.start, generation) if grammar else None
         outbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()

@@ -77,7 +77,9 @@ class Scheduler:
         with self._failing_only(reply):
             sequence = self._runner.start(reply.generation)
             sequence.is_scoring = reply.generation.scores_prompt
-            chain = self._prefixes.chain(sequence, reply.generation.sampling.cache_salt)
+            # An adapter changes the keys and values of the same tokens.
+            salt = repr((reply.generation.adapter, reply.generation.sampling.cache_salt))
+            chain = self._prefixes.chain(sequence, salt)
             sampler = Sampler(reply.generation, sequence.ids, reply.matcher)
             self._running[sequence] = Running(reply, sampler, chain)
 

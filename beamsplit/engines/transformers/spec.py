@@ -40,5 +40,7 @@ SPEC = EngineSpec(
     tasks=ALL_TASKS,
     pooling_path="beamsplit.engines.transformers.pooling:TransformersPoolingEngine",
     capacity=CAPACITY,
+    takes_adapters=True,
+    adapts_vision=True,
     check=f"{__name__}:mistakes",
 )

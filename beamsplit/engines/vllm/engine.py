@@ -18,12 +18,14 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
 from beamsplit.engines.vllm.internals import grow_encoder_cache, keeps_logprobs_apart
 from beamsplit.engines.vllm.load import LoadMeter
+from beamsplit.engines.vllm.lora import LoraRequests, lora_arguments
 from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, in_runs
 from beamsplit.engines.vllm.root_cause import root_cause_raised
@@ -43,8 +45,12 @@ class VllmEngine:
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._matchers = Matchers(checkpoint)
         self._meter = LoadMeter()
+        adapters = Adapters(checkpoint)
+        self.failed_adapters = adapters.faults
+        lora = lora_arguments(adapters, checkpoint.settings.engine_args)
         with root_cause_raised():
-            self._llm = start_llm(checkpoint, self._meter)
+            self._llm = start_llm(checkpoint, self._meter, **lora)
+        self._loras = LoraRequests(self._llm, adapters)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
             logger.warning(
@@ -114,13 +120,16 @@ class VllmEngine:
                 yield output
 
     async def _outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+        lora = await self._loras.loaded(generation.adapter) if generation.adapter else None
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
             begun = False
             unrendered = tokens_prompt(self._checkpoint, generation)
             (prompt,) = await self._llm.renderer.render_cmpl_async([unrendered])
-            outputs = self._llm.generate(prompt, sampling_params(generation), uuid.uuid4().hex)
+            outputs = self._llm.generate(
+                prompt, sampling_params(generation), uuid.uuid4().hex, lora_request=lora
+            )
             async with aclosing(outputs):
                 async for output in outputs:
                     made = output.outputs[0]
@@ -140,9 +149,9 @@ class VllmEngine:
             self._llm.shutdown()
 
 
-def start_llm(checkpoint: Checkpoint, meter: LoadMeter) -> AsyncLLM:
+def start_llm(checkpoint: Checkpoint, meter: LoadMeter, **defaults: Any) -> AsyncLLM:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    arguments = engine_arguments(checkpoint, known)
+    arguments = defaults | engine_arguments(checkpoint, known)
     grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
     args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
     # As a server, vLLM picks batch sizes to suit the GPU.

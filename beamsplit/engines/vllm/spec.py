@@ -8,6 +8,7 @@ SPEC = EngineSpec(
     tasks=ALL_TASKS,
     pooling_path="beamsplit.engines.vllm.pooling:VllmPoolingEngine",
     takes_custom_models=False,
+    takes_adapters=True,
     batches_images=False,
     reserves_gpus=True,
     fits_context=True,

@@ -82,6 +82,7 @@ async def _pick(
     exchange.model = "" if requested == "auto" else gateway.catalogue.name_of(requested)
     model = await gateway.catalogue.pick_pooling(requested, task, parts)
     exchange.model = model.name
+    gateway.places.take(model.name, 1, exchange)
     return model
 
 

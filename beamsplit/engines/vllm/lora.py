@@ -1,0 +1,52 @@
+"""Gives vLLM a model's LoRA adapters."""
+
+import asyncio
+from typing import Any, get_args
+
+from vllm.config.lora import MaxLoRARanks
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from beamsplit.engines.adapters import Adapters
+from beamsplit.errors import Unavailable
+
+# Each adapter that a batch can hold takes GPU memory, whether or not it is in use.
+ADAPTERS_IN_A_BATCH = 8
+
+
+def lora_arguments(adapters: Adapters, stated: dict[str, Any]) -> dict[str, Any]:
+    """Defaults, for what the operator's `engine_args` do not say."""
+    if not (count := len(adapters.usable)):
+        return {}
+    rank = max(adapter.rank for adapter in adapters.usable.values())
+    return {
+        "enable_lora": True,
+        "max_loras": min(count, ADAPTERS_IN_A_BATCH, stated.get("max_cpu_loras", count)),
+        "max_cpu_loras": max(count, stated.get("max_loras", 0)),
+        "max_lora_rank": min(size for size in get_args(MaxLoRARanks) if size >= rank),
+    }
+
+
+class LoraRequests:
+    """vLLM dies of an adapter that fails to load in a step, so each is loaded before its use."""
+
+    def __init__(self, llm: AsyncLLM, adapters: Adapters) -> None:
+        self._llm, self._adapters = llm, adapters
+        self._requests = {
+            name: LoRARequest(name, number, str(adapter.folder))
+            for number, (name, adapter) in enumerate(adapters.usable.items(), 1)
+        }
+        self._loads: dict[str, asyncio.Task[bool]] = {}
+
+    async def loaded(self, name: str) -> LoRARequest:
+        self._adapters.require(name)
+        if name not in self._loads:
+            self._loads[name] = asyncio.create_task(self._llm.add_lora(self._requests[name]))
+        try:
+            await asyncio.shield(self._loads[name])
+        except EngineDeadError:
+            raise
+        except Exception as error:
+            raise Unavailable(self._adapters.fault(name, error), "model", "model_failed") from None
+        return self._requests[name]

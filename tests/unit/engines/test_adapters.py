@@ -1,0 +1,178 @@
+"""LoRA adapters on a tiny model. The oracle is the model with the adapter merged into it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.adapters import Adapters, matrix_keys
+from beamsplit.errors import ConfigError, ReplicaLost
+from beamsplit.generation import Generation, Sampling
+from beamsplit.settings import ModelSettings, parse_settings
+from deployments.transport.prefixes import blocks_of
+from graphs.preflight import unfit_adapters
+from tests.inprocess import LocalBackend, serving
+from tests.tiny import tiny_checkpoint
+from tests.tiny_retrieval import on_transformers, write_json
+
+PROMPT = "The harbour master kept a list of every boat that came in. " * 4
+TOKENS, RANK, ALPHA = 12, 4, 8
+LAYERS = {
+    "north": ["model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.v_proj"],
+    "south": ["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"],
+}
+SQUARE = {"model.layers.0.self_attn.q_proj": (128, 128)}
+
+
+def write_adapter(folder, shapes, **config):
+    """Returns what the adapter adds to each layer's weight."""
+    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, **config}
+    write_json(folder / "adapter_config.json", settings)
+    weights, changes = {}, {}
+    for layer, (outputs, inputs) in shapes.items():
+        down, up = 0.2 * torch.randn(RANK, inputs), 0.2 * torch.randn(outputs, RANK)
+        weights |= zip(matrix_keys(layer), (down, up), strict=True)
+        changes[layer] = ALPHA / RANK * up @ down
+    save_file(weights, folder / "adapter_model.safetensors")
+    return changes
+
+
+class LosingBackend(LocalBackend):
+    """Loses the replica of a stream after its third token."""
+
+    async def generate(self, model, generation, *, stream, **options):
+        sent = 0
+        async with aclosing(
+            super().generate(model, generation, stream=stream, **options)
+        ) as deltas:
+            async for delta in deltas:
+                yield delta
+                if stream and (sent := sent + 1) == 3 and not generation.progress.token_ids:
+                    raise ReplicaLost("Lost.")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """The server, and the reply that each of its models should give."""
+    source, folder = tiny_checkpoint("text"), tmp_path_factory.mktemp("adapters")
+    tokenizer, expected = AutoTokenizer.from_pretrained(source), {}
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    torch.manual_seed(0)
+    for name, layers in {"base": [], **LAYERS}.items():
+        model = AutoModelForCausalLM.from_pretrained(source)
+        shapes = {layer: model.get_submodule(layer).weight.shape for layer in layers}
+        for layer, change in write_adapter(folder / name, shapes).items():
+            model.get_submodule(layer).weight.data += change
+        reply = model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)
+        expected[name] = tokenizer.decode(reply[0, -TOKENS:])
+    assert len(set(expected.values())) == 3
+    write_adapter(folder / "wide", dict.fromkeys(SQUARE, (256, 256)))
+    adapters = [{"name": name, "source": str(folder / name)} for name in ("wide", *LAYERS)]
+    args = {"models": [on_transformers("base", source, adapters=adapters)]}
+    with serving(args, LosingBackend) as server:
+        yield server, expected
+
+
+def complete(server, model, **fields):
+    ask = {"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, **fields}
+    return server.client.completions.create(model=model, **ask)
+
+
+def test_adapters_share_passes_but_never_each_others_cache(served):
+    server, expected = served
+    for name, text in expected.items():
+        reply = complete(server, name)
+        assert (reply.model, reply.choices[0].text) == (name, text)
+        assert reply.usage.prompt_tokens_details.cached_tokens == 0
+    names = [*expected] * 2
+    with ThreadPoolExecutor(len(names)) as pool:
+        replies = list(pool.map(lambda name: complete(server, name), names))
+    assert [reply.choices[0].text for reply in replies] == [expected[name] for name in names]
+    assert all(reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
+    assert list(server.backend.engines) == ["base"]
+
+
+def test_a_resumed_stream_keeps_its_adapter(served):
+    server, expected = served
+    chunks = list(complete(server, "south", stream=True))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected["south"]
+    assert len(server.backend.generations[-1].progress.token_ids) == 3
+
+
+def test_one_that_does_not_fit_is_named_and_stops_nothing_else(served):
+    server, _ = served
+    answer = server.send("/v1/completions", {"model": "wide", "prompt": "Hello"})
+    assert (answer.status, answer.error["code"]) == (503, "model_failed")
+    assert "'wide'" in answer.text and "(4, 256)" in answer.text and "(4, 128)" in answer.text
+    states = server.states()
+    assert [name for name in states if states[name]["state"] == "ready"] == ["base", *LAYERS]
+    assert (states["wide"]["state"], states["wide"]["detail"]) == (
+        "failed",
+        answer.error["message"],
+    )
+
+
+def test_adapters_are_listed_as_models_but_auto_takes_the_base(served):
+    server, _ = served
+    cards = {card["id"]: card["parent"] for card in server.send("/v1/models").json["data"]}
+    assert cards == {"base": None, "wide": "base", "north": "base", "south": "base"}
+    assert server.send("/v1/models/north").json["root"].endswith("north")
+    assert complete(server, "auto").model == "base"
+    assert (
+        "Model 'north' generates"
+        in server.send("/v1/embeddings", {"model": "north", "input": "a"}).text
+    )
+
+
+def test_the_router_keeps_adapters_prefixes_apart():
+    prompts = (Generation("", (1,) * 600, Sampling(1), adapter=name) for name in (None, "a", "b"))
+    assert len({key for prompt in prompts for key in blocks_of(prompt)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("shapes", "config", "says"),
+    [
+        ({"model.layers.7.self_attn.q_proj": (128, 128)}, {}, "adapts model.layers.7"),
+        ({"lm_head": (128, 128)}, {}, "adapts lm_head"),
+        (SQUARE, {"r": 8}, "needs (8, 128)"),
+        (SQUARE, {"use_dora": True}, "use_dora"),
+        (SQUARE, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        (SQUARE, {"peft_type": "IA3"}, "IA3"),
+        ({}, {}, "is empty"),
+    ],
+)
+def test_check_names_an_adapter_that_cannot_be_served(tmp_path, shapes, config, says):
+    write_adapter(tmp_path, shapes, **config)
+    adapters = [{"name": "mine", "source": str(tmp_path)}]
+    model = on_transformers("base", tiny_checkpoint("text"), adapters=adapters)
+    (mistake,) = unfit_adapters(parse_settings({"models": [model]}))
+    assert "Adapter 'mine'" in mistake and says in mistake
+
+
+def test_vllm_is_given_no_adapter_that_it_would_apply_only_in_part(tmp_path):
+    def faults(engine, layer):
+        write_adapter(tmp_path, {layer: (128, 128)})
+        adapters = [{"name": "mine", "source": str(tmp_path)}]
+        source = str(tiny_checkpoint("llava"))
+        model = ModelSettings(name="base", source=source, engine=engine, adapters=adapters)
+        return list(Adapters(Checkpoint(model)).faults)
+
+    assert faults("vllm", "model.language_model.layers.0.self_attn.q_proj") == []
+    assert faults("transformers", "model.multi_modal_projector.linear_2") == []
+    assert faults("vllm", "model.multi_modal_projector.linear_2") == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"adapters": [{"name": "base", "source": "a/b"}]}, "used twice"),
+        ({"adapters": [{"name": "a", "source": "a/b"}], "engine": "tgi"}, "takes no adapters"),
+    ],
+)
+def test_a_config_with_a_wrong_adapter_is_refused(settings, says):
+    with pytest.raises(ConfigError, match=says):
+        parse_settings({"models": [{"name": "base", "source": "a/b", **settings}]})
