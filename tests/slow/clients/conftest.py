@@ -28,6 +28,8 @@ def endpoint(tmp_path_factory):
         scripted_model(source=SMOLVLM, engine_args=SCRIPTED),
     ]
     args["media"]["fetch"] = {"enabled": False}
+    # Shorter than an image's prefill, so that every client meets keep-alives.
+    args["ingress"]["keep_alive_s"] = 0.2
     config = write_config(tmp_path_factory.mktemp("graph"), args, route_prefix=PREFIX)
     with beamsplit_serve("--config", config, BEAMSPLIT_API_KEYS=KEY) as server:
         yield Endpoint(server.url + PREFIX)

@@ -157,3 +157,17 @@ def test_it_fits_a_phone(page):
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport()
     for part in ("html", "aside", "#log"):
         assert page.locator(part).evaluate("node => node.scrollWidth <= node.clientWidth"), part
+
+
+@pytest.mark.parametrize("path", ["/docs", "/redoc"])
+def test_the_reference_pages_need_no_other_host(browser, endpoint, path):
+    def refuse(route):
+        elsewhere.append(route.request.url)
+        route.abort()
+
+    with browser.new_context() as context:
+        page, elsewhere = context.new_page(), []
+        context.route(lambda url: not url.startswith(endpoint.url), refuse)
+        page.goto(endpoint.url + path)
+        expect(page.get_by_text("Count Tokens").first).to_be_visible()
+    assert elsewhere == []
