@@ -57,7 +57,8 @@ class ClearThinking(BaseModel):
         """A turn runs from one user's message to the next, so it may be a whole tool loop."""
         if self.keep == "all" or self.keep.type == "all":
             return messages
-        starts, start = [], 0
+        starts: list[int] = []
+        start = 0
         for at, message in enumerate(messages):
             start = at if message.role == "user" else start
             if message.reasoning and starts[-1:] != [start]:
