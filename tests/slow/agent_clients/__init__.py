@@ -1,0 +1,1 @@
+"""Agents that hold conversations through the Responses API."""
