@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 MAX_SPELT_OUT = 20_000
+TOO_LONG = f"it spells out a text of over the limit of {MAX_SPELT_OUT} characters"
 PIECE = re.compile(
     r"""
     (?P<open>\((?:\?(?:P?<\w+>|[a-zA-Z-]*:))?)
     | \{(?P<count>\d{1,12})(?:,\d*)?\}
+    | \[\\?[^dDsSwW\\]\]
     | (?P<free>\.|\\[dDsSwWbB]|\\[pP](?:\{[^}]*\}?|.)|\[\^?\]?(?:\\.|[^\]\\])*\]?)
     | (?P<mark>[*+?^$])
     | \\[xuU]\{[^}]*\}? | \\x.. | \\u.... | \\. | .
@@ -38,9 +40,7 @@ class _Group:
 
 
 def repeat_error(pattern: str) -> str | None:
-    if "{" in pattern and _spelt_out(pattern) > MAX_SPELT_OUT:
-        return f"its counts repeat literal text to over the limit of {MAX_SPELT_OUT} characters"
-    return None
+    return TOO_LONG if "{" in pattern and _spelt_out(pattern) > MAX_SPELT_OUT else None
 
 
 @lru_cache(maxsize=256)

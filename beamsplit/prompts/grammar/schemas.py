@@ -13,7 +13,7 @@ from beamsplit.prompts.grammar.keywords import normalise
 from beamsplit.prompts.grammar.references import Schema, resolve
 from beamsplit.prompts.grammar.references import subschemas as subschemas
 from beamsplit.prompts.grammar.relaxing import relax
-from beamsplit.prompts.grammar.repeats import repeat_error
+from beamsplit.prompts.grammar.repeats import MAX_SPELT_OUT, TOO_LONG, repeat_error
 from beamsplit.prompts.tokens import check_unicode
 
 MAX_BYTES = 256 * 1024
@@ -118,7 +118,9 @@ def grammar_error(grammar: str) -> str | None:
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     matcher = LLMatcher(BYTES, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
-    return brief(matcher.get_error()) or None
+    if error := matcher.get_error():
+        return brief(error)
+    return TOO_LONG if len(matcher.compute_ff_bytes()) > MAX_SPELT_OUT else None
 
 
 def brief(error: str) -> str:

@@ -24,8 +24,8 @@ from tests.scripted import scripted_model
 from tests.tiny import tiny_checkpoint
 
 CONTEXT = 2048
-# It spells out a million characters, in a form that only compiling it shows.
-SLOW = "([a]{1000}){1000}"
+# It spells out two million characters, in a form that only compiling it shows.
+SLOW = "([a-a]{1000}){2000}"
 PHOTO = MediaPart("image", data_url(encoded(disc("red", (56, 56)))))
 
 
@@ -197,7 +197,7 @@ async def test_a_worker_that_died_while_idle_is_replaced(gateway_with):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["(a{1000}){1000}", "[xy](?:ab{200}|c){200,}", "(?P<n>(\\.{99}){99}){3}", "(a{30000})?"],
+    ["(a{1000}){1000}", "[xy](?:ab{200}|c){200,}", "(?P<n>(\\.{99}){99}){3}", "([a]{30000})?"],
 )
 def test_a_pattern_that_spells_out_a_huge_text_is_found_by_reading_it(pattern):
     assert "limit of 20000 characters" in repeat_error(pattern)
@@ -222,6 +222,7 @@ async def test_such_a_pattern_is_refused_unless_its_schema_is_not_strict(gateway
     gateway, pattern = gateway_with(), "[xy](a{1000}){1000}"
     output = OutputFormat({"type": "string", "pattern": pattern})
     assert "1000" not in (await ask(gateway, chat(output=output))).grammar.llguidance
-    for conversation in (matching(pattern), chat(output=replace(output, strict=True))):
+    strict = chat(output=replace(output, strict=True))
+    for conversation in (matching(pattern), strict, matching("[a-a]{30000}")):
         with pytest.raises(InvalidRequest, match="limit of 20000 characters"):
             await ask(gateway, conversation)
