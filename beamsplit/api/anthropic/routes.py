@@ -11,6 +11,7 @@ from beamsplit.api.anthropic.writer import MessageWriter
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import ApiProtocol, CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply
+from beamsplit.offload import offload
 from beamsplit.pipeline.request import Request
 
 PREFIX = "/v1/messages"
@@ -34,7 +35,7 @@ async def create_message(
 ) -> Response:
     """Answer a conversation in Anthropic's shapes, streamed or whole."""
     exchange.spellings = SPELLINGS
-    model, reply = await gateway.answer(request.neutral(), exchange)
+    model, reply = await gateway.answer(await offload(exchange.walk_s, request.neutral), exchange)
     writer = MessageWriter(request, reply, model.name, gateway.catalogue.max_model_len(model))
     if request.stream:
         return EventStream(writer.stream(), writer.failure, writer.keep_alive)
@@ -47,7 +48,7 @@ async def count_tokens(
 ) -> TokenCount:
     """Count the tokens of a conversation's prompt, images included, without waking the model."""
     exchange.spellings = SPELLINGS
-    conversation = request.conversation()
+    conversation = await offload(exchange.walk_s, request.conversation)
     model = await gateway.pick(request.model, conversation.media_parts, exchange)
     prepared = await gateway.prepare(model, conversation, Request(conversation, request.model))
     return TokenCount(input_tokens=prepared.tokens)
