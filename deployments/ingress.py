@@ -19,6 +19,7 @@ from deployments.serve_mode import log_serve_mode, serve_mode
 from deployments.store import ActorBackend
 from deployments.transport.handles import Handle, RemoteBackend
 from deployments.transport.queues import queue_of
+from deployments.uvicorn_internals import ignore_upgrade_offers
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
@@ -41,6 +42,7 @@ class IngressReplica:
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
         log_through_serve()
         reuse_large_buffers()
+        ignore_upgrade_offers()
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
         self._backend = RemoteBackend(settings, media, models, self._metrics)
