@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from beamsplit.api.http.paths import meant_path
 from beamsplit.errors import ApiError, InvalidRequest, quoted, reportable
 
 
@@ -54,7 +55,10 @@ async def on_http_error(request: Request, error: HTTPException) -> JSONResponse:
     # FastAPI wraps whatever is raised while a body is read, our own errors included.
     if isinstance(error.__cause__, ApiError):
         return error_response(error.__cause__, request)
-    fault = InvalidRequest(f"{error.detail}: {request.method} {quoted(request.url.path)}.")
+    message = f"{error.detail}: {request.method} {quoted(request.url.path)}."
+    if error.status_code == 404 and (meant := meant_path(request)):
+        message += f" Did you mean {quoted(meant)}?"
+    fault = InvalidRequest(message)
     return JSONResponse(request.get("envelope", envelope)(fault), error.status_code, error.headers)
 
 
