@@ -35,7 +35,8 @@ test-cluster: install
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
-test-slow: $(VENV)/slow-installed $(VENV)/node/installed .venv-vllm/installed
+test-slow: $(addprefix $(VENV)/,slow-installed node/installed harness/installed sglang-source/installed) \
+		.venv-vllm/installed
 	$(BIN)/pytest tests/slow $(ARGS)
 	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py $(VLLM_ARGS)
 
@@ -99,6 +100,12 @@ $(VENV)/node/installed: tests/slow/clients/package.json | $(UV)
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts
 	touch $@
 
-$(VENV)/vllm-source/installed: requirements/constraints.txt | $(UV)
-	$(UV) pip install --python $(VENV) --no-deps --target $(@D) -c $< vllm
+# These two are kept apart, because transformers and Ray import much of what they bring if they find it.
+$(VENV)/harness/installed: requirements/constraints.txt $(VENV)/installed
+	$(INSTALL) --python $(VENV) --target $(@D) --excludes requirements/dev.txt -c $< 'lm-eval[api]' litellm
+	touch $@
+
+# Source that mypy and the tests read, but never run.
+$(VENV)/%-source/installed: requirements/constraints.txt | $(UV)
+	$(UV) pip install --python $(VENV) --no-deps --target $(@D) -c $< $*
 	touch $@

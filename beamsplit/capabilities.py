@@ -9,6 +9,17 @@ from pydantic import BaseModel
 
 Task = Literal["generate", "embed", "rerank"]
 ALL_TASKS = frozenset(get_args(Task))
+# Request fields that only an engine can act on, and that one written before them would ignore.
+OPT_IN_FIELDS = frozenset(
+    {
+        "min_p",
+        "allowed_token_ids",
+        "bad_words",
+        "prompt_logprobs",
+        "logprob_token_ids",
+        "cache_salt",
+    }
+)
 
 # Every folder of `engines/` is an engine, and its spec.py can be imported without its library.
 BUILT_IN_ENGINES = tuple(
@@ -22,7 +33,7 @@ class EngineSpec:
     """Its class, as `module:Class`."""
     extra: str | None = None
     """The package that it needs, which is also the name of the extra that installs it."""
-    unsupported: frozenset[str] = frozenset({"best_of"})
+    unsupported: frozenset[str] = OPT_IN_FIELDS | {"best_of"}
     """Request fields that get a 400."""
     takes_token_ids: bool = True
     loads_weights: bool = True

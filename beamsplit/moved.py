@@ -93,7 +93,10 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.api.catalogue": ["beamsplit.pipeline.catalogue"],
     "beamsplit.api.chat": ["beamsplit.api.openai.chat.routes"],
     "beamsplit.api.chat_reply": ["beamsplit.api.openai.chat.writer"],
-    "beamsplit.api.chat_request": ["beamsplit.api.openai.chat.request"],
+    "beamsplit.api.chat_request": [
+        "beamsplit.api.openai.chat.request",
+        "beamsplit.api.openai.formats",
+    ],
     "beamsplit.api.completions": ["beamsplit.api.openai.completions"],
     "beamsplit.api.exchange": ["beamsplit.api.http.exchange"],
     "beamsplit.api.failover": ["beamsplit.pipeline.failover"],

@@ -59,6 +59,16 @@ def greedy(source, messages, vision=True, tokens=TOKENS, **media):
     return Expected(prompt, made, text, best.tolist(), (best - second).tolist())
 
 
+def prompt_logprobs(source, text):
+    """The id, the logprob and the rank of each token of a raw prompt but the first."""
+    tokenizer, model = _loaded(str(source), False)
+    ids = tokenizer.encode(text)
+    with torch.inference_mode():
+        rows = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    places = zip(ids[1:], rows, strict=True)
+    return [(i, float(row[i]), int((row > row[i]).sum()) + 1) for i, row in places]
+
+
 def assert_same_reply(endpoint, model, source, messages, expected, bfloat16=False):
     """The server's prompt, greedy tokens and logprobs, read through HTTP, are the expected ones."""
     body = {"model": model, "messages": messages}

@@ -98,6 +98,7 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/v1/embeddings": {"Two texts": {"model": "auto", "input": ANSWERS, "dimensions": 8}},
     "/v1/rerank": {"Two documents": RANKING},
     "/v2/rerank": {"Only the best": {**RANKING, "top_n": 1}},
+    "/detokenize": {"Three tokens": {"model": "auto", "tokens": [504, 3575, 282]}},
     "/tokenize": {"Text": _chat(CAPITAL), "An image": PICTURE_CHAT},
 }
 BEARER = {

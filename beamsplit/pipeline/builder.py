@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from beamsplit.conversation import Conversation
+from beamsplit.conversation import Conversation, OutputFormat
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.compiler import Compiler
@@ -40,6 +40,12 @@ class PromptBuilder:
         check = partial(limit.check_text, count_tokens=model.prompter.count)
         build = partial(model.prompter.build, conversation, check_length=check)
         return await self._build(build, expected_s, limit)
+
+    async def with_format(
+        self, model: Model, raw: Prompt, output: OutputFormat, limit: LengthLimit
+    ) -> Prompt:
+        await asyncio.to_thread(limit.check_conversation, Conversation((), output=output))
+        return await self._build(partial(model.prompter.with_format, raw, output), INLINE_S, limit)
 
     async def _build(
         self, build: Callable[[Constrain], Prompt], expected_s: float, limit: LengthLimit

@@ -18,7 +18,9 @@ from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.inputs import Input, affinity_of, room_for_each_image, room_for_reply
 from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
+from beamsplit.pipeline.limits import limited
 from beamsplit.pipeline.places import Places, QueueOf
+from beamsplit.pipeline.prompt_fields import adjusted, changes_tokens
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.usage import measured
@@ -62,7 +64,7 @@ class Gateway:
         else:
             model = await self.pick(request.model, [], exchange)
             self.places.take(model.deployment, request.n * len(prompt), exchange)
-            inputs = [await self._raw(model, raw, request) for raw in prompt]
+            inputs = [await self.read_raw(model, raw, request, must_fit=True) for raw in prompt]
         return model, self.generate(model, inputs, request, exchange)
 
     async def pick(self, requested: str, parts: list[MediaPart], exchange: Exchange) -> Model:
@@ -80,6 +82,8 @@ class Gateway:
         limit = self._length_limit(model, request, must_fit)
         prompt = await self._builder.chat(model, conversation, limit)
         sampling.check_request(request, model, prompt)
+        expected_s = INLINE_S if changes_tokens(request) else 0
+        prompt = await offload(expected_s, adjusted, prompt, request, model, limit.context)
         media: tuple[Media, ...] = ()
         if prompt.media_parts:
             if must_fit and len(prompt.token_ids) >= limit.context:
@@ -90,20 +94,38 @@ class Gateway:
             prompt, media, affinity_of(conversation), await _expanded(model, prompt, media)
         )
 
+    async def read_raw(
+        self, model: Model, raw: RawPrompt, request: Request, must_fit: bool = False
+    ) -> Input:
+        """`prepare_raw` off the event loop, after a check of the length, and with its format."""
+        expected_s = INLINE_S + TOKENISE_CHARACTER_S * len(raw)
+        limit = self._length_limit(model, request, must_fit)
+        if isinstance(raw, str):
+            limit.check_characters(len(raw))
+            if limit.looks_too_long(raw):
+                await offload(INLINE_S, limit.check_text, raw, model.prompter.count)
+        item = await offload(expected_s, self.prepare_raw, model, raw, request)
+        if output := request.raw_output:
+            prompt = await self._builder.with_format(model, item.prompt, output, limit)
+            return replace(item, prompt=prompt)
+        return item
+
     def prepare_raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
         """Take text or token ids as they are, with no template. This blocks."""
         if not isinstance(raw, str) and not model.engine.takes_token_ids:
             raise InvalidRequest(f"Model {model.name!r} takes a prompt only as text.", "prompt")
-        prompt = model.prompter.raw(raw)
+        prompt = model.prompter.raw(raw, request.add_special_tokens is not False)
         sampling.check_token_ids(prompt.token_ids, model, "prompt")
         sampling.check_request(request, model, prompt)
+        prompt = adjusted(prompt, request, model, self.catalogue.max_model_len(model))
         return Input(prompt, affinity=str(hash(prompt.token_ids[:RAW_OPENING_TOKENS])))
 
     def generate(
         self, model: Model, inputs: Sequence[Input], request: Request, exchange: Exchange
     ) -> Reply:
         """Check that each input fits, and set up `request.n` choices for it."""
-        choices = []
+        choices, prompt_tokens = [], sum(item.tokens for item in inputs)
+        sampling.check_prompt_logprobs(request, prompt_tokens)
         for item in inputs:
             room = room_for_reply(model, self.catalogue.max_model_len(model), item, request)
             generation = _generation(model, item, request, exchange, room)
@@ -113,14 +135,15 @@ class Gateway:
                 stream=request.stream,
                 affinity=item.affinity,
             )
+            attempt = limited(ask, request, model.prompter)
             for index in range(request.n):
                 failover = self._failover(model)
                 run = failover.stream if request.stream else failover.whole
-                deltas = run(ask, sampling.for_choice(generation, index))
+                deltas = run(attempt, sampling.for_choice(generation, index))
                 choices.append(
                     (measured(deltas, item.tokens, exchange, self.metrics), item.prompt.parser())
                 )
-        return Reply(choices, sum(item.tokens for item in inputs), inputs)
+        return Reply(choices, prompt_tokens, inputs)
 
     async def states(self) -> dict[str, ModelState]:
         """Each model's state at its replicas and at this ingress. It also learns their contexts."""
@@ -152,19 +175,9 @@ class Gateway:
 
     def _length_limit(self, model: Model, request: Request, must_fit: bool) -> LengthLimit:
         context = self.catalogue.max_model_len(model)
-        # Released callers pass a protocol's request, which may lack these fields.
-        is_cut = any(getattr(request, key, None) for key in ("truncate_prompt_tokens", "input_ids"))
+        is_cut = request.truncate_prompt_tokens or request.input_ids
         overflow: Overflow = "cut" if is_cut else "refused" if must_fit else "counted"
         return LengthLimit(context, self.settings.ingress.max_prompt_characters, overflow)
-
-    async def _raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
-        expected_s = INLINE_S + TOKENISE_CHARACTER_S * len(raw)
-        if isinstance(raw, str):
-            limit = self._length_limit(model, request, must_fit=True)
-            limit.check_characters(len(raw))
-            if limit.looks_too_long(raw):
-                await offload(INLINE_S, limit.check_text, raw, model.prompter.count)
-        return await offload(expected_s, self.prepare_raw, model, raw, request)
 
     async def _media(
         self, model: Model, parts: Sequence[MediaPart], room: int

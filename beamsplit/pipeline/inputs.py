@@ -35,12 +35,16 @@ class Input:
         return sum(item.tokens for item in self.media)
 
     @property
+    def token_ids(self) -> Sequence[int]:
+        """The ids that the model reads, with each placeholder as long as its image."""
+        return self.expanded or self.prompt.token_ids
+
+    @property
     def tokens(self) -> int:
-        return len(self.expanded or self.prompt.token_ids)
+        return len(self.token_ids)
 
     def expanded_ids(self, model: Model) -> list[int]:
-        """The ids that the model reads, with each placeholder as long as its image."""
-        return list(self.expanded or self.prompt.token_ids)
+        return list(self.token_ids)
 
 
 def room_for_each_image(context: int, prompt: Prompt, max_tokens: int | None) -> int:

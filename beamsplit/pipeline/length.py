@@ -76,4 +76,4 @@ def _texts(conversation: Conversation) -> Iterator[str]:
         yield from schemas.strings(options)
     if output := conversation.output:
         schemas.check_size(output.schema, output.param)
-        yield from schemas.strings([output.schema, output.regex])
+        yield from schemas.strings([output.schema, output.regex, output.grammar])

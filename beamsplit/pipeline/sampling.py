@@ -1,5 +1,6 @@
 """Settles a request's sampling. Precedence: the request, the config, the checkpoint."""
 
+import hashlib
 from dataclasses import replace
 from typing import Any
 
@@ -7,12 +8,16 @@ from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Sampling
 from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.request import Request
+from beamsplit.pipeline.token_filters import bad_word_tokens, check_something_is_allowed
 from beamsplit.prompts.prompter import Prompt
 
 TUNABLE = ("temperature", "top_p", "top_k", "repetition_penalty")
 # Below this, sampling is greedy in all but name, and dividing by it overflows.
 COLDEST = 1e-5
 UNSET = Request(prompt=())
+TOKEN_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
+# The ingress holds and spells out every one, at a few microseconds each.
+MAX_PROMPT_LOGPROBS = 2**18
 
 
 def check_request(request: Request, model: Model, prompt: Prompt) -> None:
@@ -23,14 +28,28 @@ def check_request(request: Request, model: Model, prompt: Prompt) -> None:
             raise InvalidRequest(
                 f"{field} is not supported by model {model.name!r}, which runs on {engine}.", field
             )
-    for field in ("logit_bias", "stop_token_ids"):
-        check_token_ids(getattr(request, field), model, field)
+    for field in TOKEN_FIELDS:
+        if token_ids := getattr(request, field):
+            check_token_ids(token_ids, model, field)
+    has_format = prompt.grammar or request.raw_output
     for field in ("min_tokens", "ignore_eos"):
-        if prompt.grammar and getattr(request, field):
+        if has_format and getattr(request, field):
             raise InvalidRequest(
                 f"{field} cannot be used with tools or a format, which decide where a reply ends.",
                 field,
             )
+    if has_format and request.allowed_token_ids:
+        message = "allowed_token_ids cannot be used with tools or a format, which choose their own."
+        raise InvalidRequest(message, "allowed_token_ids")
+    if prompt.media_parts and request.prompt_logprobs is not None:
+        message = "prompt_logprobs cannot be used with images or video, which have no logprobs."
+        raise InvalidRequest(message, "prompt_logprobs")
+    has_logprobs = request.alternatives() is not None or request.prompt_logprobs is not None
+    if has_logprobs and request.thinking_token_budget not in (None, -1):
+        raise InvalidRequest(
+            "thinking_token_budget cannot be used with logprobs: it adds tokens that have none.",
+            "thinking_token_budget",
+        )
     if request.best_of > 1 and request.stream:
         raise InvalidRequest("best_of compares whole replies, so it cannot be streamed.", "best_of")
     if prompt.media_parts and not model.engine.takes_token_ids:
@@ -52,13 +71,24 @@ def check_token_ids(token_ids: Any, model: Model, field: str) -> None:
         )
 
 
+def check_prompt_logprobs(request: Request, prompt_tokens: int) -> None:
+    if request.prompt_logprobs is None:
+        return
+    if (count := prompt_tokens * request.n * (request.prompt_logprobs + 1)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequest(
+            f"The prompt's logprobs and their alternatives come to {count:,}; the limit is "
+            f"{MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, or send fewer prompts at once.",
+            "prompt_logprobs",
+        )
+
+
 def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Sampling:
     """`room` is how many tokens the context has left for the reply."""
     stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
     chosen = defaults(model) | stated
     temperature, top_p = chosen.get("temperature", 1.0), chosen.get("top_p", 1.0)
-    ceiling = request.token_ceiling or chosen.get("max_tokens", room)
-    max_tokens = request.token_limit()[1] or min(ceiling, room)
+    if (max_tokens := request.token_limit()[1]) is None:
+        max_tokens = min(request.token_ceiling or chosen.get("max_tokens", room), room)
     if request.min_tokens > max_tokens:
         raise InvalidRequest(
             f"min_tokens is {request.min_tokens}, but the reply can have at most {max_tokens}.",
@@ -66,8 +96,8 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Samplin
         )
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
     top_k = chosen.get("top_k", 0)
-    return Sampling(
-        max_tokens=max_tokens,
+    sampling = Sampling(
+        max_tokens=max(1, max_tokens),
         min_tokens=request.min_tokens,
         temperature=0.0 if temperature < COLDEST or top_p == 0 else temperature,
         top_p=top_p or 1.0,
@@ -84,7 +114,21 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Samplin
         ),
         ignore_eos=request.ignore_eos,
         best_of=request.best_of,
+        min_p=request.min_p,
+        allowed_token_ids=tuple(request.allowed_token_ids or ()),
+        bad_words=bad_word_tokens(request, model.prompter) if request.bad_words else (),
+        logprob_token_ids=tuple(dict.fromkeys(request.logprob_token_ids)),
+        prompt_logprobs=request.prompt_logprobs,
+        include_stop=request.include_stop_str_in_output,
+        # These clients line logprobs up with tokens. lm-evaluation-harness drops the last unread.
+        scores_stop_token=request.return_token_ids or request.prompt_logprobs is not None,
+        repetition=request.repetition,
+        # vLLM's cache connectors put the salt in file names and keys.
+        cache_salt=request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest(),
     )
+    if sampling.allowed_token_ids:
+        check_something_is_allowed(sampling)
+    return sampling
 
 
 def for_choice(generation: Generation, choice: int) -> Generation:

@@ -27,6 +27,6 @@ async def measured(
                 last, tokens, chunks = now, tokens + len(delta.token_ids), chunks + 1
                 yield delta
     finally:
-        if tokens:
+        if chunks:
             metrics.prompt_tokens.inc(prompt_tokens, tags)
             metrics.completion_tokens.inc(tokens, tags)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.conversation import Conversation, Message, Tool
+from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar, MediaKind, MediaPart, Preamble
 from beamsplit.prompts import prefill, turns
@@ -23,7 +23,7 @@ from beamsplit.prompts.parsing.parser import Expected, ReplyParser
 from beamsplit.prompts.template import ChatTemplate, template_sources
 from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
 from beamsplit.prompts.tools import functionary, generic
-from beamsplit.prompts.tools.dialects import GROUNDING_MARKERS
+from beamsplit.prompts.tools.dialects import DIALECTS, GROUNDING_MARKERS
 
 OPTIONS = "chat_template_kwargs"
 RESERVED_OPTIONS = frozenset(
@@ -107,6 +107,8 @@ class Prompter:
         constrainer = Constrainer if settings.spec.takes_grammars else PrefixConstrainer
         other_stops = self._stops - {tokenizer.eos_token_id}
         self._constrainer = constrainer(dialect, tokens.controls, other_stops)
+        # A raw prompt's continuation has none of the dialect's headers.
+        self._raw_constrainer = constrainer(DIALECTS["generic"], tokens.controls, other_stops)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tuple[int, ...]:
         """A raw prompt, in which control tokens mean what they say."""
@@ -143,6 +145,10 @@ class Prompter:
             expected=Expected(thinking="never"),
             raw=True,
         )
+
+    def with_format(self, raw: Prompt, output: OutputFormat, constrain: Constrain) -> Prompt:
+        constraint = constrain(self._raw_constrainer, Conversation((), output=output), "never")
+        return replace(raw, grammar=constraint.grammar)
 
     def build(
         self,

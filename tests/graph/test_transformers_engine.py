@@ -1,9 +1,10 @@
 from tests.suites.engine import EngineContract
+from tests.suites.fields import FieldsContract
 from tests.suites.tools import ToolContract
 from tests.suites.vision import VideoContract, VisionContract
 
 
-class TestText(EngineContract, ToolContract):
+class TestText(EngineContract, FieldsContract, ToolContract):
     pass
 
 

@@ -18,13 +18,33 @@ async def chunk_events(
     head: dict[str, Any],
     choices: Callable[[Update, bool], Iterable[dict[str, Any]]],
     include_usage: bool,
+    *,
+    first: dict[str, Any] | None = None,
+    running_usage: bool = False,
+    plain_text: bool = True,
 ) -> AsyncGenerator[bytes]:
-    """`choices` is told whether an update opens its choice."""
+    """`choices` is told whether an update opens its choice.
+
+    `first` holds more fields for the first chunk, and `running_usage` puts usage in every chunk.
+    `plain_text` says that the chunks for updates of only text differ in nothing but that text."""
     if include_usage:
         head = {**head, "usage": None}
 
     def written(update: Update, opening: bool) -> bytes:
-        return b"".join([event({**head, "choices": [each]}) for each in choices(update, opening)])
+        nonlocal first
+        events = []
+        for each in choices(update, opening):
+            chunk = {**head, "choices": [each]}
+            if running_usage:
+                chunk["usage"] = reply.usage()
+            events.append(event(chunk | first if first else chunk))
+            first = None
+        return b"".join(events)
+
+    def template_for(choice: int) -> list[bytes]:
+        if running_usage or not plain_text:
+            return []
+        return written(Update(choice, [Content(SLOT)], (), None), False).split(orjson.dumps(SLOT))
 
     # Most chunks are only text, so each choice has the bytes that go before and after it.
     templates: dict[int, list[bytes]] = {}
@@ -36,8 +56,7 @@ async def chunk_events(
                 continue
             events = written(update, template is None)
             if template is None:
-                sample = written(Update(update.choice, [Content(SLOT)], (), None), False)
-                templates[update.choice] = sample.split(orjson.dumps(SLOT))
+                templates[update.choice] = template_for(update.choice)
             # The last events share one write with the ending.
             if unfinished := unfinished - bool(update.finish):
                 yield events

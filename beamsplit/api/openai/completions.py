@@ -1,7 +1,9 @@
 """`POST /v1/completions`: raw prompts in, their continuations out."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from itertools import accumulate
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -10,22 +12,15 @@ from pydantic import Field
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply
+from beamsplit.api.openai.choices import ChoicesRequest
 from beamsplit.api.openai.chunks import chunk_events
-from beamsplit.api.openai.logprobs import TokenText
+from beamsplit.api.openai.logprobs import IMPOSSIBLE, TokenText
 from beamsplit.api.openai.shapes import Completion, whole_or_streamed
-from beamsplit.api.openai.wire import (
-    MAX_CHOICES,
-    MAX_TOP_LOGPROBS,
-    Count,
-    GenerationRequest,
-    TokenId,
-    Unsupported,
-    refuse,
-)
+from beamsplit.api.openai.wire import MAX_CHOICES, MAX_TOP_LOGPROBS, TokenId, Unsupported, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Logprob
 from beamsplit.pipeline.inputs import Input
-from beamsplit.pipeline.reply import Choice, Reply, Update, new_id
+from beamsplit.pipeline.reply import Choice, Reply, Update
 
 Json = dict[str, Any]
 NO_SUFFIX = "text cannot be inserted; write the model's own fill-in-the-middle tokens in prompt"
@@ -33,11 +28,11 @@ NO_SUFFIX = "text cannot be inserted; write the model's own fill-in-the-middle t
 router = APIRouter(route_class=BodyRoute)
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(ChoicesRequest):
     prompt: str | list[TokenId] | list[str | list[TokenId]] = Field(
         description="Text or token ids, or a list of either."
     )
-    max_tokens: Count = 16
+    max_tokens: int = Field(default=16, ge=0, lt=2**31, description="0 only reads the prompt.")
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = Field(default=False, description="Put the prompt before its continuation.")
     suffix: Annotated[Unsupported, refuse(NO_SUFFIX, unless=("",))] = None
@@ -45,10 +40,14 @@ class CompletionRequest(GenerationRequest):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def prompts(self) -> list[str | list[int]]:
+    def neutral_fields(self) -> dict[str, Any]:
+        fields = super().neutral_fields()
+        fields["raw_output"] = self.output()
         if self.echo and self.logprobs is not None:
-            message = "echo cannot be used with logprobs: a prompt's own tokens are not scored."
-            raise InvalidRequest(message, "echo")
+            fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return fields
+
+    def prompts(self) -> list[str | list[int]]:
         is_batch = any(isinstance(first, str | list) for first in self.prompt[:1])
         prompts: Any = self.prompt if is_batch and isinstance(self.prompt, list) else [self.prompt]
         if (choices := len(prompts) * self.n) > MAX_CHOICES:
@@ -66,6 +65,8 @@ async def complete(
 ) -> Response:
     """Continue text or token ids, with no chat template, streamed or whole."""
     exchange.spellings = {"messages": "prompt"}
+    if request.prompt_logprobs is None:
+        exchange.spellings["prompt_logprobs"] = "echo"
     model, reply = await gateway.answer(request.neutral(tuple(request.prompts())), exchange)
     tokens = await TokenText.wanted_by(request, model)
     writer = CompletionWriter(request, model.name, reply.inputs, tokens)
@@ -83,24 +84,33 @@ class CompletionWriter:
         tokens: TokenText | None,
     ) -> None:
         self._head = {
-            "id": new_id("cmpl-"),
+            "id": request.reply_id("cmpl-"),
             "object": "text_completion",
             "created": int(time.time()),
             "model": model,
         }
         self._request = request
-        self._prompts = [item.prompt.text for item in inputs for _ in range(request.n)]
-        self._offsets = [len(prompt) for prompt in self._prompts]
+        self._inputs = [item for item in inputs for _ in range(request.n)]
+        self._offsets = [len(item.prompt.text) for item in self._inputs]
         self._tokens = tokens
 
     async def whole(self, reply: Reply) -> Json:
         folded = await reply.whole()
-        choices = [self._choice(i, choice, opening=True) for i, choice in enumerate(folded)]
-        return {**self._head, "choices": choices, "usage": reply.usage()}
+        choices = (self._choice(i, choice, opening=True) for i, choice in enumerate(folded))
+        # The logprobs of a long prompt take a while to spell out.
+        written = await asyncio.to_thread(list, choices) if self._tokens else list(choices)
+        return {**self._head, "choices": written, "usage": reply.usage()}
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
-        include_usage = self._request.stream_options.include_usage
-        return chunk_events(reply, self._head, self._chunks, include_usage)
+        options = self._request.stream_options
+        return chunk_events(
+            reply,
+            self._head,
+            self._chunks,
+            options.include_usage,
+            running_usage=options.continuous_usage_stats,
+            plain_text=not self._request.return_token_ids,
+        )
 
     def _chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         piece = Choice()
@@ -108,31 +118,52 @@ class CompletionWriter:
         yield self._choice(update.choice, piece, opening)
 
     def _choice(self, index: int, choice: Choice, opening: bool) -> Json:
-        echo = self._prompts[index] if opening and self._request.echo else ""
-        return {
+        request, item = self._request, self._inputs[index]
+        echoes = opening and request.echo
+        written: Json = {
             "index": index,
-            "text": echo + choice.content,
-            "logprobs": self._logprobs(index, choice.logprobs),
+            "text": item.prompt.text + choice.content if echoes else choice.content,
+            "logprobs": self._logprobs(index, choice, echoes),
             "finish_reason": choice.finish,
         }
+        if choice.finish:
+            written["stop_reason"] = request.stop_reason(choice)
+        if request.return_token_ids:
+            written["token_ids"] = choice.token_ids
+            if opening:
+                written["prompt_token_ids"] = item.token_ids
+        if self._tokens and (count := request.prompt_logprobs) is not None:
+            written["prompt_logprobs"] = self._tokens.ranked(choice.prompt_logprobs, count)
+        return written
 
-    def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Json | None:
-        if self._tokens is None:
+    def _logprobs(self, index: int, choice: Choice, echoes: bool) -> Json | None:
+        if (tokens := self._tokens) is None or (count := self._request.logprobs) is None:
             return None
-        entries = [self._tokens.entry(logprob) for logprob in logprobs]
+        ids = [logprob.token_id for logprob in choice.logprobs]
+        lengths = map(tokens.characters, ids)
+        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
+        scores: list[Json | None] = [_scores(tokens, logprob) for logprob in choice.logprobs]
+        if echoes:
+            item = self._inputs[index]
+            # Nothing comes before the first token, so it has no score.
+            scores[:0] = [None, *(_scores(tokens, each, count) for each in choice.prompt_logprobs)]
+            ids[:0], offsets[:0] = item.token_ids, _prompt_offsets(tokens, item)
+        own = [*choice.prompt_logprobs, *choice.logprobs] if echoes else choice.logprobs
         return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            # The chosen token is always among them, as it is in OpenAI's replies.
-            "top_logprobs": [
-                {token["token"]: token["logprob"] for token in (*entry["top_logprobs"], entry)}
-                for entry in entries
-            ],
-            "text_offset": [self._advance(index, entry["bytes"]) for entry in entries],
+            "tokens": list(map(tokens.name, ids)),
+            "token_logprobs": [None] * echoes + [max(each.logprob, IMPOSSIBLE) for each in own],
+            "top_logprobs": scores,
+            "text_offset": offsets,
         }
 
-    def _advance(self, index: int, token: list[int]) -> int:
-        """Where a token starts. It may hold part of a character, so only first bytes count."""
-        start = self._offsets[index]
-        self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token)
-        return start
+
+def _scores(tokens: TokenText, own: Logprob, count: int | None = None) -> Json:
+    """The token itself is always among them, as it is in OpenAI's replies."""
+    pairs = (*own.alternatives[:count], (own.token_id, own.logprob))
+    return {tokens.name(token_id): max(logprob, IMPOSSIBLE) for token_id, logprob in pairs}
+
+
+def _prompt_offsets(tokens: TokenText, item: Input) -> list[int]:
+    """They are counted from the end, because the text lacks a BOS that the tokenizer added."""
+    lengths = map(tokens.characters, reversed(item.token_ids))
+    return [max(0, len(item.prompt.text) - rest) for rest in accumulate(lengths)][::-1]

@@ -1,6 +1,7 @@
 """The routes that describe the server. None of them wakes a model."""
 
 import asyncio
+from importlib.metadata import version
 from typing import Literal
 
 from fastapi import APIRouter
@@ -11,6 +12,8 @@ from beamsplit.capabilities import Task
 from beamsplit.errors import Unavailable
 from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.catalogue import Catalogue
+
+VERSION = version("beamsplit")
 
 router = APIRouter()
 
@@ -58,6 +61,12 @@ async def describe_model(model: str, gateway: CurrentGateway) -> ModelCard:
 async def health() -> dict[str, str]:
     """Answer whenever this ingress is alive, whatever state the models are in."""
     return {"status": "ok"}
+
+
+@router.get("/version")
+async def server_version() -> dict[str, str]:
+    """Give Beamsplit's version."""
+    return {"version": VERSION}
 
 
 @router.get("/status")

@@ -2,7 +2,7 @@
 
 from beamsplit.api.http.errors import envelope
 from beamsplit.api.http.exchange import ApiProtocol
-from beamsplit.api.openai import completions, embeddings, models, rerank
+from beamsplit.api.openai import completions, detokenize, embeddings, models, rerank
 from beamsplit.api.openai.chat import routes as chat
 from beamsplit.api.openai.responses import routes as responses
 
@@ -11,6 +11,7 @@ OPENAI = ApiProtocol(
         chat.router,
         responses.router,
         completions.router,
+        detokenize.router,
         embeddings.router,
         rerank.router,
         models.router,

@@ -60,11 +60,23 @@ class AssistantMessage(BaseModel):
     function_call: CalledFunction | None = None
 
 
+class RankedToken(BaseModel):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+
+
 class ChatChoice(BaseModel):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call", "repetition"]
+    stop_reason: str | int | None
+    token_ids: list[int] = []
+    prompt_token_ids: list[int] = []
 
 
 class ChatCompletion(BaseModel):
@@ -74,12 +86,15 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    prompt_text: str = ""
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: PromptLogprobs = []
 
 
 class CompletionLogprobs(BaseModel):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -87,7 +102,11 @@ class CompletionChoice(BaseModel):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "repetition"]
+    stop_reason: str | int | None
+    token_ids: list[int] = []
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: PromptLogprobs = []
 
 
 class Completion(BaseModel):

@@ -3,19 +3,27 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from beamsplit.api.openai.wire import Wire
 from beamsplit.conversation import Conversation, OutputFormat, Tool, ToolChoice
 from beamsplit.errors import InvalidRequest, quoted
 
 CODE_INTERPRETER = "python"
+SCHEMA_LABELS = frozenset({"name", "description", "strict"})
+# A schema that constrains anything has one of these at its root.
+SCHEMA_KEYWORDS = frozenset(
+    {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+)
 
 
 class FunctionSpec(Wire):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    # Tools that were written for Anthropic or MCP come with their schemas under other names.
+    parameters: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("parameters", "input_schema", "inputSchema")
+    )
     strict: bool = False
 
     def tool(self, param: str) -> Tool:
@@ -38,6 +46,21 @@ class AllowedTools(Wire):
 class JsonSchemaSpec(Wire):
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_schema_in_place(cls, values: Any) -> Any:
+        """Clients often leave out the `schema` key, and put the schema's own keys here."""
+        if not isinstance(values, dict) or values.get("schema") is not None:
+            return values
+        # Responses has the format's `type` in the same object.
+        if "type" in cls.model_fields and values.get("type") != "json_schema":
+            return values
+        labels = SCHEMA_LABELS | cls.model_fields.keys()
+        rest = {key: value for key, value in values.items() if key not in labels}
+        if rest and SCHEMA_KEYWORDS.isdisjoint(rest):
+            raise ValueError(f"the schema belongs under 'schema', not {quoted(next(iter(rest)))}")
+        return {**values, "schema": rest} if rest else values
 
     def output(self, param: str) -> OutputFormat:
         return OutputFormat(schema=self.schema_, strict=self.strict, param=param)

@@ -1,9 +1,10 @@
 """What request bodies share: how null is read, and the fields that steer sampling."""
 
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,8 +15,10 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticCustomError
 
+from beamsplit.api.openai.unsupported import NO_BEAMS, refuse_unsupported
 from beamsplit.conversation import Conversation
 from beamsplit.pipeline.request import RawPrompt, Request
+from beamsplit.pipeline.sampling import UNSET
 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
@@ -23,6 +26,8 @@ MAX_TOP_LOGPROBS = 20
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 StopString = Annotated[str, StringConstraints(max_length=1000)]
+BadWord = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+Salt = Annotated[str, StringConstraints(max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 # A field of OpenAI's that is declared only to be refused, because ignoring it would mislead.
 Unsupported = SkipJsonSchema[Any]
@@ -54,6 +59,7 @@ class Wire(BaseModel):
 
 class StreamOptions(Wire):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class GenerationRequest(Wire):
@@ -80,7 +86,30 @@ class GenerationRequest(Wire):
     stop_token_ids: list[TokenId] = Field(default=[], max_length=64)
     ignore_eos: bool = False
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
+    min_p: float = Field(default=0, ge=0, le=1)
+    # On a GPU, vLLM has room for 1,024 allowed tokens, and for 64 words in two spellings each.
+    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=1024)
+    bad_words: tuple[BadWord, ...] = Field(default=(), max_length=64)
+    thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)
+    include_stop_str_in_output: bool = Field(
+        default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Count | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: Salt = ""
+    extra_key: Salt = Field(default="", description="As `cache_salt`.")
+    length_penalty: Annotated[Unsupported, refuse(NO_BEAMS, unless=(1,))] = None
+    include_reasoning: Annotated[Unsupported, refuse("only chat takes it", unless=(True,))] = True
     moderation: Annotated[Unsupported, refuse("this server has no moderation model")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unsupported(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            refuse_unsupported(values, cls.model_fields)
+        return values
 
     def token_limit(self) -> tuple[str, int | None]:
         """The most tokens that the client wants, and the field that says so."""
@@ -91,13 +120,27 @@ class GenerationRequest(Wire):
         return None
 
     def neutral(self, prompt: Conversation | tuple[RawPrompt, ...]) -> Request:
-        shared = {name: getattr(self, name) for name in SHARED_FIELDS}
-        param, shared["max_tokens"] = self.token_limit()
-        return Request(prompt, **shared, max_tokens_param=param, top_logprobs=self.alternatives())
+        return Request(prompt, **self.neutral_fields())
+
+    def neutral_fields(self) -> dict[str, Any]:
+        """The arguments for a `Request`, but for its prompt."""
+        fields = {name: getattr(self, name) for name in SHARED_FIELDS}
+        fields["max_tokens_param"], fields["max_tokens"] = self.token_limit()
+        fields["top_logprobs"] = self.alternatives()
+        if self.extra_key:
+            fields["cache_salt"] = f"{self.cache_salt}\0{self.extra_key}"
+        return fields
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The pipeline's released functions take a body in place of a `Request`."""
+            return getattr(UNSET, name) if name in NEUTRAL_FIELDS else super().__getattr__(name)
 
 
+NEUTRAL_FIELDS = {field.name for field in dataclasses.fields(Request)}
 # The fields that mean the same to the pipeline, under the same names.
-SHARED_FIELDS = GenerationRequest.model_fields.keys() & {field.name for field in fields(Request)}
+SHARED_FIELDS = GenerationRequest.model_fields.keys() & NEUTRAL_FIELDS
 
 
 def template_options(stated: dict[str, Any], reasoning_effort: Effort | None) -> dict[str, Any]:

@@ -6,9 +6,17 @@ from urllib.parse import urlsplit
 
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
-from beamsplit.capabilities import EngineSpec
+from beamsplit.capabilities import OPT_IN_FIELDS, EngineSpec
 from beamsplit.errors import quoted
 from beamsplit.settings import Section
+
+NOT_IN_TGI = {"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}
+NEED_TOKEN_IDS = {
+    "thinking_token_budget",
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "input_ids",
+}
 
 
 class TgiArgs(Section):
@@ -45,7 +53,7 @@ class TgiArgs(Section):
 SPEC = EngineSpec(
     "beamsplit.engines.tgi.engine:TgiEngine",
     arguments=TgiArgs,
-    unsupported=frozenset({"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}),
+    unsupported=OPT_IN_FIELDS | NOT_IN_TGI | NEED_TOKEN_IDS,
     takes_token_ids=False,
     takes_grammars=False,
     takes_custom_models=False,

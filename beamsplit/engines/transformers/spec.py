@@ -37,6 +37,7 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
 SPEC = EngineSpec(
     "beamsplit.engines.transformers.engine:TransformersEngine",
     arguments=TransformersArgs,
+    unsupported=frozenset({"best_of"}),
     tasks=ALL_TASKS,
     pooling_path="beamsplit.engines.transformers.pooling:TransformersPoolingEngine",
     capacity=CAPACITY,

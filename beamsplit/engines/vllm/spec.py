@@ -5,6 +5,7 @@ from beamsplit.capabilities import ALL_TASKS, EngineSpec
 SPEC = EngineSpec(
     "beamsplit.engines.vllm.engine:VllmEngine",
     extra="vllm",
+    unsupported=frozenset({"best_of"}),
     tasks=ALL_TASKS,
     pooling_path="beamsplit.engines.vllm.pooling:VllmPoolingEngine",
     takes_custom_models=False,

@@ -12,6 +12,7 @@ from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, To
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
+from beamsplit.prompts.grammar.answers import answer_grammar
 from beamsplit.prompts.grammar.arguments import argument_types
 from beamsplit.prompts.grammar.branches import Branches
 from beamsplit.prompts.grammar.custom import checked_grammar
@@ -69,15 +70,16 @@ class Constrainer:
         )
         if not (has_tools or output):
             return Constraint(expected, suffix="" if mid_answer else dialect.text_header)
+        answer = _answer(output) if output else None
         shape = Shape(
             tuple((tool.name, _arguments_schema(tool)) for tool in conversation.tools),
             conversation.code_interpreter,
             forced,
             conversation.parallel_calls,
-            _regex(output.regex, output.param) if output and output.regex is not None else None,
+            answer,
             thinking,
             frozenset(tool.name for tool in conversation.tools if tool.strict),
-            _output_schema(output) if output and output.regex is None else None,
+            _output_schema(output) if output and answer is None else None,
             mid_answer=mid_answer,
             grammars=tuple(
                 (t.name, checked_grammar(t)) for t in conversation.tools if t.grammar is not None
@@ -119,6 +121,9 @@ class PrefixConstrainer(Constrainer):
                 "enforced; give it the format 'text'",
                 "tools",
             )
+        if output and output.grammar is not None:
+            message = f"on TGI, {output.param} cannot be enforced; send a schema or a regex"
+            raise InvalidRequest(message, output.param)
         if shape.forced:
             constraint = self._force(shape, expected)
         elif output is None:
@@ -215,6 +220,13 @@ def _enforceable(text: str, strict: bool, owner: str, param: str) -> str:
         ) from None
 
 
+def _answer(output: OutputFormat) -> str | None:
+    """A Lark expression for a format that is not a schema."""
+    if output.grammar is not None:
+        return answer_grammar(output.grammar, output.param)
+    return None if output.regex is None else _regex(output.regex, output.param)
+
+
 def _regex(regex: str, param: str) -> str:
     check_unicode(regex, param)
     if len(regex) > MAX_REGEX_CHARACTERS:
@@ -231,7 +243,7 @@ def _regex(regex: str, param: str) -> str:
 
 
 def _single(output: OutputFormat) -> Grammar:
-    if output.regex is not None:
+    if output.regex is not None or output.grammar is not None:
         return Grammar("", regex=output.regex)
     return Grammar("", json.dumps(_plain(_output_schema(output))))
 

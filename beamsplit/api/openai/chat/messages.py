@@ -1,6 +1,6 @@
 """Chat messages as they arrive, and what they mean."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from beamsplit.api.openai.parts import ROLES, PartFields
 from beamsplit.api.openai.reasoning import (
@@ -9,7 +9,7 @@ from beamsplit.api.openai.reasoning import (
     ReasoningInPart,
     ReasoningType,
 )
-from beamsplit.api.openai.wire import Wire
+from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
@@ -41,6 +41,7 @@ class ChatMessage(ReasoningInMessage):
     tool_calls: list[MessageCall] = []
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
+    tools: Annotated[Unsupported, refuse("send them in the request's tools", unless=([],))] = None
 
     def message(self, param: str) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):

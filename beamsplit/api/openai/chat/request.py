@@ -2,31 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
+from beamsplit.api.openai.chat.media_options import DecoderOptions, ProcessorOptions, with_options
 from beamsplit.api.openai.chat.messages import ChatMessage
-from beamsplit.api.openai.tools import (
-    AllowedTools,
-    FunctionSpec,
-    JsonSchemaSpec,
-    NamedChoice,
-    offer_tools,
-)
+from beamsplit.api.openai.choices import ChoicesRequest
+from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, NamedChoice, offer_tools
 from beamsplit.api.openai.wire import (
     MAX_TOP_LOGPROBS,
     Count,
     Effort,
-    GenerationRequest,
+    TokenId,
     Unsupported,
     Wire,
     refuse,
     template_options,
 )
-from beamsplit.conversation import Conversation, OutputFormat, ToolChoice
+from beamsplit.conversation import Conversation, Message, ToolChoice
 from beamsplit.errors import InvalidRequest
 
 TEXT_ONLY = "replies are text only"
 NO_SEARCH = "this server runs no tools; offer your own search as a function"
+ALWAYS_APART = "reasoning is always parsed out, into reasoning_content"
 
 
 class ChatTool(Wire):
@@ -38,12 +35,24 @@ class AllowedChoice(Wire):
     allowed_tools: AllowedTools
 
 
-class ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchemaSpec | None = None
+class ReasoningSettings(Wire):
+    """OpenRouter's `reasoning` or DeepSeek's `thinking`, both of which SGLang takes."""
+
+    effort: Effort | None = Field(
+        default=None, validation_alias=AliasChoices("effort", "reasoning_effort")
+    )
+    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+    exclude: bool = False
+    max_tokens: Count | None = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
+    )
+
+    def is_on(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(ChoicesRequest):
     messages: list[ChatMessage] = Field(min_length=1)
     max_completion_tokens: Count | None = None
     max_new_tokens: Count | None = Field(default=None, description="As `max_tokens`.")
@@ -54,10 +63,22 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     functions: list[FunctionSpec] = Field(default=[], description="The older form of `tools`.")
     function_call: ToolChoice | FunctionSpec = "auto"
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    regex: str | None = Field(default=None, description="A pattern for the whole reply.")
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
+    reasoning: ReasoningSettings | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning", "thinking")
+    )
+    include_reasoning: bool = True
+    documents: tuple[dict[str, str], ...] = Field(default=(), max_length=1024)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    echo: bool = Field(default=False, description="Put a last assistant message before the reply.")
+    input_ids: list[TokenId] | None = Field(default=None, min_length=1)
+    return_prompt_token_ids: bool = False
+    return_prompt_text: bool = False
+    mm_processor_kwargs: ProcessorOptions | None = None
+    media_io_kwargs: DecoderOptions | None = None
+    separate_reasoning: Annotated[Unsupported, refuse(ALWAYS_APART, unless=(True,))] = None
     modalities: Annotated[Unsupported, refuse(TEXT_ONLY, unless=([], ["text"]))] = None
     audio: Annotated[Unsupported, refuse(TEXT_ONLY)] = None
     web_search_options: Annotated[Unsupported, refuse(NO_SEARCH)] = None
@@ -71,16 +92,35 @@ class ChatRequest(GenerationRequest):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    def neutral_fields(self) -> dict[str, Any]:
+        fields = super().neutral_fields()
+        fields["input_ids"] = self.input_ids
+        if self.reasoning and self.thinking_token_budget is None:
+            fields["thinking_token_budget"] = self.reasoning.max_tokens
+        return fields
+
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not (self.reasoning and self.reasoning.exclude)
+
+    def echoed_text(self) -> str:
+        last = self.messages[-1]
+        if not self.echo or last.role != "assistant":
+            return ""
+        return "".join(part for part in last.message("messages").parts if isinstance(part, str))
+
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         conversation = Conversation(
-            tuple(m.message(f"messages[{i}]") for i, m in enumerate(self.messages)),
+            self._messages(),
             code_interpreter=any(tool.type == "code_interpreter" for tool in self.tools),
             # The older shape has room for one call.
             parallel_calls=self.parallel_tool_calls and not self.functions,
-            output=self._output(),
-            template_kwargs=template_options(self.chat_template_kwargs, self.reasoning_effort),
+            output=self.output(),
+            template_kwargs=self._template_options(),
+            continues_last_message=self._continues(),
+            opens_reply=self.add_generation_prompt is not False or self.continue_final_message,
+            documents=self.documents,
         )
         choice = self.tool_choice
         if self.function_call != "auto" and choice == "auto":
@@ -89,6 +129,35 @@ class ChatRequest(GenerationRequest):
             return offer_tools(conversation, self._specs(), choice.allowed_tools, "tool_choice")
         named = choice.function if isinstance(choice, NamedChoice) else choice
         return offer_tools(conversation, self._specs(), named, "tool_choice")
+
+    def _messages(self) -> tuple[Message, ...]:
+        messages = [m.message(f"messages[{i}]") for i, m in enumerate(self.messages)]
+        for options in (
+            self.mm_processor_kwargs,
+            self.media_io_kwargs and self.media_io_kwargs.video,
+        ):
+            if options:
+                messages = [with_options(message, options) for message in messages]
+        return tuple(messages)
+
+    def _template_options(self) -> dict[str, Any]:
+        options, effort = self.chat_template_kwargs, self.reasoning_effort
+        if self.reasoning:
+            effort = self.reasoning.effort or effort
+            if (is_on := self.reasoning.is_on()) is not None:
+                options = {"enable_thinking": is_on, **options}
+        return template_options(options, effort)
+
+    def _continues(self) -> bool:
+        if not self.continue_final_message:
+            return False
+        field = "continue_final_message"
+        if self.add_generation_prompt:
+            raise InvalidRequest(f"Set {field} or add_generation_prompt, not both.", field)
+        if (role := self.messages[-1].role) != "assistant":
+            message = f"{field} needs an assistant message last, but the last is a {role} message."
+            raise InvalidRequest(message, field)
+        return True
 
     def _specs(self) -> dict[str, FunctionSpec]:
         if self.tools and self.functions:
@@ -101,16 +170,3 @@ class ChatRequest(GenerationRequest):
             elif tool.type == "function":
                 raise InvalidRequest(f"{param} is required.", param)
         return specs
-
-    def _output(self) -> OutputFormat | None:
-        kind, spec = self.response_format.type, self.response_format.json_schema
-        if self.regex is not None:
-            if kind != "text":
-                raise InvalidRequest("Send regex or response_format, not both.", "regex")
-            return OutputFormat(regex=self.regex, param="regex")
-        if kind == "json_schema":
-            param = "response_format.json_schema"
-            if spec is None:
-                raise InvalidRequest(f"{param} is required with that type.", param)
-            return spec.output(param)
-        return JsonSchemaSpec().output("response_format") if kind == "json_object" else None

@@ -1,5 +1,6 @@
 """Writes a reply in the chat API's shapes, streamed or whole."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.chunks import chunk_events
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.generation import Logprob
+from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, new_id
 from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Event, Reasoning
 
@@ -15,32 +17,64 @@ Json = dict[str, Any]
 
 
 class ChatWriter:
-    def __init__(self, request: ChatRequest, model: str, tokens: TokenText | None) -> None:
-        self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": model}
+    def __init__(
+        self, request: ChatRequest, model: str, tokens: TokenText | None, item: Input | None = None
+    ) -> None:
+        """`item` is the prompt, for a request that asks to have it back."""
+        reply_id = request.reply_id("chatcmpl-")
+        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._request = request
         self._legacy = bool(request.functions)
-        self._include_usage = request.stream_options.include_usage
+        self._shows_reasoning = request.shows_reasoning()
+        self._echo = request.echoed_text()
         self._tokens = tokens
+        # vLLM puts the prompt's ids beside the choices, and SGLang puts them in each.
+        self._about_prompt: Json = {}
+        self._in_each_choice: Json = {}
+        if item and request.return_prompt_text:
+            self._about_prompt["prompt_text"] = item.prompt.text
+        if item and request.return_token_ids:
+            self._about_prompt["prompt_token_ids"] = item.token_ids
+        if item and request.return_prompt_token_ids:
+            self._in_each_choice["prompt_token_ids"] = item.token_ids
 
     async def whole(self, reply: Reply) -> Json:
+        folded = await reply.whole()
         choices = [
             {
                 "index": index,
                 "message": self._message(choice),
                 "logprobs": self._logprobs(choice.logprobs),
                 "finish_reason": self._finish(choice.finish),
+                "stop_reason": self._request.stop_reason(choice),
+                **self._token_ids(choice.token_ids),
+                **self._in_each_choice,
             }
-            for index, choice in enumerate(await reply.whole())
+            for index, choice in enumerate(folded)
         ]
-        return {
+        whole = {
             **self._head,
             "object": "chat.completion",
             "choices": choices,
             "usage": reply.usage(),
+            **self._about_prompt,
         }
+        if self._tokens and (count := self._request.prompt_logprobs) is not None:
+            scores = folded[0].prompt_logprobs
+            whole["prompt_logprobs"] = await asyncio.to_thread(self._tokens.ranked, scores, count)
+        return whole
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
-        head = {**self._head, "object": "chat.completion.chunk"}
-        return chunk_events(reply, head, self._chunks, self._include_usage)
+        options = self._request.stream_options
+        return chunk_events(
+            reply,
+            {**self._head, "object": "chat.completion.chunk"},
+            self._chunks,
+            options.include_usage,
+            first=self._about_prompt,
+            running_usage=options.continuous_usage_stats,
+            plain_text=not self._request.return_token_ids,
+        )
 
     def _chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         def chunk(delta: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
@@ -52,12 +86,18 @@ class ChatWriter:
             }
 
         if opening:
-            yield chunk({"role": "assistant"})
-        delta = self._delta(update.events)
-        if delta or update.logprobs:
-            yield chunk(delta, self._logprobs(update.logprobs))
+            yield chunk({"role": "assistant"}) | self._in_each_choice
+            if self._echo:
+                yield chunk({"content": self._echo})
+        delta, ids = self._delta(update.events), self._token_ids(update.token_ids)
+        if delta or update.logprobs or ids:
+            yield chunk(delta, self._logprobs(update.logprobs)) | ids
         if update.finish:
-            yield chunk({}, finish=self._finish(update.finish))
+            reason = self._request.stop_reason(update)
+            yield chunk({}, finish=self._finish(update.finish)) | {"stop_reason": reason}
+
+    def _token_ids(self, token_ids: Sequence[int]) -> Json:
+        return {"token_ids": token_ids} if self._request.return_token_ids else {}
 
     def _delta(self, events: list[Event]) -> Json:
         delta: Json = {}
@@ -66,7 +106,7 @@ class ChatWriter:
             match item:
                 case Content(text):
                     delta["content"] = delta.get("content", "") + text
-                case Reasoning(text):
+                case Reasoning(text) if self._shows_reasoning:
                     delta["reasoning_content"] = delta.get("reasoning_content", "") + text
                 case CallStart(index, name):
                     calls[index] = {"index": index, **_call(name, "")}
@@ -80,9 +120,9 @@ class ChatWriter:
         return delta
 
     def _message(self, choice: Choice) -> Json:
-        content = choice.content or (None if choice.calls else "")
+        content = self._echo + choice.content or (None if choice.calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if choice.reasoning:
+        if choice.reasoning and self._shows_reasoning:
             message["reasoning_content"] = choice.reasoning
         calls = [_call(call.name, call.arguments) for call in choice.calls]
         if calls and self._legacy:
@@ -95,7 +135,7 @@ class ChatWriter:
         return "function_call" if self._legacy and finish == "tool_calls" else finish
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
-        if self._tokens is None:
+        if self._tokens is None or not self._request.logprobs:
             return None
         return {"content": [self._tokens.entry(logprob) for logprob in logprobs], "refusal": None}
 

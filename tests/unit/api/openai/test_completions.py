@@ -131,7 +131,7 @@ def test_a_placeholder_is_refused_as_text_and_as_an_id(server):
         ({"prompt": [1] * 9000}, "prompt", "context length is 8192"),
         ({"prompt": ["a"] * 11, "n": 3}, "prompt", "33 choices; the limit is 32"),
         ({"prompt": "a", "suffix": "b"}, "suffix", "cannot be inserted"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo", "not scored"),
+        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo", "not supported"),
         ({"prompt": "a", "best_of": 2}, "best_of", "not supported"),
     ],
 )

@@ -1,0 +1,88 @@
+"""The fields of vLLM's and SGLang's requests that Beamsplit does not act on.
+
+A field that would change the reply gets a 400, since to ignore it would be a wrong answer.
+"""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from beamsplit.errors import InvalidRequest
+
+NO_BEAMS = "there is no beam search; send n for several samples"
+NO_CODE = "a request cannot run code in the sampler; use logit_bias, bad_words or a format"
+NO_DISAGGREGATION = "one replica both prefills and decodes"
+NO_INTERNALS = "the model's and the engine's internals are not reported"
+NO_MEDIA_OPTIONS = "in a chat, send min_pixels, max_pixels, fps or max_frames with a part"
+NO_TAGS = "send tools, whose calls are constrained in the model's own format"
+NO_WATERMARK = "replies are not watermarked"
+OWN_SPACING = "JSON is written on one line, with at most a space after a comma or a colon"
+
+REFUSED = {
+    **dict.fromkeys(("use_beam_search", "early_stopping"), NO_BEAMS),
+    **dict.fromkeys(("logits_processors", "vllm_xargs"), NO_CODE),
+    **dict.fromkeys(("custom_logit_processor", "custom_params"), NO_CODE),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), NO_DISAGGREGATION),
+    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), NO_DISAGGREGATION),
+    **dict.fromkeys(("return_hidden_states", "return_weight_versions"), NO_INTERNALS),
+    **dict.fromkeys(("return_routed_experts", "return_spec_tokens_details"), NO_INTERNALS),
+    **dict.fromkeys(("routed_experts_prompt_start", "routed_experts_start_len"), NO_INTERNALS),
+    **dict.fromkeys(("return_meta_info", "return_flat_raw_output_top_logprobs"), NO_INTERNALS),
+    **dict.fromkeys(("return_sampling_mask", "sampling_logprobs_mode"), NO_INTERNALS),
+    **dict.fromkeys(("return_flat_raw_sampling_mask", "enable_response_messages"), NO_INTERNALS),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), NO_MEDIA_OPTIONS),
+    **dict.fromkeys(("images_config", "video_config"), NO_MEDIA_OPTIONS),
+    **dict.fromkeys(("min_dynamic_patch", "max_dynamic_patch"), NO_MEDIA_OPTIONS),
+    **dict.fromkeys(("watermarking", "watermark"), NO_WATERMARK),
+    **dict.fromkeys(
+        ("return_input_ids_in_sglext", "return_output_ids_in_sglext"), "send return_token_ids"
+    ),
+    "chat_template": "the server's config sets the template; a request has chat_template_kwargs",
+    "doc_split_options": "a request is never split; send fewer pages at once",
+    "guided_whitespace_pattern": OWN_SPACING,
+    "lora_path": "a request names what answers it in model",
+    "previous_input_messages": "send them as items in input",
+    "prompt_embeds": "send prompt, as text or token ids",
+    "return_cached_tokens_details": "read usage.prompt_tokens_details.cached_tokens",
+    "session_params": "send the whole prompt each time; the prefix cache spares its cost",
+    "stop_regex": "send stop, or a regex for the whole reply",
+    "structural_tag": NO_TAGS,
+    "task": "write the task in a message",
+    "use_audio_in_video": "a clip's sound is not read",
+    # Chat and completions declare these, so only Responses refuses them.
+    **dict.fromkeys(
+        (
+            *("response_format", "structured_outputs", "regex", "ebnf", "json_schema"),
+            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+            *("prompt_logprobs", "logprob_token_ids", "return_token_ids", "repetition_detection"),
+        ),
+        "only /v1/chat/completions and /v1/completions take it",
+    ),
+}
+"""Each field, with what to know or send instead. False, 0 and empty values ask for nothing."""
+
+HARMLESS = frozenset(
+    {
+        # Bookkeeping.
+        *("user", "rid", "custom_labels", "request_id", "safety_identifier", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        # It limits the tools that a server runs itself, and this one runs none.
+        "max_tool_calls",
+        # When and where a request runs.
+        *("priority", "session_id", "routed_dp_rank", "data_parallel_rank"),
+        *("disagg_prefill_dp_rank", "disagg_local_prefill"),
+        # How a stream is cut into chunks.
+        *("stream_interval", "stream_reasoning"),
+        # vLLM ignores these too, outside its /render routes.
+        *("return_token_offsets", "mm_payload", "return_mm_kwargs"),
+        # Choices of method, or options of a field that is refused.
+        *("guided_decoding_backend", "spaces_between_special_tokens"),
+        *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64"),
+    }
+)
+"""These are ignored, because a reply is the same with them and without."""
+
+
+def refuse_unsupported(body: Mapping[str, Any], declared: Container[str]) -> None:
+    for name in sorted(REFUSED.keys() & body.keys()):
+        if body[name] and name not in declared:
+            raise InvalidRequest(f"{name} is not supported: {REFUSED[name]}.", name)
