@@ -106,7 +106,9 @@ CASES: dict[str, Callable[[], Sending]] = {
         *(costly.regex("([a-a]{1000}){1000}") for _ in range(6))
     ),
     "A flat 10,000 x 10,000 RGBA PNG": lambda: together(costly.flat_pngs(10_000)),
-    "Eight RGB ones, on `/tokenize`": lambda: together(
+    "The same, on `/tokenize`": lambda: together(costly.flat_pngs(10_000), path=TOKENIZE),
+    "For comparison, a 500 x 500 PNG": lambda: together(costly.flat_pngs(500)),
+    "Eight RGB ones of 10,000 x 10,000, on `/tokenize`": lambda: together(
         costly.flat_pngs(10_000, "RGB", 8), path=TOKENIZE
     ),
     "Four uploads of 200 MB that never finish": lambda: unfinished_uploads,
@@ -186,7 +188,9 @@ class Neighbour:
 
 @asynccontextmanager
 async def neighbour(client: Client) -> AsyncIterator[Neighbour]:
-    body = {"model": "text", "prompt": COUNTING, "max_tokens": 8000, "stream": True}
+    card = await (await client.session.get("/v1/models/text")).json()
+    tokens = card["max_model_len"] - len(COUNTING)
+    body = {"model": "text", "prompt": COUNTING, "max_tokens": tokens, "stream": True}
     stream = Neighbour()
 
     async def read() -> None:
@@ -324,9 +328,9 @@ async def _client(server: Server) -> AsyncIterator[Client]:
 
 async def _run(server: Server, parts: list[Callable[[Client], Coroutine[Any, Any, None]]]) -> None:
     async with _client(server) as client:
-        warming = [costly.chat(), costly.regex("a")]
+        warming = [costly.chat()]
         if parts != [starved]:
-            warming.append(costly.flat_pngs(100))
+            warming += [costly.regex("a"), costly.flat_pngs(100)]
         assert set(await together(*warming)(client)) == {200}
         for part in parts:
             print(f"\n{part.__name__}", flush=True)
@@ -349,7 +353,7 @@ def main() -> None:
     if "starved" in names:
         # The default models are too slow to keep an ingress busy.
         model = {"name": "text", "source": downloaded(SMOLLM), "engine": ENGINE, **NO_CPUS}
-        model["engine_args"] = {"max_num_seqs": STARVED_SLOTS}
+        model["engine_args"] = {"max_num_seqs": STARVED_SLOTS, "max_model_len": 131072}
         with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
             asyncio.run(_run(up["beamsplit"], [starved]))
 

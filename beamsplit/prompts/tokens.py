@@ -20,6 +20,7 @@ MARK = "\ud800"
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 """What is left of an emoji when a client cuts a UTF-16 string in the middle of it."""
 LONG_TEXT = 4096
+MANY_TOKENS = 32_768
 
 
 def check_unicode(text: str, param: str) -> None:
@@ -97,7 +98,11 @@ class Tokens:
         return _encode(self._backend, text, add_special_tokens)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        listed = list(ids)
+        if self._backend is not None and len(listed) > MANY_TOKENS:
+            # Only the batch calls release the GIL.
+            return str(self._backend.decode_batch([listed], skip_special_tokens=False)[0])
+        return str(self._tokenizer.decode(listed, clean_up_tokenization_spaces=False))
 
     def encode_shielded(self, shielded: str) -> list[int]:
         # A tokenizer that is written in Python may split its text in any way.

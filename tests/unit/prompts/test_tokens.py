@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 from beamsplit.conversation import Message, Tool, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.prompts.tokens import Tokens
+from beamsplit.prompts.tokens import MANY_TOKENS, Tokens
 from tests.tiny import tiny_checkpoint
 from tests.unit.prompts.models import DIALECTS, Model, assistant, model, result, system, user
 
@@ -27,6 +27,12 @@ def sentencepiece_like(style):
     end = AddedToken("</s>", rstrip=style == "stripping", normalized=False)
     backend.add_special_tokens([AddedToken("<s>", normalized=False), end])
     return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def test_many_tokens_decode_as_the_tokenizer_decodes_them():
+    tokenizer = sentencepiece_like("unigram")
+    ids = tokenizer.encode("<s>a b\n</s>") * MANY_TOKENS
+    assert Tokens(tokenizer, "").decode(ids) == tokenizer.decode(ids)
 
 
 def everywhere(text):

@@ -14,6 +14,7 @@ from beamsplit.api.openai.chat.writer import ChatWriter
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.shapes import ChatCompletion, whole_or_streamed
 from beamsplit.errors import InvalidRequest
+from beamsplit.offload import offload
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -25,7 +26,8 @@ async def chat(
     request: ChatRequest, gateway: CurrentGateway, exchange: CurrentExchange
 ) -> Response:
     """Answer a conversation, with images, video and tools, streamed or whole."""
-    model, reply = await gateway.answer(request.neutral(request.conversation()), exchange)
+    conversation = await offload(exchange.walk_s, request.conversation)
+    model, reply = await gateway.answer(request.neutral(conversation), exchange)
     tokens = await TokenText.wanted_by(request, model)
     writer = ChatWriter(request, model.name, tokens, reply.inputs[0])
     if request.stream:
@@ -59,7 +61,7 @@ async def tokenize(
         model = await gateway.pick(request.model, [], exchange)
         prepared = await gateway.read_raw(model, raw, request.neutral((raw,)))
     else:
-        conversation = request.conversation()
+        conversation = await offload(exchange.walk_s, request.conversation)
         model = await gateway.pick(request.model, conversation.media_parts, exchange)
         prepared = await gateway.prepare(model, conversation, request.neutral(conversation))
     tokenized = {

@@ -18,6 +18,7 @@ from beamsplit.api.http import body, structure
 from beamsplit.api.http.compression import STEP_BYTES, Decompressor
 from beamsplit.budget import MemoryBudget
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
+from beamsplit.prompts.tokens import Tokens
 from beamsplit.settings import IngressSettings
 from tests.inprocess import serving
 from tests.scripted import say, scripted_model
@@ -92,6 +93,28 @@ def test_every_route_refuses_a_huge_structure_without_parsing_it(server, monkeyp
             assert answer.status == 413, path
             assert f"limit of {count:,} JSON" in answer.text
             assert f"ingress.max_body_{setting}" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "status"),
+    [
+        (CHAT, "messages", 400),
+        ("/v1/completions", "prompt", 400),
+        ("/v1/responses", "input", 400),
+        ("/v1/messages", "messages", 400),
+        ("/v1/messages/count_tokens", "messages", 413),
+        ("/tokenize", "messages", 413),
+        ("/tokenize", "prompt", 413),
+    ],
+)
+def test_no_route_tokenises_a_text_over_the_limit(server, monkeypatch, path, field, status):
+    assert server.send(CHAT, HELLO).status == 200  # Loading the model tokenises.
+    monkeypatch.setattr(Tokens, "encode", None)
+    text = "word " * 1_000_000
+    value = [{"role": "user", "content": text}] if field == "messages" else text
+    answer = server.send(path, {"model": "scripted", field: value, "max_tokens": 1})
+    assert answer.status == status
+    assert "4,000,000 (ingress.max_prompt_characters)" in answer.text
 
 
 def test_every_route_with_a_body_is_a_body_route():
