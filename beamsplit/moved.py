@@ -104,6 +104,7 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.api.gateway": [
         "beamsplit.pipeline.gateway",
         "beamsplit.pipeline.inputs",
+        "beamsplit.pipeline.room",
         "beamsplit.api.http.exchange",
     ],
     "beamsplit.api.messages": ["beamsplit.api.openai.chat.messages", "beamsplit.api.openai.parts"],

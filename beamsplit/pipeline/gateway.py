@@ -1,13 +1,12 @@
 """The one path from a request to a reply. `Gateway.answer` tells the whole story."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest, ReplicaLost, Unavailable
+from beamsplit.errors import InvalidRequest, Unavailable
 from beamsplit.generation import Generation, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
@@ -16,13 +15,15 @@ from beamsplit.pipeline.backend import Backend, ModelState
 from beamsplit.pipeline.builder import PromptBuilder
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
-from beamsplit.pipeline.inputs import Input, affinity_of, room_for_each_image, room_for_reply
+from beamsplit.pipeline.inputs import Input, affinity_of, room_for_reply
 from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.limits import limited
+from beamsplit.pipeline.media import MediaTier, model_for
 from beamsplit.pipeline.places import Places, QueueOf
 from beamsplit.pipeline.prompt_fields import adjusted, changes_tokens
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
+from beamsplit.pipeline.room import room_for_media
 from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
 from beamsplit.prompts.prompter import Prompt
@@ -69,17 +70,21 @@ class Gateway:
 
     async def pick(self, requested: str, parts: list[MediaPart], exchange: Exchange) -> Model:
         exchange.model = "" if requested == "auto" else self.catalogue.name_of(requested)
-        model = await self.catalogue.pick(requested, parts)
+        model = await model_for(self.catalogue, requested, parts)
         exchange.model = model.name
         return model
 
     async def prepare(
         self, model: Model, conversation: Conversation, request: Request, must_fit: bool = False
     ) -> Input:
-        """Render the prompt, then have its images sized to the room that it leaves.
+        """Read the files, render the prompt, then size its images to the room that it leaves.
 
         Without `must_fit`, a prompt that is longer than the context can still be counted."""
         limit = self._length_limit(model, request, must_fit)
+        affinity = affinity_of(conversation)
+        tier = MediaTier(model, self.backend, self.metrics, partial(self._failover, model))
+        if conversation.media_parts:
+            conversation = await tier.fit(conversation, request, self.settings.media.documents)
         prompt = await self._builder.chat(model, conversation, limit)
         sampling.check_request(request, model, prompt)
         expected_s = INLINE_S if changes_tokens(request) else 0
@@ -88,10 +93,10 @@ class Gateway:
         if prompt.media_parts:
             if must_fit and len(prompt.token_ids) >= limit.context:
                 room_for_reply(model, limit.context, Input(prompt), request)  # It refuses.
-            room = room_for_each_image(limit.context, prompt, request.token_limit()[1])
-            media = await self._media(model, prompt.media_parts, room)
+            room = room_for_media(limit.context, prompt, request.token_limit()[1])
+            media = tuple(await tier.prepare(prompt.media_parts, room))
         return Input(
-            prompt, media, affinity_of(conversation), await _expanded(model, prompt, media)
+            prompt, media, affinity, await _expanded(model, prompt, media), edits=tier.edits
         )
 
     async def read_raw(
@@ -178,29 +183,6 @@ class Gateway:
         is_cut = request.truncate_prompt_tokens or request.input_ids
         overflow: Overflow = "cut" if is_cut else "refused" if must_fit else "counted"
         return LengthLimit(context, self.settings.ingress.max_prompt_characters, overflow)
-
-    async def _media(
-        self, model: Model, parts: Sequence[MediaPart], room: int
-    ) -> tuple[Media, ...]:
-        images = sum(part.kind == "image" for part in parts)
-        jobs = [asyncio.create_task(self._medium(model, part, room, images)) for part in parts]
-        try:
-            return tuple(await asyncio.gather(*jobs))
-        finally:
-            for job in jobs:
-                job.cancel()
-
-    async def _medium(self, model: Model, part: MediaPart, room: int, images: int) -> Media:
-        started, failover, tags = time.monotonic(), self._failover(model), {"model": model.name}
-        while True:
-            try:
-                media = await self.backend.prepare(model.deployment, part, room, images)
-                break
-            except ReplicaLost as loss:
-                failover.spend(loss)
-        self.metrics.media.observe(time.monotonic() - started, tags)
-        self.metrics.media_parts.inc(1, {**tags, "cache": "hit" if media.cached else "miss"})
-        return media
 
     def _failover(self, model: Model) -> Failover:
         count = partial(self.metrics.failovers.inc, 1, {"model": model.name})

@@ -9,14 +9,13 @@ from beamsplit.errors import context_overflow
 from beamsplit.generation import Media
 from beamsplit.media.routing import source_key
 from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.image_history import NO_EDITS, MediaEdits
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompt
 
 # Below these sizes, starting a thread costs more than rendering the chat.
 INLINE_CHARACTERS = 4000
 INLINE_MESSAGES = 16
-# Images shrink to leave this much of the context for a reply of unstated length.
-REPLY_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Input:
     """Equal for inputs that probably share a prefix, so that they share a replica's cache."""
     expanded: Sequence[int] = ()
     """If there are media, the prompt's ids with their tokens in place of the placeholders."""
+    edits: MediaEdits = NO_EDITS
 
     @property
     def media_tokens(self) -> int:
@@ -45,11 +45,6 @@ class Input:
 
     def expanded_ids(self, model: Model) -> list[int]:
         return list(self.token_ids)
-
-
-def room_for_each_image(context: int, prompt: Prompt, max_tokens: int | None) -> int:
-    free = context - len(prompt.token_ids) - (max_tokens or int(context * REPLY_SHARE))
-    return max(1, free // len(prompt.media_parts) + 1)
 
 
 def room_for_reply(model: Model, context: int, item: Input, request: Request) -> int:

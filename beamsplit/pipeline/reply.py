@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from beamsplit.generation import Delta, Logprob
@@ -101,6 +101,11 @@ class Reply:
     @property
     def reasoning_tokens(self) -> int:
         return sum(parser.reasoning_tokens for parser in self._parsers)
+
+    def media_edits(self) -> dict[str, Any]:
+        """The field that every protocol adds to its reply, if there is anything to report."""
+        edits = self.inputs[0].edits if self.inputs else None
+        return {"media_edits": asdict(edits)} if edits else {}
 
     def usage(self) -> dict[str, Any]:
         return {

@@ -8,6 +8,7 @@ from beamsplit.api.anthropic.signature import reasoning_in
 from beamsplit.api.anthropic.tools import MessagesTool, Toolbox, as_json
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
+from beamsplit.pipeline.documents import framed
 
 Parts = list[str | MediaPart]
 BY_TYPE = Field(discriminator="type")
@@ -50,6 +51,45 @@ class ImageBlock(BaseModel):
         return [MediaPart("image", self.source.url, param)]
 
 
+class PdfSource(Base64Source):
+    media_type: Literal["application/pdf"] = "application/pdf"
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class TextSource(BaseModel):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(BaseModel):
+    type: Literal["content"]
+    content: str | list[Annotated[TextBlock | ImageBlock, BY_TYPE]]
+
+
+class DocumentBlock(BaseModel):
+    type: Literal["document"]
+    source: Annotated[PdfSource | UrlSource | TextSource | ContentSource, BY_TYPE]
+    title: str | None = None
+    context: str | None = None
+
+    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+        source, parts = self.source, list[str | MediaPart]()
+        if self.context:
+            parts.append(f"{self.context}\n")
+        if isinstance(source, PdfSource | UrlSource):
+            return [*parts, MediaPart("document", source.url, param, name=self.title)]
+        content = source.data if isinstance(source, TextSource) else source.content
+        if isinstance(content, str):
+            return parts + framed([content], self.title)
+        inner: Parts = []
+        for index, block in enumerate(content):
+            inner += block.parts(f"{param}.source.content[{index}]", toolbox)
+        return parts + framed(inner, self.title)
+
+
 class SearchResultBlock(BaseModel):
     type: Literal["search_result"]
     source: str
@@ -68,7 +108,7 @@ class ToolReferenceBlock(BaseModel):
         return [toolbox.load(self.tool_name, f"{param}.tool_name")]
 
 
-InputBlock = TextBlock | ImageBlock | SearchResultBlock
+InputBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 """What both a user's message and a tool's result may hold."""
 
 

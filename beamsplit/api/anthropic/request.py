@@ -11,6 +11,7 @@ from beamsplit.api.anthropic.tools import MessagesTool, MessagesToolChoice, Tool
 from beamsplit.conversation import Conversation, Message, OutputFormat
 from beamsplit.errors import InvalidRequest
 from beamsplit.pipeline.request import Request
+from beamsplit.settings import ImageHistory
 
 StopSequence = Annotated[str, StringConstraints(max_length=1000)]
 REFUSED = {
@@ -88,6 +89,7 @@ class CountTokensRequest(BaseModel):
     )
     context_management: ContextManagement | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    image_history: ImageHistory | bool | None = None
 
     def conversation(self) -> Conversation:
         toolbox = Toolbox(self.tools or ())
@@ -149,4 +151,5 @@ class MessagesRequest(CountTokensRequest):
             top_p=self.top_p,
             top_k=self.top_k,
             stop=self.stop_sequences or (),
+            image_history=self.image_history,
         )

@@ -50,7 +50,8 @@ async def count_tokens(
     exchange.spellings = SPELLINGS
     conversation = await offload(exchange.walk_s, request.conversation)
     model = await gateway.pick(request.model, conversation.media_parts, exchange)
-    prepared = await gateway.prepare(model, conversation, Request(conversation, request.model))
+    neutral = Request(conversation, request.model, image_history=request.image_history)
+    prepared = await gateway.prepare(model, conversation, neutral)
     return TokenCount(input_tokens=prepared.tokens)
 
 

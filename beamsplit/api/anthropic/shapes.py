@@ -42,6 +42,7 @@ class MessageReply(BaseModel):
     ]
     stop_sequence: str | None
     usage: MessageUsage
+    media_edits: dict[str, int] = {}
 
 
 class TokenCount(BaseModel):

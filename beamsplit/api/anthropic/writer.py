@@ -20,6 +20,7 @@ class MessageWriter:
     def __init__(self, request: MessagesRequest, reply: Reply, model: str, context: int) -> None:
         self._request, self._reply, self._context = request, reply, context
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._head |= reply.media_edits()
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[Block] = []
         self._has_started = False

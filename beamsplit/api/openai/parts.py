@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from beamsplit.api.openai.files import File, FileFields
 from beamsplit.api.openai.wire import Count, Wire
 from beamsplit.conversation import Role
 from beamsplit.errors import InvalidRequest
@@ -34,7 +35,7 @@ class MediaUrl(MediaOptions):
     url: str
 
 
-class PartFields(MediaOptions):
+class PartFields(MediaOptions, FileFields):
     """What a part may hold, whichever API's name for its type it has."""
 
     text: str | None = None
@@ -45,26 +46,33 @@ class PartFields(MediaOptions):
     video: Annotated[list[str], Field(min_length=1)] | str | None = Field(
         default=None, description="A clip, or its frames."
     )
+    file: File | None = None
 
     def read(self, name: str, param: str) -> str | MediaPart:
+        if name == "file_data":
+            return self.document(param, _detail(self.detail))
         value = getattr(self, name)
         if value is None:
             field = f"{param}.{name}"
             raise InvalidRequest(f"{field} is required in a part of that type.", field)
         if name in ("text", "refusal"):
             return str(value)
+        if isinstance(value, File):
+            return value.document(param, _detail(value.detail or self.detail), ".file")
         kind: MediaKind = "image" if name.startswith("image") else "video"
         inner = value if isinstance(value, MediaUrl) else self
         source = value.url if isinstance(value, MediaUrl) else value
-        stated = inner.detail or self.detail or "auto"
-        detail: Detail = "high" if stated == "original" else stated
         return MediaPart(
             kind,
             source if isinstance(source, str) else tuple(source),
             param,
-            detail,
+            _detail(inner.detail or self.detail),
             min_pixels=inner.min_pixels or self.min_pixels,
             max_pixels=inner.max_pixels or self.max_pixels,
             fps=inner.fps or self.fps,
             max_frames=inner.max_frames or self.max_frames,
         )
+
+
+def _detail(stated: Literal[Detail, "original"] | None) -> Detail:
+    return "high" if stated == "original" else stated or "auto"

@@ -86,6 +86,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    media_edits: dict[str, int] = {}
     prompt_text: str = ""
     prompt_token_ids: list[int] = []
     prompt_logprobs: PromptLogprobs = []

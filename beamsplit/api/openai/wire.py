@@ -19,6 +19,7 @@ from beamsplit.api.openai.unsupported import NO_BEAMS, refuse_unsupported
 from beamsplit.conversation import Conversation
 from beamsplit.pipeline.request import RawPrompt, Request
 from beamsplit.pipeline.sampling import UNSET
+from beamsplit.settings import ImageHistory
 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
@@ -85,6 +86,9 @@ class GenerationRequest(Wire):
     # With the model's own, more than 128 would kill a vLLM worker.
     stop_token_ids: list[TokenId] = Field(default=[], max_length=64)
     ignore_eos: bool = False
+    image_history: ImageHistory | bool | None = Field(
+        default=None, description="Shrinks, then replaces, a conversation's oldest images."
+    )
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
     min_p: float = Field(default=0, ge=0, le=1)
     # On a GPU, vLLM has room for 1,024 allowed tokens, and for 64 words in two spellings each.

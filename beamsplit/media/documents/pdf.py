@@ -103,7 +103,7 @@ def _share_under_images(page: Any, number: int, max_pixels: int) -> float:
 def _printed_text(page: Any) -> str:
     with closing(page.get_textpage()) as letters:
         text: str = letters.get_text_bounded()
-    text = text.translate(LINE_END_HYPHENS).replace("\r\n", "\n").strip()
+    text = text.translate(LINE_END_HYPHENS).replace("\r", "").strip()
     return text if len(NOT_LETTERS.sub("", text)) > len(text) / 2 else ""
 
 

@@ -18,7 +18,9 @@ from beamsplit.generation import MediaPart
 class Part(PartFields, ReasoningInPart):
     """Its content is in the field that `type` names."""
 
-    type: Literal["text", "refusal", "image_url", "image", "video_url", "video", ReasoningType]
+    type: Literal[
+        "text", "refusal", "image_url", "image", "video_url", "video", "file", ReasoningType
+    ]
 
     def content(self, param: str) -> str | MediaPart:
         return self.read(self.type, param)

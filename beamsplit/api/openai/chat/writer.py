@@ -57,6 +57,7 @@ class ChatWriter:
             "object": "chat.completion",
             "choices": choices,
             "usage": reply.usage(),
+            **reply.media_edits(),
             **self._about_prompt,
         }
         if self._tokens and (count := self._request.prompt_logprobs) is not None:
@@ -68,7 +69,7 @@ class ChatWriter:
         options = self._request.stream_options
         return chunk_events(
             reply,
-            {**self._head, "object": "chat.completion.chunk"},
+            {**self._head, "object": "chat.completion.chunk", **reply.media_edits()},
             self._chunks,
             options.include_usage,
             first=self._about_prompt,

@@ -27,6 +27,7 @@ FIELD_OF_TYPE = {
     "refusal": "refusal",
     "input_image": "image_url",
     "input_video": "video_url",
+    "input_file": "file_data",
 }
 READ_AS = {
     "custom_tool_call_output": "function_call_output",
@@ -40,8 +41,10 @@ ITEM_TYPES = (
     "an item is a message, reasoning, item_reference, additional_tools, or a function_call, "
     "custom_tool_call, tool_search_call or the output of one; this server runs no built-in tools"
 )
-InputType = Literal["input_text", "output_text", "refusal", "input_image", "input_video"]
-FileId = Annotated[Unsupported, refuse("no files are stored; send image_url")]
+InputType = Literal[
+    "input_text", "output_text", "refusal", "input_image", "input_video", "input_file"
+]
+FileId = Annotated[Unsupported, refuse("no files are stored; send image_url or file_data")]
 
 
 class InputPart(PartFields):

@@ -34,6 +34,7 @@ class ResponseObject(shapes.Response):
     completed_at: int | None
     previous_response_id: str | None
     store: bool
+    media_edits: dict[str, int] = {}
     output: list[OutputItem]  # type: ignore[assignment]
 
 

@@ -97,6 +97,7 @@ class ResponseWriter:
     async def _events(self, reply: Reply) -> AsyncGenerator[list[ResponseEvent]]:
         """Nothing comes before the first update, so that a failure until then has a status."""
         self._reply, status = reply, "completed"
+        self._response |= reply.media_edits()
         async with aclosing(reply.updates) as updates:
             async for update in updates:
                 if self._is_announced:

@@ -330,7 +330,7 @@ REFUSALS = [
         "damaged",
     ),
     ({"input": user({"type": "input_text"})}, "input[0].content[0].text", "required"),
-    ({"input": user({"type": "input_file"})}, "input[0].content[0].type", "'input_image'"),
+    ({"input": user({"type": "input_file"})}, "input[0].content[0].file_data", "file_url"),
     (
         {"input": user({"type": "input_image", "file_id": "file_1"})},
         "input[0].content[0].file_id",

@@ -1,0 +1,30 @@
+"""A file in a request: chat's `file` object, and the same fields in Responses' `input_file`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from beamsplit.api.openai.wire import Unsupported, Wire, refuse
+from beamsplit.errors import InvalidRequest
+from beamsplit.generation import Detail, MediaPart
+
+NOT_STORED = "no files are stored; send file_data or file_url"
+
+
+class FileFields(Wire):
+    file_data: str | None = Field(default=None, description="A PDF or a text file, or its URL.")
+    file_url: str | None = None
+    filename: str | None = Field(default=None, max_length=1000)
+
+    def document(self, param: str, detail: Detail, prefix: str = "") -> MediaPart:
+        """`prefix` is the path from the part to these fields."""
+        source = self.file_data or self.file_url
+        if not source or (self.file_data and self.file_url):
+            field = f"{param}{prefix}.file_data"
+            raise InvalidRequest(f"{field} or file_url is required, but not both.", field)
+        return MediaPart("document", source, param, detail, name=self.filename)
+
+
+class File(FileFields):
+    file_id: Annotated[Unsupported, refuse(NOT_STORED)] = None
+    detail: Literal["auto", "low", "high"] | None = None

@@ -1,0 +1,175 @@
+"""Has the media tier read a request's files, and prepare its images, pages and clips."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from beamsplit.conversation import Conversation
+from beamsplit.errors import InvalidRequest, ReplicaLost, TooLarge
+from beamsplit.generation import Document, Media, MediaPart
+from beamsplit.metrics import Metrics
+from beamsplit.pipeline import documents, room
+from beamsplit.pipeline.backend import Backend
+from beamsplit.pipeline.catalogue import Catalogue, Model
+from beamsplit.pipeline.failover import Failover
+from beamsplit.pipeline.image_history import NO_EDITS, MediaEdits, history_for, thinned
+from beamsplit.pipeline.request import Request
+from beamsplit.settings import DocumentSettings, ImageHistory
+
+T = TypeVar("T")
+
+
+async def model_for(catalogue: Catalogue, requested: str, parts: list[MediaPart]) -> Model:
+    """Too many images are no fault yet, because `MediaTier.fit` may replace the oldest."""
+    if requested == "auto" and any(map(documents.may_be_pdf, parts)):
+        with suppress(InvalidRequest):
+            return await catalogue.pick(requested, [*parts, MediaPart("image", "")])
+    try:
+        return await catalogue.pick(requested, parts)
+    except InvalidRequest:
+        if not (images := [part for part in parts if part.kind == "image"]):
+            raise
+    return await catalogue.pick(requested, [images[0], *(p for p in parts if p.kind != "image")])
+
+
+class MediaTier:
+    """The media tier's work for one request to one model."""
+
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        metrics: Metrics,
+        failover: Callable[[], Failover],
+    ) -> None:
+        self._model = model
+        self._backend = backend
+        self._metrics = metrics
+        self._failover = failover
+        self._history: ImageHistory | None = None
+        self.edits = NO_EDITS
+
+    async def fit(
+        self, conversation: Conversation, request: Request, limits: DocumentSettings
+    ) -> Conversation:
+        """The conversation as this model takes it: with its files read and its images thinned."""
+        model = self._model
+        self._history = history_for(request.image_history, model.checkpoint.settings.media)
+        if parts := documents.documents_in(conversation):
+            read, sees = await self._read(parts, limits), model.media_limits["image"] > 0
+            conversation = documents.with_contents(conversation, read, sees)
+            if not sees:
+                self.edits = MediaEdits(
+                    pages_unread=documents.count_unread(parts, read, model.name)
+                )
+        if self._history:
+            conversation, shrunk, replaced = thinned(conversation, self._history)
+            self.edits = replace(self.edits, images_shrunk=shrunk, images_replaced=replaced)
+        if refusal := model.refusal(conversation.media_parts):
+            raise _with_advice(refusal, conversation, self._history)
+        return conversation
+
+    async def prepare(self, parts: Sequence[MediaPart], total: int) -> list[Media]:
+        """Sizes a prompt's parts to take up to `total` tokens together."""
+        if self._history or any(part.page for part in parts):
+            # Later turns must find the same sizes, or each would render and prefill them again.
+            has_stepped = self.edits.images_shrunk or self.edits.images_replaced
+            share = room.steady_share(total, parts, self._history if has_stepped else None)
+            return await self._each(parts, share)
+        share = total // len(parts)
+        media = await self._each(parts, share)
+        cramped, wider = room.second_share(total, share, media)
+        again = await self._each([parts[index] for index in cramped], wider, among=parts)
+        for index, item in zip(cramped, again, strict=True):
+            media[index] = item
+        return media
+
+    async def _each(
+        self, parts: Sequence[MediaPart], share: int, among: Sequence[MediaPart] = ()
+    ) -> list[Media]:
+        """`among` is all the prompt's parts, if `parts` is only some of them."""
+        images = sum(part.kind == "image" for part in among or parts)
+        # The pages of one file go in one call, so that the file is sent once.
+        calls: dict[object, list[int]] = defaultdict(list)
+        for index, part in enumerate(parts):
+            calls[(part.param, part.page.digest) if part.page else index].append(index)
+        results = await _all(
+            self._call([parts[index] for index in call], share, images) for call in calls.values()
+        )
+        media: dict[int, Media] = {}
+        for call, result in zip(calls.values(), results, strict=True):
+            media |= zip(call, result, strict=True)
+        return [media[index] for index in range(len(parts))]
+
+    async def _call(self, parts: list[MediaPart], share: int, images: int) -> Sequence[Media]:
+        backend, name, started = (
+            self._backend,
+            self._model.deployment,
+            time.monotonic(),
+        )
+        rooms = [room.legible(share, part) for part in parts]
+        if parts[0].page:
+            media = await self._retried(lambda: backend.render(name, parts, rooms, images))
+        else:
+            media = [await self._retried(lambda: backend.prepare(name, parts[0], rooms[0], images))]
+        tags = {"model": self._model.name}
+        self._metrics.media.observe(time.monotonic() - started, tags)
+        for item in media:
+            self._metrics.media_parts.inc(1, {**tags, "cache": "hit" if item.cached else "miss"})
+        return media
+
+    async def _read(self, parts: Sequence[MediaPart], limits: DocumentSettings) -> list[Document]:
+        if len(parts) > limits.max_files:
+            param = parts[limits.max_files].param
+            problem = f"the request has {len(parts):,} files; the limit is {limits.max_files:,}"
+            raise TooLarge(f"{param}: {problem}.", param)
+        characters = 0
+
+        async def read(part: MediaPart) -> Document:
+            nonlocal characters
+            document = await self._retried(lambda: self._backend.read(part))
+            if (characters := characters + document.characters) > limits.max_characters:
+                raise TooLarge(
+                    f"{part.param}: the request's files have {characters:,} characters or more; "
+                    f"the limit is {limits.max_characters:,}.",
+                    part.param,
+                )
+            return document
+
+        return await _all(map(read, parts))
+
+    async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:
+        failover = self._failover()
+        while True:
+            try:
+                return await call()
+            except ReplicaLost as loss:
+                failover.spend(loss)
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first to fail cancels the others."""
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _with_advice(
+    refusal: InvalidRequest, conversation: Conversation, history: ImageHistory | None
+) -> InvalidRequest:
+    parts = conversation.media_parts
+    if not any(part.kind == "image" and part.param == refusal.param for part in parts):
+        return refusal
+    advice = ""
+    if pages := sum(part.page is not None for part in parts):
+        advice = f" {pages:,} of them are pages of PDFs; send fewer pages, or ask a text model."
+    elif not history and any(message.role == "assistant" for message in conversation.messages):
+        advice = " Set image_history to true to have the oldest replaced with a note."
+    return InvalidRequest(refusal.message + advice, refusal.param)
