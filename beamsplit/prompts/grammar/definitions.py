@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
 
 from beamsplit.errors import quoted
+from beamsplit.prompts.grammar.repeats import MAX_SPELT_OUT, TOO_LONG, spelt_out
 from beamsplit.prompts.grammar.schemas import grammar_error
 
 MAX_CHARACTERS = 16 * 1024
@@ -103,13 +104,16 @@ def read_definitions(source: str) -> Definitions:
     if unknown := {name for body in bodies.values() for name in _names(body)} - bodies.keys():
         raise ValueError(f"{quoted(min(unknown))} is not defined")
     # llguidance checks only the definitions that are used, so only those are kept.
-    if error := grammar_error(source):
-        raise ValueError(error)
     used = ["start", *ignored]
     for name in used:
         used += [new for new in dict.fromkeys(_names(bodies[name])) if new not in used]
     bodies = {name: bodies[name] for name in used}
-    return Definitions(bodies, ignored, _fits_a_terminal(bodies))
+    definitions = Definitions(bodies, ignored, _fits_a_terminal(bodies))
+    if _longest_literal(definitions) > MAX_SPELT_OUT:
+        raise ValueError(TOO_LONG)
+    if error := grammar_error(source):
+        raise ValueError(error)
+    return definitions
 
 
 def _with_braces(token: re.Match[str]) -> str:
@@ -182,6 +186,27 @@ def _fits_a_terminal(bodies: dict[str, list[Token]]) -> bool:
     except CycleError:
         return False
     return max(sizes.values(), default=0) <= MAX_WRITTEN_OUT
+
+
+def _longest_literal(definitions: Definitions) -> int:
+    """Each definition is measured as a pattern, in which a name is a run as long as its text."""
+    bodies, lengths = definitions.bodies, dict[str, int]()
+    uses = {
+        name: [inner for inner in _names(body) if definitions.is_regular or is_terminal(inner)]
+        for name, body in bodies.items()
+    }
+
+    def as_pattern(token: Token) -> str:
+        if token.kind == "syntax":
+            return {"[": "(", "]": ")"}.get(token.text, token.text.replace(" ", ""))
+        if token.kind == "regex":
+            return f"({token.text})"
+        length = len(token.text) if token.kind == "string" else lengths.get(token.text, 0)
+        return f"(a{{{length}}})"
+
+    for name in TopologicalSorter(uses).static_order():
+        lengths[name] = spelt_out("".join(map(as_pattern, bodies[name])))
+    return max(lengths.values())
 
 
 def _names(body: list[Token]) -> list[str]:

@@ -40,11 +40,11 @@ class _Group:
 
 
 def repeat_error(pattern: str) -> str | None:
-    return TOO_LONG if "{" in pattern and _spelt_out(pattern) > MAX_SPELT_OUT else None
+    return TOO_LONG if "{" in pattern and spelt_out(pattern) > MAX_SPELT_OUT else None
 
 
 @lru_cache(maxsize=256)
-def _spelt_out(pattern: str) -> int:
+def spelt_out(pattern: str) -> int:
     """How many literal characters the pattern has, with each lowest count written out."""
     groups = [_Group()]
     for piece in PIECE.finditer(pattern):

@@ -144,6 +144,8 @@ DOUBLING = "\n".join(f"A{n}: A{n + 1} A{n + 1}" for n in range(40))
         ("start: A\n%import python.NAME -> A", "only these of common"),
         ('start: A\nA: "a" A', "refers to itself"),
         (f'start: A0\n{DOUBLING}\nA40: "a"', "over 50,000 parts"),
+        ("start: /[bc]/ /(a{1000}){1000}/", "spells out a text"),
+        ('start: /[bc]/ run~1000\nrun: "a"{1000}', "spells out a text"),
         ("start: " + "(" * 5000 + '"a"' + ")" * 5000, "cannot be enforced"),
         ('start: "a"' + " " * 20_000, "the limit is 16,384"),
     ],
