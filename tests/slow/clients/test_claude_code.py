@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -12,26 +10,16 @@ from tests.inprocess import serving
 from tests.pictures import disc
 from tests.scripted import scripted_model
 from tests.servers import KEY, free_port
+from tests.slow.clients.programs import node_folder
 from tests.templates import real_templates
 from tests.tiny import tiny_checkpoint
 
-PACKAGE = "@anthropic-ai/claude-code@2.1.328"
 CONTEXT = 200_000
 
 
 @pytest.fixture(scope="module")
 def claude():
-    """Its binary, installed once into the user's cache."""
-    if not shutil.which("npm"):
-        pytest.skip("npm is not on PATH")
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    folder = cache / "beamsplit" / "claude-code"
-    binaries = "node_modules/@anthropic-ai/claude-code-*/claude"
-    if not any(folder.glob(binaries)):
-        flags = ["--no-package-lock", "--no-audit", "--ignore-scripts", "--fetch-retries=0"]
-        if subprocess.run(["npm", "install", "--prefix", folder, *flags, PACKAGE]).returncode:
-            pytest.skip(f"npm could not install {PACKAGE}")
-    return min(folder.glob(binaries))
+    return min(node_folder().glob("node_modules/@anthropic-ai/claude-code-*/claude"))
 
 
 @pytest.fixture(scope="module")

@@ -24,24 +24,23 @@ def messages(endpoint):
 
 def test_a_tool_loop_is_the_same_streamed_and_reads_the_prefix_cache(messages):
     tool = {"name": "get_weather", "description": "Get the weather in a city."}
-    fields = {"tools": [tool | {"input_schema": Place.model_json_schema()}], **TEXT}
+    tools = [tool | {"input_schema": Place.model_json_schema()}]
     history = [{"role": "user", "content": "What is the weather in Paris?"}]
     choice = {"type": "any", "disable_parallel_tool_use": True}
-    asked = messages.create(messages=history, tool_choice=choice, **fields)
+    asked = messages.create(messages=history, tools=tools, tool_choice=choice, **TEXT)
     (call,) = asked.content
     assert (asked.stop_reason, call.input) == ("tool_use", {"city": "Paris"})
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "It is snowing."}
     history += [asked.to_param(), {"role": "user", "content": [result]}]
-    whole = messages.create(messages=history, **fields)
-    with messages.stream(messages=history, **fields) as stream:
+    # Offered the tool again, a model this small repeats its call.
+    fields = {"messages": history, "model": "text", "tools": tools, "tool_choice": {"type": "none"}}
+    whole = messages.create(max_tokens=40, **fields)
+    with messages.stream(max_tokens=40, **fields) as stream:
         rebuilt = stream.get_final_message()
     assert "snow" in whole.content[0].text
     assert (rebuilt.content[0].text, rebuilt.stop_reason) == (whole.content[0].text, "end_turn")
-    usage, count = (
-        rebuilt.usage,
-        messages.count_tokens(messages=history, model="text", tools=fields["tools"]),
-    )
+    usage, count = rebuilt.usage, messages.count_tokens(**fields)
     assert usage.input_tokens < usage.cache_read_input_tokens
     assert usage.input_tokens + usage.cache_read_input_tokens == count.input_tokens
 
