@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoMode
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
+from beamsplit.engines.transformers.model import Model
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.generation import PoolingInput, Vectors
 from beamsplit.pooling import dense_weights
@@ -40,6 +41,7 @@ class Encoder:
         self._checkpoint, self._modes = checkpoint, checkpoint.pooling.modes
         self._model = load_model(checkpoint, args, _loader(checkpoint))
         self._model.config.use_cache = False
+        Model(self._model).store_weights_by_column()
         self.device: torch.device = self._model.device
         self._dense = _dense_layers(checkpoint).to(self.device)
         # RoBERTa finds its positions, and a decoder its last token, by looking for this one.

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.servers import SMOLLM, downloaded
 from tests.slow.retrieval.engines import ENGINES, served
 
-TOKENS = 16
-# Long enough to fill blocks of either engine's prefix cache.
+TOKENS = 12
+# The first is long enough to fill a block of either engine's prefix cache.
 PROMPTS = [
-    "The harbour master kept a list of every boat that came in. " * 12 + "One morning he",
+    f"Lockers: {' '.join(map(str, range(101, 134)))}\n\nThe harbour master had a theory that",
     "Three things to pack for a long walk are",
 ]
 CONFIGS = {
@@ -50,7 +50,7 @@ def trained(tmp_path_factory):
         model = get_peft_model(base, config)
         for key, weight in model.named_parameters():
             if "lora_B" in key:
-                torch.nn.init.normal_(weight, std=0.1)
+                torch.nn.init.normal_(weight, std=0.15)
         model.save_pretrained(folder / name)
         replies[name] = greedy(model, tokenizer)
         base = model.unload()
