@@ -1,12 +1,16 @@
-"""A tiny BERT with seeded random weights, saved as an embedding model or as a cross-encoder."""
+"""A tiny BERT with seeded random weights, as an embedding model or a cross-encoder; LoRA files."""
 
 import json
 import string
 
 import torch
+from safetensors.torch import save_file
 from transformers import BertConfig, BertForSequenceClassification, BertModel, BertTokenizer
 
+from beamsplit.engines.adapters import matrix_keys
+
 WIDTH, POSITIONS = 32, 64
+RANK, ALPHA = 4, 8
 WORDS = ["the", "a", "cat", "dog", "sat", "on", "mat", "ran", "query", "passage"]
 PIECES = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase), *"[]:."]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(WORDS + PIECES)]
@@ -51,6 +55,19 @@ def tiny_embedder(folder, modules=MODULES, pooling=None, max_seq_length=32, **mo
 
 def tiny_reranker(folder, **options):
     return tiny_bert(folder, BertForSequenceClassification, **{"num_labels": 1} | options)
+
+
+def write_adapter(folder, shapes, **config):
+    """Returns what the adapter adds to each layer's weight."""
+    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, **config}
+    write_json(folder / "adapter_config.json", settings)
+    weights, changes = {}, {}
+    for layer, (outputs, inputs) in shapes.items():
+        down, up = 0.2 * torch.randn(RANK, inputs), 0.2 * torch.randn(outputs, RANK)
+        weights |= zip(matrix_keys(layer), (down, up), strict=True)
+        changes[layer] = ALPHA / RANK * up @ down
+    save_file(weights, folder / "adapter_model.safetensors")
+    return changes
 
 
 def on_transformers(name, source, **settings):

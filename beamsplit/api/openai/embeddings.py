@@ -16,6 +16,7 @@ from beamsplit.api.openai.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, 
 from beamsplit.api.openai.wire import Count, TokenId, Unsupported, Wire, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
+from beamsplit.offload import offload
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage
 from beamsplit.pipeline.retrieval.tasks import Pooled, embed
 
@@ -23,6 +24,8 @@ InputType = Literal["query", "search_query", "document", "search_document", "pas
 # Strict, or the text "7" in a list would be read as a token id.
 TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
 ONLY_FLOAT32 = "vectors are sent as little-endian float32"
+# About how long writing one number takes.
+NUMBER_S = 3e-8
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -123,7 +126,8 @@ async def embeddings(
 ) -> Response:
     """Give a vector for each text or image."""
     pooled = await embed(gateway, body.neutral(), exchange)
-    return Response(_written(pooled, body.encoding_format), media_type="application/json")
+    written = await offload(NUMBER_S * pooled.values.size, _written, pooled, body.encoding_format)
+    return Response(written, media_type="application/json")
 
 
 def _read(item: str | list[int] | Item, param: str) -> Passage | MediaPart:

@@ -9,8 +9,9 @@ from langchain_openai import OpenAIEmbeddings
 from tests.pictures import disc, image_part
 from tests.servers import KEY, beamsplit_serve, downloaded, write_config
 from tests.slow.retrieval.engines import SOURCES
-from tests.suites.verify import passed_checks
-from tests.tiny_retrieval import on_transformers
+from tests.suites.verify import TEXT_CHECKS, passed_checks
+from tests.tiny import tiny_checkpoint
+from tests.tiny_retrieval import on_transformers, write_adapter
 
 QUESTION = "When does the boat go?"
 TEXTS = ["Rye bread keeps for a week.", "The night ferry leaves at eleven.", "Owls hunt by ear."]
@@ -20,6 +21,12 @@ TEXTS = ["Rye bread keeps for a week.", "The night ferry leaves at eleven.", "Ow
 def endpoint(tmp_path_factory):
     names = ("minilm", "marco", "siglip")
     models = [on_transformers(name, downloaded(SOURCES[name])) for name in names]
+    adapters = []
+    for name, width in (("tuned", 128), ("wide", 256)):
+        folder = tmp_path_factory.mktemp(name)
+        write_adapter(folder, {"model.layers.0.self_attn.o_proj": (width, width)})
+        adapters.append({"name": name, "source": str(folder)})
+    models.append(on_transformers("base", tiny_checkpoint("text"), adapters=adapters))
     no_cpu = {"resources": {"cpus": 0}}
     args = {"models": models, "ingress": no_cpu, "media": no_cpu}
     config = write_config(tmp_path_factory.mktemp("graph"), args)
@@ -58,8 +65,23 @@ def test_an_image_from_the_media_tiers_cache_gives_the_same_vector(endpoint):
 
 
 def test_status_verify_and_the_welcome_know_the_tasks(endpoint):
-    states = {name: (s["state"], s["max_model_len"]) for name, s in endpoint.states().items()}
-    assert states == {"minilm": ("ready", 256), "marco": ("ready", 512), "siglip": ("ready", 64)}
+    states = endpoint.states()
+    for name, length in {"minilm": 256, "marco": 512, "siglip": 64}.items():
+        assert (states[name]["state"], states[name]["max_model_len"]) == ("ready", length)
     checks = {"minilm": ["embed"], "marco": ["rerank"], "siglip": ["embed", "photo"]}
-    assert passed_checks(endpoint) == checks
+    checks["tuned"] = TEXT_CHECKS
+    assert passed_checks(endpoint, *(f"--model={name}" for name in checks)) == checks
     assert f"curl {endpoint.url}/v1/embeddings" in endpoint.process.output
+
+
+def test_an_adapter_is_served_by_its_bases_replica_and_an_unfit_one_is_named(endpoint):
+    ask = {"prompt": QUESTION, "max_tokens": 8, "temperature": 0}
+    base, tuned, wide = (
+        endpoint.send("/v1/completions", {"model": name, **ask})
+        for name in ("base", "tuned", "wide")
+    )
+    assert base.json["choices"][0]["text"] != tuned.json["choices"][0]["text"]
+    assert (wide.status, wide.error["code"]) == (503, "model_failed")
+    states = endpoint.states()
+    assert (states["tuned"]["state"], states["wide"]["state"]) == ("ready", "failed")
+    assert f"warning: {states['wide']['detail']}" in endpoint.process.output

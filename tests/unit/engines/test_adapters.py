@@ -5,11 +5,10 @@ from contextlib import aclosing
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.adapters import Adapters, matrix_keys
+from beamsplit.engines.adapters import Adapters
 from beamsplit.errors import ConfigError, ReplicaLost
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import ModelSettings, parse_settings
@@ -17,28 +16,15 @@ from deployments.transport.prefixes import blocks_of
 from graphs.preflight import unfit_adapters
 from tests.inprocess import LocalBackend, serving
 from tests.tiny import tiny_checkpoint
-from tests.tiny_retrieval import on_transformers, write_json
+from tests.tiny_retrieval import on_transformers, write_adapter
 
 PROMPT = "The harbour master kept a list of every boat that came in. " * 4
-TOKENS, RANK, ALPHA = 12, 4, 8
+TOKENS = 12
 LAYERS = {
     "north": ["model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.v_proj"],
     "south": ["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"],
 }
 SQUARE = {"model.layers.0.self_attn.q_proj": (128, 128)}
-
-
-def write_adapter(folder, shapes, **config):
-    """Returns what the adapter adds to each layer's weight."""
-    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, **config}
-    write_json(folder / "adapter_config.json", settings)
-    weights, changes = {}, {}
-    for layer, (outputs, inputs) in shapes.items():
-        down, up = 0.2 * torch.randn(RANK, inputs), 0.2 * torch.randn(outputs, RANK)
-        weights |= zip(matrix_keys(layer), (down, up), strict=True)
-        changes[layer] = ALPHA / RANK * up @ down
-    save_file(weights, folder / "adapter_model.safetensors")
-    return changes
 
 
 class LosingBackend(LocalBackend):
