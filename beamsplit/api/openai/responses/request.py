@@ -48,11 +48,13 @@ ECHOED = (
 )
 """The fields that a response repeats just as they came."""
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
+TO_CHAT = "it to /v1/chat/completions"
 SENT_ELSEWHERE = {
     **dict.fromkeys(("messages", "previous_input_messages", "input_ids", "documents"), "input"),
     **dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "max_output_tokens"),
     **dict.fromkeys(("functions", "web_search_options"), "tools"),
-    **dict.fromkeys(("continue_final_message", "echo"), "it to /v1/chat/completions"),
+    **dict.fromkeys(("continue_final_message", "echo", "return_prompt_text"), TO_CHAT),
+    **dict.fromkeys(("return_prompt_token_ids", "return_tokens_as_token_ids"), TO_CHAT),
     "enable_response_messages": "a chat request to /tokenize",
     "function_call": "tool_choice",
     "logprobs": "top_logprobs",

@@ -5,7 +5,9 @@ import json
 
 import openai
 import pytest
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
+from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import Overloaded
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import data_url, disc, encoded
@@ -391,3 +393,11 @@ def test_fields_that_change_nothing_are_accepted(server):
 def test_chat_too_refuses_what_it_cannot_honour(server, field, value):
     answer = server.chat(messages=say("Hi"), **{"modalities": ["text"], field: value})
     assert (answer.status, answer.error["param"]) == (400, field)
+
+
+def test_every_field_of_the_sdks_request_is_declared_or_known_to_change_nothing():
+    declared = {field.alias or name for name, field in ResponsesRequest.model_fields.items()}
+    assert ResponseCreateParamsStreaming.__annotations__.keys() - declared == {
+        *("access_programs", "background_options", "prompt_cache_retention", "service_tier"),
+        *("storage_routing", "user"),
+    }
