@@ -51,7 +51,7 @@ class ModelReplica:
         options["ray_actor_options"]["num_gpus"] = model.gpus
         if accelerator := model.resources.accelerator_type:
             options["ray_actor_options"]["accelerator_type"] = accelerator
-        return options | {"name": model.name, "health_check_period_s": 5}
+        return options | {"name": model.name}
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         log_through_serve()

@@ -9,6 +9,9 @@ from deployments.transport.router import AffinityRouter
 # A tier grows when its replicas are this full, so that a new one is up before they are full.
 TARGET_LOAD = 0.6
 MAX_BACKOFF_S = 0.1
+# Serve replaces a replica after three failed checks. The ingress stops using a silent one sooner,
+# since that is easily undone and a restart is not.
+HEALTH_CHECKS = {"health_check_period_s": 5, "health_check_timeout_s": 10}
 # How often a model's replica tells every router its latest prompts.
 REPORT_PERIOD_S = 1
 MODEL_ROUTER = {
@@ -38,6 +41,7 @@ def worker_options(
 ) -> dict[str, Any]:
     """For the tiers behind the ingress. Each ingress replica queues `queue` requests at most."""
     return common_options(settings, resources, capacity) | {
+        **HEALTH_CHECKS,
         "max_queued_requests": queue,
         "request_router_config": {
             "request_router_class": AffinityRouter,

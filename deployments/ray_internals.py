@@ -10,7 +10,7 @@ from ray.experimental import internal_kv
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
-from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter
+from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
 from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstanceDetails
 
 # Serve derives its mode from several variables, and has no public way to ask for the result.
@@ -69,6 +69,19 @@ def store_delete(key: str) -> None:
 
 class PerRequestRouter(FIFOMixin, RequestRouter):
     """Gives a chosen replica to the request that it was chosen for, not to the oldest one."""
+
+    def on_replica_chosen(self, replica: RunningReplica | None) -> None:
+        """Called in the caller's context, with None while the call waits for a replica.
+
+        Serve's `on_request_routed` needs the replica's answer, which a frozen one never gives."""
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        self.on_replica_chosen(None)
+        replica = await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+        self.on_replica_chosen(replica)
+        return replica
 
     def _get_pending_request_matching_metadata(
         self, request_metadata: Any = None

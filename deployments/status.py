@@ -18,10 +18,12 @@ from beamsplit.settings import Settings
 from deployments.placement import gpu_shortage, unmet_need
 from deployments.ray_internals import deployment_details
 from deployments.reports import Reports
+from deployments.transport.liveness import Destination, current_destination, is_silent
 
 FRESH_S = 1
 WATCH_S = 20
 ANSWER_S = 5
+SILENT = "A replica has stopped answering. Serve replaces it unless it recovers."
 
 
 def cause(message: str) -> str:
@@ -58,7 +60,7 @@ class ClusterStatus:
         self._reports = {model.name: Reports(self._app, model) for model in settings.models}
         self._read_at = 0.0
         self._reading: asyncio.Task[dict[str, ModelState]] | None = None
-        self._waits: dict[asyncio.Timeout, str] = {}
+        self._waits: dict[asyncio.Timeout, tuple[str, Destination]] = {}
 
     async def states(self) -> dict[str, ModelState]:
         """However many ask, the controller is asked once a second at most."""
@@ -74,17 +76,35 @@ class ClusterStatus:
         return defaultdict(lambda: unknown, known)
 
     @asynccontextmanager
-    async def waiting_for(self, name: str, wait_s: float) -> AsyncIterator[None]:
-        """Raises TimeoutError after `wait_s`, or sooner if Serve gives the deployment up."""
-        async with asyncio.timeout(wait_s) as deadline:
-            self._waits[deadline] = name
-            try:
-                yield
-            finally:
-                del self._waits[deadline]
+    async def waiting_for(self, name: str, wait_s: float) -> AsyncIterator[Destination]:
+        """Raises TimeoutError after `wait_s`, or sooner if Serve gives the deployment up.
+
+        Make the Serve call inside it. It then raises ConnectionError if that replica is silent."""
+        destination, deadline = Destination(), asyncio.timeout(wait_s)
+        token = current_destination.set(destination)
+        self._waits[deadline] = name, destination
+        try:
+            async with deadline:
+                yield destination
+        except TimeoutError:
+            if destination.is_silent:
+                raise ConnectionError from None
+            raise
+        finally:
+            del self._waits[deadline]
+            current_destination.reset(token)
 
     async def watch(self) -> None:
-        await asyncio.gather(self._end_hopeless_waits(), self._log_shortages())
+        await asyncio.gather(
+            self._end_silent_waits(), self._end_hopeless_waits(), self._log_shortages()
+        )
+
+    async def _end_silent_waits(self) -> None:
+        while True:
+            await asyncio.sleep(FRESH_S)
+            for deadline, (_, destination) in self._waits.items():
+                if destination.is_silent and not deadline.expired():
+                    deadline.reschedule(0)
 
     async def _end_hopeless_waits(self) -> None:
         """Serve refuses later calls to a failed deployment, but leaves queued ones to wait."""
@@ -94,7 +114,7 @@ class ClusterStatus:
             if earlier.isdisjoint(self._waits):
                 continue
             states = await self.states()
-            for deadline, name in self._waits.items():
+            for deadline, (name, _) in self._waits.items():
                 if states[name].state == "failed" and not deadline.expired():
                     deadline.reschedule(0)
 
@@ -120,11 +140,15 @@ class ClusterStatus:
         starting = [replica for replica in deployment.replicas if replica.state == "STARTING"]
         is_waiting = any(replica.node_id is None for replica in starting)
         shortage = self._shortage(deployment, gpus_needed) if is_waiting else ""
-        counts = Counter(replica.state for replica in deployment.replicas)
+        running = [replica for replica in deployment.replicas if replica.state == "RUNNING"]
+        silent = [replica for replica in running if is_silent(replica.replica_id)]
+        counts = Counter(replica.state for replica in deployment.replicas if replica not in silent)
         overview = DeploymentStatusOverview(
             deployment.status, deployment.status_trigger, counts, deployment.message
         )
         state = model_state(overview, shortage)
+        if silent:
+            state = replace(state, state="ready" if state.replicas else "starting", detail=SILENT)
         if (reports := self._reports.get(deployment.name)) is None:
             return state
 

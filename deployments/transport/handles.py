@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,6 +43,7 @@ NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError
 SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
 LAST_FRAME_S = 10
+QUEUE_RETRY_S = 0.25
 # Serve's default, cloudpickle, builds a pickler for every message.
 PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
 
@@ -62,6 +64,9 @@ class RemoteBackend:
             WeakKeyDictionary()
         )
         self.status = ClusterStatus(settings)
+        # This starts each handle's router, so replicas are watched before their first request.
+        for handle in (media, *models.values()):
+            handle.options()
 
     async def states(self) -> dict[str, ModelState]:
         states = await self.status.states()
@@ -106,15 +111,8 @@ class RemoteBackend:
         handle = self._media.options(
             method_name=method, session_id=source_key(about), **BY_REFERENCE
         )
-        response: Any = handle.remote(*arguments)
-        try:
-            async with self.status.waiting_for("media", self._wait_s):
-                result = await response
-        except NOT_SERVED as error:
-            raise await self._fault(error, "media") from None
-        except asyncio.CancelledError:
-            response.cancel()
-            raise
+        async with self._calling("media", handle, *arguments) as call:
+            result = await call
         if isinstance(result, ApiError):
             raise result
         return result
@@ -123,11 +121,11 @@ class RemoteBackend:
         self, model: str, generation: Generation, *, stream: bool, affinity: str
     ) -> AsyncGenerator[Delta]:
         try:
-            mailbox = await self._call(model, generation, stream, affinity)
+            mailbox = await self._place(model, generation, stream, affinity)
         except PixelsNotHeld:
             media = await asyncio.gather(*map(self._with_pixels, generation.media))
             generation = replace(generation, media=tuple(media))
-            mailbox = await self._call(model, generation, stream, affinity)
+            mailbox = await self._place(model, generation, stream, affinity)
         try:
             while not mailbox.is_finished:
                 yield await mailbox.take()
@@ -135,6 +133,19 @@ class RemoteBackend:
             raise await self._fault(error, model, taken=True) from None
         finally:
             self._inbox.close(mailbox)
+
+    async def _place(
+        self, model: str, generation: Generation, stream: bool, affinity: str
+    ) -> Mailbox:
+        """A reply that has begun cannot be told to come back later, so it waits for the queue."""
+        deadline = time.monotonic() + self._wait_s
+        while True:
+            try:
+                return await self._call(model, generation, stream, affinity)
+            except Overloaded:
+                if not generation.progress.token_ids or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(QUEUE_RETRY_S)
 
     async def _call(
         self, model: str, generation: Generation, stream: bool, affinity: str
@@ -144,15 +155,15 @@ class RemoteBackend:
         handle = self._models[model].options(
             method_name="reply", stream=True, session_id=affinity, **transport
         )
-        # A node that vanishes closes no connection, so silence has to count as loss.
+        # These limits are for an engine that hangs in a replica that still answers.
         mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
         asked = time.monotonic()
         try:
-            response = handle.remote(generation, stream, mailbox.address)
-            mailbox.cancel_call = response.cancel
-            self._calls.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
-            call.add_done_callback(self._calls.discard)
-            async with self.status.waiting_for(model, self._wait_s):
+            async with self.status.waiting_for(model, self._wait_s) as mailbox.destination:
+                response = handle.remote(generation, stream, mailbox.address)
+                mailbox.cancel_call = response.cancel
+                self._calls.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
+                call.add_done_callback(self._calls.discard)
                 await mailbox.taken()
         except BaseException as error:
             self._inbox.close(mailbox)
@@ -170,18 +181,25 @@ class RemoteBackend:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
         transport = BY_REFERENCE if is_bulky else PICKLED
         handle = self._models[model].options(method_name="pool", stream=True, **transport)
-        response: Any = handle.remote(batch, request_id)
-        try:
-            async with self.status.waiting_for(model, self._wait_s):
-                results: list[Vectors | ApiError] = [result async for result in response]
-        except BaseException as error:
-            response.cancel()
-            if isinstance(error, NOT_SERVED):
-                raise await self._fault(error, model) from None
-            raise
+        async with self._calling(model, handle, batch, request_id) as call:
+            results: list[Vectors | ApiError] = [result async for result in call]
         if isinstance(results[0], ApiError):
             raise results[0]
         return results[0]
+
+    @asynccontextmanager
+    async def _calling(self, name: str, handle: Handle, *arguments: object) -> AsyncIterator[Any]:
+        """A Serve call to await inside. It is cancelled if it fails or is given up."""
+        response: Any = None
+        try:
+            async with self.status.waiting_for(name, self._wait_s):
+                yield (response := handle.remote(*arguments))
+        except BaseException as error:
+            if response is not None:
+                response.cancel()
+            if isinstance(error, NOT_SERVED):
+                raise await self._fault(error, name) from None
+            raise
 
     async def _with_pixels(self, media: Media) -> Media:
         if not is_named(media):

@@ -13,6 +13,7 @@ from aiohttp import WSMsgType, web
 from beamsplit.errors import Unavailable
 from beamsplit.generation import Delta, merge_deltas
 from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, decode_frame
+from deployments.transport.liveness import Destination
 
 # Unread tokens and logprobs, of a few megabytes, at which a client counts as no longer reading.
 LONGEST_BACKLOG = 65_536
@@ -31,6 +32,7 @@ class Mailbox:
         self.address = address
         self.socket: web.WebSocketResponse | None = None
         """Set once a replica has taken the reply."""
+        self.destination = Destination()
         self.deadline = math.inf
         self.is_finished = False
         """Whether the reader has taken the last delta."""
@@ -170,6 +172,6 @@ class Inbox:
         """One timer for all replies, since a timeout for each chunk would cost as much as it."""
         now = time.monotonic()
         for mailbox in self._mailboxes.values():
-            if now > mailbox.deadline:
+            if now > mailbox.deadline or mailbox.destination.is_silent:
                 mailbox.fail(ConnectionError())
         asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)

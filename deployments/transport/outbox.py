@@ -9,8 +9,8 @@ from beamsplit.generation import Delta
 from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, encode_frame
 
 CONNECT_S = 10
-# An ingress whose node vanishes closes no connection.
-HEARTBEAT_S = 60
+# An ingress that vanishes, or a firewall that drops packets, closes no connection.
+HEARTBEAT_S = 20
 
 
 class ChannelClosed(Exception):

@@ -8,7 +8,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from beamsplit.generation import Generation
 from deployments.transport.prefixes import BLOCK_TOKENS, PrefixIndex, blocks_of
-from deployments.transport.router import AffinityRouter, favourite_for
+from deployments.transport.router import AffinityRouter, answering, favourite_for
 
 # Decoding beside a request delays a prompt far less than prefilling it would. So a running
 # request counts as this share of its tokens.
@@ -66,6 +66,7 @@ class PrefixRouter(AffinityRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
+        candidate_replicas = answering(candidate_replicas)
         generation = pending_request and _generation_of(pending_request)
         # A prompt shorter than a block has no prefix to look up, so its affinity key decides.
         is_short = not generation or generation.prompt_tokens < BLOCK_TOKENS

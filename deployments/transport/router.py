@@ -5,6 +5,7 @@ import hashlib
 from ray.serve.request_router import PendingRequest, RunningReplica
 
 from deployments.ray_internals import PerRequestRouter
+from deployments.transport.liveness import is_silent, record_destination, start_watching
 
 # How far ahead of the idlest replica, as a share of its capacity, a favourite may get.
 LEAD = 0.25
@@ -14,11 +15,20 @@ class AffinityRouter(PerRequestRouter):
     """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
     when one request makes several at once, as it does for its images."""
 
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().update_replicas(replicas)
+        for replica in replicas:
+            start_watching(replica, self.on_replica_actor_died)
+
+    def on_replica_chosen(self, replica: RunningReplica | None) -> None:
+        record_destination(replica)
+
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
+        candidate_replicas = answering(candidate_replicas)
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
@@ -33,6 +43,10 @@ class AffinityRouter(PerRequestRouter):
 
     def _load(self, replica: RunningReplica) -> int:
         return self.replica_queue_len_cache.get(replica.replica_id) or 0
+
+
+def answering(replicas: list[RunningReplica]) -> list[RunningReplica]:
+    return [replica for replica in replicas if not is_silent(replica.replica_id.unique_id)]
 
 
 def favourite_for(key: str, replicas: list[RunningReplica]) -> RunningReplica:

@@ -187,7 +187,14 @@ class Cluster:
 
     def wait_until_serving(self):
         self.deploy()
-        eventually(self.endpoint.states, 240, "the ingress", pause_s=0.5)
+
+        def is_serving():
+            application = self.details()["applications"]["beamsplit"]
+            was_built = application["deployments"] or application["status"] != "DEPLOY_FAILED"
+            assert was_built, application["message"]
+            return self.endpoint.states()
+
+        eventually(is_serving, 240, "the ingress", pause_s=0.5)
 
     def node_of(self, pid):
         return next(node for node in self.nodes if node.holds(pid))
@@ -203,6 +210,10 @@ class Cluster:
                 page = node.metrics.send("/metrics").text
                 for family in text_string_to_metric_families(page):
                     yield from family.samples
+
+    def failovers(self, model):
+        counted = (s for s in self.samples() if s.name == "ray_beamsplit_failovers_total")
+        return sum(sample.value for sample in counted if sample.labels["model"] == model)
 
     def wait_until_exported(self, series):
         missing = {(name, label) for name, labels in series.items() for label in ("", *labels)}

@@ -15,6 +15,7 @@ from tests.servers import ROOT, SMOLLM, VLLM_ON_CPU, eventually
 STREAMS = 20
 TOKENS = 12
 WAIT_S = 60
+NOTICE_S = 15
 
 
 @pytest.fixture(scope="module")
@@ -83,11 +84,6 @@ def bereaved_replica(cluster, vllm_reply):
     return pid
 
 
-def failovers(cluster, model):
-    counted = (s for s in cluster.samples() if s.name == "ray_beamsplit_failovers_total")
-    return sum(sample.value for sample in counted if sample.labels["model"] == model)
-
-
 @pytest.fixture(scope="module", autouse=True)
 def asked_of_the_huge_model(cluster):
     """Its wait passes while the other tests run."""
@@ -122,17 +118,27 @@ def test_a_gpu_shortage_is_in_the_status_the_log_and_the_503(cluster, asked_of_t
     assert shortage in answer.error["message"]
 
 
+def test_a_long_prefill_is_not_taken_for_silence(cluster, undisturbed):
+    """On one thread, this prompt takes longer than a silent replica is given."""
+    stream = Stream(cluster.endpoint, request("real", "The tide rose and fell. " * 500, 1))
+    while stream.is_alive():
+        assert cluster.endpoint.states()["real"]["replicas"] == 2
+        stream.join(1)
+    assert stream.finished()[1] == 1
+    assert "is silent" not in cluster.logs("ingress")
+
+
 @pytest.mark.parametrize("victim", ["replica", "node"])
 def test_twenty_streams_equal_their_twins_after_a_kill(cluster, undisturbed, victim):
     pid = min(cluster.wait_for("real", 2))
     target = psutil.Process(pid) if victim == "replica" else cluster.node_of(pid)
-    before = failovers(cluster, "real")
+    before = cluster.failovers("real")
     streams = twenty_streams(cluster)
     for stream in streams:
         stream.wait_until_flowing()
     target.kill()
     assert [stream.finished() for stream in streams] == undisturbed
-    eventually(lambda: failovers(cluster, "real") > before, 30, pause_s=1)
+    eventually(lambda: cluster.failovers("real") > before, 30, pause_s=1)
 
 
 def test_ray_exports_what_the_dashboard_queries_of_vllm(cluster, vllm_reply):
@@ -143,6 +149,21 @@ def test_ray_exports_what_the_dashboard_queries_of_vllm(cluster, vllm_reply):
 def test_a_replica_exits_when_its_engine_process_dies(cluster, bereaved_replica):
     eventually(lambda: bereaved_replica not in cluster.replicas("vllm"), pause_s=1)
     assert "engine process died" in cluster.logs("vllm")
+
+
+def test_a_frozen_replica_leaves_the_status_and_its_stream_moves_to_the_next(cluster, hub, running):
+    hub.up = True
+    (pid,) = cluster.wait_for("remote", 1)
+    stream = Stream(cluster.endpoint, request("remote", max_tokens=100)).wait_until_flowing()
+    (frozen := psutil.Process(pid)).suspend()
+    eventually(lambda: cluster.endpoint.states()["remote"]["state"] == "starting", NOTICE_S)
+    state = cluster.endpoint.states()["remote"]
+    assert (state["replicas"], "stopped answering" in state["detail"]) == (0, True)
+    text, tokens = stream.finished()
+    assert (counts_upwards(text), tokens) == (True, 100)
+    eventually(lambda: not frozen.is_running(), 60, "Serve to end the frozen process")
+    for marker in running.iterdir():
+        marker.unlink()
 
 
 def test_a_stream_outlives_a_node_that_goes_silent(cluster, hub, running):

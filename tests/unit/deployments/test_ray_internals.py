@@ -6,6 +6,7 @@ import pytest
 from ray.experimental import internal_kv
 from ray.serve._private import router
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.router import AsyncioRouter
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
@@ -55,6 +56,12 @@ def test_our_router_overrides_a_method_that_serve_calls():
     assert f"self.{name}(" in inspect.getsource(FIFOMixin) + inspect.getsource(RequestRouter)
     assert "self._pending_requests_to_fulfill" in inspect.getsource(RequestRouter)
     assert getattr(AffinityRouter, name) is getattr(ray_internals.PerRequestRouter, name)
+
+
+def test_every_call_gets_its_replica_from_the_method_that_tells_us_of_it():
+    name = "_choose_replica_for_request"
+    assert f".{name}(" in inspect.getsource(AsyncioRouter._route_and_send_request_once)
+    assert inspect.iscoroutinefunction(getattr(RequestRouter, name))
 
 
 def test_a_replica_that_its_own_request_no_longer_needs_goes_to_the_oldest_one():

@@ -1,0 +1,105 @@
+"""Silent replicas behind the real routers, in virtual time."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.serve.config import RequestRouterConfig
+
+from beamsplit.generation import Generation, Sampling
+from beamsplit.settings import parse_settings
+from benchmarks.simulator import PREFILL_TOKENS_PER_S, Ingress, Replica, run_in_virtual_time
+from deployments import status
+from deployments.transport.liveness import is_silent, watch_of
+from deployments.transport.prefix_router import PrefixRouter
+from deployments.transport.router import AffinityRouter
+from tests.scripted import scripted_model
+
+NOTICE_S = 15
+
+
+class Failing(Replica):
+    def __init__(self, name):
+        super().__init__(name)
+        self.awake, self.error = asyncio.Event(), None
+        self.awake.set()
+
+    async def get_queue_len(self, *, deadline_s):
+        await self.awake.wait()
+        if self.error:
+            raise self.error
+        return await super().get_queue_len(deadline_s=deadline_s)
+
+    async def generate(self, generation):
+        await self.awake.wait()
+        return await super().generate(generation)
+
+
+def prompt(tokens=1000):
+    return Generation("", (7,) * tokens, Sampling(1))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setattr(status.serve, "get_replica_context", lambda: SimpleNamespace(app_name=""))
+    return status.ClusterStatus(parse_settings({"models": [scripted_model()]}))
+
+
+@pytest.mark.parametrize("router", [AffinityRouter, PrefixRouter])
+def test_a_frozen_replica_gives_up_its_calls_and_gets_none_until_it_wakes(cluster, router):
+    async def story():
+        replicas = [Failing("a"), Failing("b")]
+        as_loaded = RequestRouterConfig(request_router_class=router).get_request_router_class()
+        ingress, loop = Ingress(as_loaded, replicas), asyncio.get_running_loop()
+        sweep = asyncio.create_task(cluster._end_silent_waits())
+
+        async def ask():
+            async with cluster.waiting_for("model", 3600):
+                await ingress.ask(prompt(), "key")
+
+        await ask()
+        other, home = sorted(replicas, key=lambda replica: replica.prompt_tokens)
+        home.awake.clear()
+        frozen_at = loop.time()
+        with pytest.raises(ConnectionError):
+            await ask()
+        assert loop.time() - frozen_at < NOTICE_S
+        await ask()
+        assert other.prompt_tokens
+
+        home.awake.set()
+        other.awake.clear()
+        await asyncio.sleep(NOTICE_S)
+        await ask()
+        assert home.prompt_tokens == 2000
+        sweep.cancel()
+
+    run_in_virtual_time(story())
+
+
+def test_a_prefill_of_a_minute_is_not_silence(cluster):
+    async def story():
+        ingress = Ingress(PrefixRouter, [Failing("a")])
+        sweep = asyncio.create_task(cluster._end_silent_waits())
+        async with cluster.waiting_for("model", 3600):
+            assert await ingress.ask(prompt(60 * PREFILL_TOKENS_PER_S), "key") >= 60
+        sweep.cancel()
+
+    run_in_virtual_time(story())
+
+
+def test_a_draining_replica_is_watched_until_it_dies():
+    async def story():
+        replica = Failing("a")
+        router = Ingress(AffinityRouter, [replica]).router
+        await asyncio.sleep(0.1)
+        router.update_replicas([])
+        replica.error = ActorUnavailableError("Cut off.", None)
+        await asyncio.sleep(NOTICE_S)
+        assert is_silent("a")
+        replica.error = ActorDiedError()
+        await asyncio.sleep(NOTICE_S)
+        assert watch_of("a") is None
+
+    run_in_virtual_time(story())
