@@ -38,7 +38,7 @@ test-vllm: .venv-vllm/installed
 test-slow: $(addprefix $(VENV)/,slow-installed node/installed harness/installed sglang-source/installed) \
 		.venv-vllm/installed
 	$(BIN)/pytest tests/slow $(ARGS)
-	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py $(VLLM_ARGS)
+	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py tests/slow/test_resume_vllm.py $(VLLM_ARGS)
 
 bench: $(VENV)/bench-installed .venv-vllm/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks $(ARGS)
