@@ -136,6 +136,12 @@ class ResumeContract:
         twin = ask(**chant, **penalties)
         assert ask([6, 16], **chant, **penalties) == twin != ask(**chant)
 
+    def test_a_bad_word_that_spans_the_cut_is_not_written(self, ask, endpoint):
+        pets = endpoint.backend.checkpoint("text").tokenizer.encode(" cat dog")
+        fields = {"allowed_token_ids": pets, "logit_bias": {str(pets[0]): 50}, "max_tokens": 6}
+        made = ask(range(1, 6), bad_words=["cat cat"], min_p=0.1, **fields)
+        assert made[0][0].text.split() == ["cat", "dog"] * 3
+
     def test_a_stop_string_that_spans_the_cut_is_found(self, ask):
         (whole,), _ = ask(max_tokens=12, logprobs=True)
         stop = "".join(entry["token"] for entry in whole.logprobs[3:8])
