@@ -1,6 +1,7 @@
 """A reply that loses its replica equals its undisturbed twin. Needs `endpoint`, from `cutting`."""
 
 import json
+import re
 from collections import defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -148,6 +149,21 @@ class ResumeContract:
         twin = ask(stop=stop)
         assert ask([5, 6], stop=stop) == twin
         assert twin[0][0].text == whole.text.partition(stop)[0] != whole.text
+
+    def test_token_filters_hold_across_a_cut(self, ask):
+        # Left alone it would write " a" for ever. The ban makes it alternate, which is a loop.
+        a, b = 253, 278
+        fields = {"allowed_token_ids": [a, b], "logit_bias": {a: 100}, "bad_words": ["a a"]}
+        fields["repetition_detection"] = {"max_pattern_size": 2, "min_count": 3}
+        (made,), _ = ask([1, 2, 3, 5], **fields)
+        assert (made.text.strip(), made.finish) == ("a b a b a b", "repetition")
+
+    def test_a_clients_grammar_holds_across_a_cut(self, ask):
+        grammar = 'root ::= "[" item ", " item "]"\nitem ::= [0-9] [0-9] | "[" item "]" "!"'
+        fields = {"ebnf": grammar, "max_tokens": 12}
+        twin = ask(**fields)
+        assert ask([1, 3, 4], **fields) == twin
+        assert re.fullmatch(r"\[[][0-9, !]+", twin[0][0].text)
 
     def test_each_token_has_its_logprobs_once(self, ask):
         fields = {"logprobs": True, "top_logprobs": 2, **JSON}

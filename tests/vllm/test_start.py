@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 from vllm.config import SchedulerConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.sampling_params import SamplingParams
 
 from beamsplit.engines.vllm.checks import GUARDED, KNOWN_NAMES, argument_names
-from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.internals import ban_token_runs, grow_encoder_cache
 from tests.servers import VLLM_ON_CPU, eventually, quiet_environment
 from tests.tiny import tiny_checkpoint
 from tests.unit.test_released_names import check_released
@@ -73,6 +74,11 @@ def test_the_scheduler_still_has_the_encoder_fields_that_we_grow():
     grow_encoder_cache(SimpleNamespace(scheduler_config=scheduler), 10**6)
     assert vars(scheduler).keys() == before.keys()
     assert scheduler.encoder_cache_size == scheduler.max_num_encoder_input_tokens == 10**6
+
+
+def test_sampling_still_reads_the_bad_words_that_we_give_as_tokens():
+    ban_token_runs(params := SamplingParams(), [(1, 2)])
+    assert params.bad_words_token_ids == [[1, 2]]
 
 
 def test_the_engine_keeps_its_released_names():

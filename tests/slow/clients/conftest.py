@@ -1,5 +1,8 @@
 """The default graph as a newcomer runs it, but with a key and under a route prefix."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -39,3 +42,11 @@ def endpoint(tmp_path_factory):
 def client_environment(endpoint):
     """What the examples and the playground's snippets read."""
     return {"BEAMSPLIT_URL": f"{endpoint.url}/v1", "BEAMSPLIT_API_KEY": KEY}
+
+
+@pytest.fixture
+def harness():
+    """The environment for a program that needs lm-evaluation-harness or LiteLLM."""
+    folder = Path(sys.prefix) / "harness"
+    assert folder.is_dir(), "`make test-slow` installs these clients"
+    return {"PYTHONPATH": str(folder)}

@@ -34,15 +34,15 @@ THINKER = """
 
 class LosingBackend(LocalBackend):
     lose_after = None
-    """The next reply's replica is lost after this many deltas."""
+    """A replica is lost, once, after this many more deltas."""
 
     async def generate(self, model, generation, **options):
-        left, self.lose_after = self.lose_after or -1, None
         async with aclosing(super().generate(model, generation, **options)) as deltas:
             async for delta in deltas:
+                if (left := self.lose_after) is not None:
+                    self.lose_after = left - 1 if left else None
                 if left == 0:
                     raise ReplicaLost("Lost.")
-                left -= 1
                 yield delta
 
 
@@ -237,6 +237,21 @@ def test_reasoning_is_closed_at_its_budget(server, budget, stream):
     assert made[: budget + len(closing)] == free["token_ids"][:budget] + closing
     assert len(made) == 20
     assert joined(answer) if stream else answer.json["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("lost_after", [2, 5, 7])
+def test_a_budget_holds_when_a_replica_is_lost(server, lost_after):
+    def read():
+        fields = {**TINY, "model": "thinker", "stream": True, "thinking_token_budget": 4}
+        answer = chat(server, **fields)
+        return joined(answer, "reasoning_content"), joined(answer)
+
+    undisturbed = read()
+    server.backend.generations.clear()
+    server.backend.lose_after = lost_after
+    assert read() == undisturbed
+    assert all(undisturbed)
+    assert len(server.backend.generations) == 3
 
 
 def test_a_budget_leaves_a_format_and_a_short_thought_alone(server):
