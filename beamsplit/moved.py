@@ -52,8 +52,8 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.prompts.scanners": ["beamsplit.prompts.parsing.scanners"],
     "beamsplit.prompts.schemas": [
         "beamsplit.prompts.grammar.schemas",
-        "beamsplit.prompts.grammar.references",
-        "beamsplit.prompts.grammar.keywords",
+        "beamsplit.prompts.grammar.rewriting.references",
+        "beamsplit.prompts.grammar.rewriting.keywords",
     ],
     "beamsplit.prompts.turns": [
         "merged=beamsplit.prompts.turns:combined",
@@ -104,7 +104,7 @@ MOVED: dict[str, list[str]] = {
     "beamsplit.api.gateway": [
         "beamsplit.pipeline.gateway",
         "beamsplit.pipeline.inputs",
-        "beamsplit.pipeline.room",
+        "beamsplit.pipeline.preparation.room",
         "beamsplit.api.http.exchange",
     ],
     "beamsplit.api.messages": ["beamsplit.api.openai.chat.messages", "beamsplit.api.openai.parts"],

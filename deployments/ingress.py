@@ -13,9 +13,9 @@ from ray.util.metrics import Counter, Histogram
 from beamsplit.metrics import Metrics
 from beamsplit.settings import Settings
 from deployments.logs import log_through_serve
+from deployments.monitoring.serve_mode import log_serve_mode, serve_mode
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
-from deployments.serve_mode import log_serve_mode, serve_mode
 from deployments.store import ActorBackend
 from deployments.transport.handles import Handle, RemoteBackend
 from deployments.transport.queues import queue_of

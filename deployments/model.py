@@ -12,8 +12,8 @@ from beamsplit.engines.protocol import PoolingEngine
 from beamsplit.errors import ApiError, ReplicaLost, reportable
 from beamsplit.generation import Delta, Generation, PoolingInput, Vectors, merge_deltas
 from beamsplit.settings import ModelSettings, Settings
-from deployments.load_average import LoadAverage
 from deployments.logs import log_through_serve
+from deployments.monitoring.load_average import LoadAverage
 from deployments.options import MODEL_ROUTER, worker_options
 from deployments.process import collect_garbage_seldom
 from deployments.startup import start_engine

@@ -11,7 +11,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.hub import HubOutage
 from beamsplit.settings import ModelSettings
 from deployments.logs import serve_log_kept
-from deployments.reports import Report, Reports
+from deployments.monitoring.reports import Report, Reports
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from ray.serve.schema import DeploymentDetails, DeploymentStatusOverview
 
 from beamsplit.pipeline.backend import ModelState, Phase
 from beamsplit.settings import Settings
-from deployments.placement import gpu_shortage, unmet_need
+from deployments.monitoring.placement import gpu_shortage, unmet_need
+from deployments.monitoring.reports import Reports
 from deployments.ray_internals import deployment_details
-from deployments.reports import Reports
 from deployments.transport.liveness import Destination, current_destination, is_silent
 
 FRESH_S = 1

@@ -19,7 +19,7 @@ from ray import serve
 from ray.serve.config import HTTPOptions
 
 from beamsplit.errors import ConfigError
-from deployments.placement import gpu_shortage
+from deployments.monitoring.placement import gpu_shortage
 from deployments.ray_internals import deploy_config
 from deployments.status import cause
 from graphs.config import Config

@@ -12,18 +12,18 @@ from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend, ModelState
-from beamsplit.pipeline.builder import PromptBuilder
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.inputs import Input, affinity_of, room_for_reply
-from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.limits import limited
-from beamsplit.pipeline.media import MediaTier, model_for
 from beamsplit.pipeline.places import Places, QueueOf
-from beamsplit.pipeline.prompt_fields import adjusted, changes_tokens
+from beamsplit.pipeline.preparation.builder import PromptBuilder
+from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
+from beamsplit.pipeline.preparation.media import MediaTier, model_for
+from beamsplit.pipeline.preparation.prompt_fields import adjusted, changes_tokens
+from beamsplit.pipeline.preparation.room import room_for_media
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
-from beamsplit.pipeline.room import room_for_media
 from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
 from beamsplit.prompts.prompter import Prompt

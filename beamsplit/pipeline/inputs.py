@@ -9,7 +9,7 @@ from beamsplit.errors import context_overflow
 from beamsplit.generation import Media
 from beamsplit.media.routing import source_key
 from beamsplit.pipeline.catalogue import Model
-from beamsplit.pipeline.image_history import NO_EDITS, MediaEdits
+from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompt
 

@@ -8,7 +8,7 @@ from beamsplit.api.anthropic.signature import reasoning_in
 from beamsplit.api.anthropic.tools import MessagesTool, Toolbox, as_json
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
-from beamsplit.pipeline.documents import framed
+from beamsplit.pipeline.preparation.documents import framed
 
 Parts = list[str | MediaPart]
 BY_TYPE = Field(discriminator="type")

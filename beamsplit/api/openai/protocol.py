@@ -2,9 +2,10 @@
 
 from beamsplit.api.http.errors import envelope
 from beamsplit.api.http.exchange import ApiProtocol
-from beamsplit.api.openai import completions, detokenize, embeddings, models, rerank
+from beamsplit.api.openai import completions, detokenize, models
 from beamsplit.api.openai.chat import routes as chat
 from beamsplit.api.openai.responses import routes as responses
+from beamsplit.api.openai.retrieval import embeddings, rerank
 
 OPENAI = ApiProtocol(
     [

@@ -13,11 +13,11 @@ from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
-from beamsplit.engines.transformers.batchable import obstacle
+from beamsplit.engines.transformers.batching.batchable import obstacle
+from beamsplit.engines.transformers.batching.prefix_cache import PrefixCache
 from beamsplit.engines.transformers.loading import load_model, thread_count
 from beamsplit.engines.transformers.lora import LoraRunner
 from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.prefix_cache import PrefixCache
 from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner, Runner
 from beamsplit.engines.transformers.scheduler import Reply, Scheduler
 from beamsplit.engines.transformers.spec import CAPACITY, TransformersArgs

@@ -7,10 +7,10 @@ import torch
 from transformers import DynamicCache
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.transformers.kv_cache import KVCache
+from beamsplit.engines.transformers.batching.kv_cache import KVCache
+from beamsplit.engines.transformers.batching.packing import forward_packed
 from beamsplit.engines.transformers.model import Model
 from beamsplit.engines.transformers.model_inputs import model_inputs
-from beamsplit.engines.transformers.packing import forward_packed
 from beamsplit.engines.transformers.sequence import PREFILL_TOKENS, Chunk, MediaSpan, Sequence
 from beamsplit.engines.transformers.spans import split_prompt
 from beamsplit.generation import Generation

@@ -9,7 +9,7 @@ import llguidance
 import torch
 
 from beamsplit.engines.text import ReplyText
-from beamsplit.engines.transformers.prefix_cache import Chain, PrefixCache
+from beamsplit.engines.transformers.batching.prefix_cache import Chain, PrefixCache
 from beamsplit.engines.transformers.runners import Runner
 from beamsplit.engines.transformers.sampler import Sampler
 from beamsplit.engines.transformers.scoring import prompt_logprobs

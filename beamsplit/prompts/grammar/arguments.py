@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from beamsplit.prompts.grammar.branches import Branch, Branches, members
 from beamsplit.prompts.grammar.key_order import AnyOrderValues
+from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, members
 from beamsplit.prompts.grammar.rules import Rules, either, not_starting, pattern, string
 from beamsplit.prompts.grammar.strings import string_terminal
 from beamsplit.prompts.grammar.values import spellings, without

@@ -14,10 +14,10 @@ from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.answers import answer_grammar
 from beamsplit.prompts.grammar.arguments import argument_types
-from beamsplit.prompts.grammar.branches import Branches
 from beamsplit.prompts.grammar.custom import checked_grammar
 from beamsplit.prompts.grammar.lark import LarkWriter, Shape
 from beamsplit.prompts.grammar.repeats import repeat_error
+from beamsplit.prompts.grammar.rewriting.branches import Branches
 from beamsplit.prompts.grammar.rules import pattern
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
 from beamsplit.prompts.parsing.parser import Expected

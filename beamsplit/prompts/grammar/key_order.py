@@ -12,8 +12,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from beamsplit.prompts.grammar.branches import Branch, Branches, members
-from beamsplit.prompts.grammar.references import subschemas
+from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, members
+from beamsplit.prompts.grammar.rewriting.references import subschemas
 from beamsplit.prompts.grammar.rules import Rules, either, pattern, string
 from beamsplit.prompts.grammar.schemas import MAX_CHOICES, grammar_error
 from beamsplit.prompts.grammar.values import COLON, COMMA, MAX_UNORDERED_KEYS, ValueWriter

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.prompts.grammar.arguments import PairsWriter
-from beamsplit.prompts.grammar.branches import Branches
 from beamsplit.prompts.grammar.custom import custom_arguments
 from beamsplit.prompts.grammar.key_order import json_value
 from beamsplit.prompts.grammar.patterns import SPACE, loose
+from beamsplit.prompts.grammar.rewriting.branches import Branches
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
     Rules,

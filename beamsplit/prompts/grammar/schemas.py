@@ -9,11 +9,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from beamsplit.errors import InvalidRequest, quoted
-from beamsplit.prompts.grammar.keywords import normalise
-from beamsplit.prompts.grammar.references import Schema, resolve
-from beamsplit.prompts.grammar.references import subschemas as subschemas
-from beamsplit.prompts.grammar.relaxing import relax
 from beamsplit.prompts.grammar.repeats import MAX_SPELT_OUT, TOO_LONG, repeat_error
+from beamsplit.prompts.grammar.rewriting.keywords import normalise
+from beamsplit.prompts.grammar.rewriting.references import Schema, resolve
+from beamsplit.prompts.grammar.rewriting.references import subschemas as subschemas
+from beamsplit.prompts.grammar.rewriting.relaxing import relax
 from beamsplit.prompts.tokens import check_unicode
 
 MAX_BYTES = 256 * 1024

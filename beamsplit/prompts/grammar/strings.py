@@ -2,7 +2,7 @@
 
 import re
 
-from beamsplit.prompts.grammar.branches import Branch, Branches
+from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches
 from beamsplit.prompts.grammar.rules import ANYTHING, either, head, pattern, string
 from beamsplit.prompts.grammar.schemas import grammar_error
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from beamsplit.prompts.grammar.branches import Branch, Branches, exactly, members
-from beamsplit.prompts.grammar.references import subschemas
+from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, exactly, members
+from beamsplit.prompts.grammar.rewriting.references import subschemas
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
     Rules,

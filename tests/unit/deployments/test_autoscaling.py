@@ -9,9 +9,9 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.errors import ConfigError
-from deployments import load_average
 from deployments.autoscaling import POLICY
-from deployments.load_average import LoadAverage
+from deployments.monitoring import load_average
+from deployments.monitoring.load_average import LoadAverage
 from graphs.config import parse_config, read_yaml
 from tests.servers import ROOT
 

@@ -10,9 +10,9 @@ import pytest
 from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
 from beamsplit.errors import InvalidRequest, Overloaded, TooLarge
 from beamsplit.generation import MediaPart
-from beamsplit.pipeline import compiler
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.places import Queue
+from beamsplit.pipeline.preparation import compiler
 from beamsplit.pipeline.request import Exchange, Request
 from beamsplit.prompts.grammar.repeats import repeat_error
 from beamsplit.prompts.grammar.worker import Worker

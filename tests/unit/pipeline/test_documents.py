@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from beamsplit.errors import ConfigError
-from beamsplit.pipeline.image_history import history_for
+from beamsplit.pipeline.preparation.image_history import history_for
 from beamsplit.settings import ImageHistory, MediaBudget, parse_settings
 from tests.inprocess import serving
 from tests.pdfs import file_part, pdf, scanned

@@ -64,7 +64,7 @@ async def assert_same_replies(engine, generations):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 async def test_text_models(name, tmp_path, monkeypatch):
     batches, model_type, fields = ARCHITECTURES[name]
-    monkeypatch.setattr("beamsplit.engines.transformers.kv_cache.SPARE_TOKENS", 5)
+    monkeypatch.setattr("beamsplit.engines.transformers.batching.kv_cache.SPARE_TOKENS", 5)
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **SIZES | fields)
     torch.manual_seed(0)

@@ -95,7 +95,7 @@ async def test_a_long_prompt_joins_a_stream_in_small_chunks_and_a_short_one_over
 
 
 async def test_a_reply_that_outgrows_its_buffers_is_unchanged(engine, monkeypatch):
-    monkeypatch.setattr("beamsplit.engines.transformers.kv_cache.SPARE_TOKENS", 3)
+    monkeypatch.setattr("beamsplit.engines.transformers.batching.kv_cache.SPARE_TOKENS", 3)
     generation = request(engine, words(3, 10), max_tokens=20)
     assert_as_generate_would(engine, generation, await reply(engine, generation))
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import JsonReply
-from beamsplit.api.openai.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
+from beamsplit.api.openai.retrieval.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
 from beamsplit.api.openai.wire import Unsupported, refuse
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.pipeline.reply import new_id

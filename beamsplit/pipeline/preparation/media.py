@@ -12,11 +12,11 @@ from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest, ReplicaLost, TooLarge
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.metrics import Metrics
-from beamsplit.pipeline import documents, room
 from beamsplit.pipeline.backend import Backend
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
-from beamsplit.pipeline.image_history import NO_EDITS, MediaEdits, history_for, thinned
+from beamsplit.pipeline.preparation import documents, room
+from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits, history_for, thinned
 from beamsplit.pipeline.request import Request
 from beamsplit.settings import DocumentSettings, ImageHistory
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from beamsplit.prompts.grammar.references import resolve
+from beamsplit.prompts.grammar.rewriting.references import resolve
 from beamsplit.prompts.grammar.schemas import MAX_CHOICES, MAX_DEPTH
 from beamsplit.prompts.tools.pairs import TYPES
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.openai.parts import MediaUrl
-from beamsplit.api.openai.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
+from beamsplit.api.openai.retrieval.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
 from beamsplit.api.openai.wire import Count, TokenId, Unsupported, Wire, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart

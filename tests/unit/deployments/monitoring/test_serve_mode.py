@@ -10,7 +10,7 @@ from tests.servers import ROOT
 
 PROGRAM = """
 import os
-from deployments.serve_mode import log_serve_mode, serve_mode
+from deployments.monitoring.serve_mode import log_serve_mode, serve_mode
 os.nice(15)
 log_serve_mode()
 print(serve_mode())

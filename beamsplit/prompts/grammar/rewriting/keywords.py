@@ -4,7 +4,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from beamsplit.prompts.grammar.references import Schema, gather_definitions, resolve, subschemas
+from beamsplit.prompts.grammar.rewriting.references import (
+    Schema,
+    gather_definitions,
+    resolve,
+    subschemas,
+)
 
 Node = dict[str, Any]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from beamsplit.prompts.grammar.keywords import ANNOTATIONS, Node
-from beamsplit.prompts.grammar.references import DATA, SCHEMA_MAPS, subschemas
+from beamsplit.prompts.grammar.rewriting.keywords import ANNOTATIONS, Node
+from beamsplit.prompts.grammar.rewriting.references import DATA, SCHEMA_MAPS, subschemas
 
 Compiler = Callable[[Node], str | None]
 """Gives the reason why a schema does not compile, or None if it does."""

@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.placement import unmet_need
+from deployments.monitoring.placement import unmet_need
 
 NODES = [
     {"Resources": {"CPU": 16.0, "memory": 2e9}, "Labels": {"zone": "a"}},

@@ -8,7 +8,7 @@ import torch
 from blake3 import blake3
 from cachetools import LRUCache
 
-from beamsplit.engines.transformers.kv_cache import BLOCK_TOKENS, States
+from beamsplit.engines.transformers.batching.kv_cache import BLOCK_TOKENS, States
 from beamsplit.engines.transformers.sequence import Sequence
 
 

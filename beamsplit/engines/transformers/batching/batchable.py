@@ -5,9 +5,9 @@ import inspect
 import torch
 from transformers import DynamicCache
 
-from beamsplit.engines.transformers.kv_cache import KVCache
+from beamsplit.engines.transformers.batching.kv_cache import KVCache
+from beamsplit.engines.transformers.batching.packing import forward_packed
 from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.packing import forward_packed
 from beamsplit.engines.transformers.sequence import Sequence
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}

@@ -7,9 +7,9 @@ from functools import partial
 from beamsplit.conversation import Conversation, OutputFormat
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline.catalogue import Model
-from beamsplit.pipeline.compiler import Compiler
 from beamsplit.pipeline.inputs import INLINE_CHARACTERS, INLINE_MESSAGES
-from beamsplit.pipeline.length import TOKENISE_CHARACTER_S, LengthLimit
+from beamsplit.pipeline.preparation.compiler import Compiler
+from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit
 from beamsplit.prompts.grammar.constraints import Constrain, Constrainer, Constraint
 from beamsplit.prompts.grammar.worker import Job
 from beamsplit.prompts.parsing.parser import Expected

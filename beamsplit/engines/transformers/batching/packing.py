@@ -14,7 +14,7 @@ import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from beamsplit.engines.transformers.kv_cache import States
+from beamsplit.engines.transformers.batching.kv_cache import States
 from beamsplit.engines.transformers.model import Model
 from beamsplit.engines.transformers.sequence import Chunk
 

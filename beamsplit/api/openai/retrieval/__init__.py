@@ -1,0 +1,1 @@
+"""The routes that embed and rerank."""

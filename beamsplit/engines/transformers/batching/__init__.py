@@ -1,0 +1,1 @@
+"""Runs many replies in one forward pass, each with its own KV cache."""

@@ -1,0 +1,1 @@
+"""Turns a request into the tokens and pixels that a model reads."""

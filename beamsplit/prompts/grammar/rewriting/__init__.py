@@ -1,0 +1,1 @@
+"""Rewrites a JSON schema into one that llguidance can compile."""

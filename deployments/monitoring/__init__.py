@@ -1,0 +1,1 @@
+"""What the ingress and the autoscaler learn about replicas."""
