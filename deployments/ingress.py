@@ -16,7 +16,7 @@ from deployments.logs import log_through_serve
 from deployments.monitoring.serve_mode import log_serve_mode, serve_mode
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
-from deployments.store import ActorBackend
+from deployments.store import SharedActor
 from deployments.transport.handles import Handle, RemoteBackend
 from deployments.transport.queues import queue_of
 from deployments.uvicorn_internals import ignore_upgrade_offers
@@ -59,9 +59,9 @@ class IngressReplica:
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
             )
         log_serve_mode()
-        memory = ActorBackend(serve.get_replica_context().app_name)
+        shared = SharedActor(serve.get_replica_context().app_name)
         gateway = Gateway(
-            self._settings, self._backend, self._metrics, serve_mode(), memory, self._queue_of
+            self._settings, self._backend, self._metrics, serve_mode(), shared, self._queue_of
         )
         self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
         app = create_app(gateway)

@@ -1,4 +1,4 @@
-"""Keeps stored responses in one actor, which every ingress replica of an application shares."""
+"""Keeps what the ingress replicas of an application share in one actor."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,48 +7,38 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from beamsplit.store.backend import TIMEOUT_S, Record, StoreDown
-from beamsplit.store.memory import MemoryBackend
+from beamsplit.store.backend import TIMEOUT_S, StoreDown
+from beamsplit.store.shared import SharedObjects
 from deployments.ray_internals import ON_HEAD_NODE
 
 START_S = 30
 
 
-class ActorBackend:
-    """The actor starts when it is first needed, so a server that only chats has no such process.
+class SharedActor:
+    """The actor starts when it is first needed.
 
     It is not a deployment, because a change of config replaces those. It runs on the head node,
     which is never scaled down."""
 
     def __init__(self, application: str) -> None:
-        self._name = f"responses of {application}"
+        self._name = f"state of {application}"
         self._finding: asyncio.Task[Any] | None = None
 
-    async def put(self, key: str, record: Record, ttl_s: float, max_bytes: int) -> None:
-        await self._call("put", key, record, ttl_s, max_bytes)
-
-    async def get(self, keys: Sequence[str], fields: Sequence[str]) -> list[Record]:
-        records: list[Record] = await self._call("get", keys, fields)
-        return records
-
-    async def delete(self, key: str) -> None:
-        await self._call("delete", key)
-
-    async def _call(self, method: str, *arguments: object) -> Any:
+    async def call(self, kind: type, method: str, *arguments: object) -> Any:
         try:
             try:
-                return await self._try(method, arguments)
+                return await self._try((kind, method, *arguments))
             except ActorDiedError:
-                return await self._try(method, arguments)
+                return await self._try((kind, method, *arguments))
         except (RayError, TimeoutError) as error:
             raise StoreDown(f"its actor failed with {type(error).__name__}") from None
 
-    async def _try(self, method: str, arguments: Sequence[object]) -> Any:
+    async def _try(self, arguments: Sequence[object]) -> Any:
         finding = self._finding = self._finding or asyncio.create_task(self._find())
         try:
             actor = await asyncio.shield(finding)
             async with asyncio.timeout(TIMEOUT_S):
-                return await getattr(actor, method).remote(*arguments)
+                return await actor.call.remote(*arguments)
         except Exception as error:
             # An actor that is only slow is kept, so that calls do not wait for a new start.
             if self._finding is finding and (finding.exception() or isinstance(error, RayError)):
@@ -56,7 +46,7 @@ class ActorBackend:
             raise
 
     async def _find(self) -> Any:
-        actors: Any = ray.remote(MemoryBackend)
+        actors: Any = ray.remote(SharedObjects)
         named = actors.options(
             name=self._name,
             namespace="beamsplit",
@@ -67,5 +57,5 @@ class ActorBackend:
         )
         async with asyncio.timeout(START_S):
             actor = await asyncio.to_thread(named.remote)
-            await actor.get.remote((), ())
+            await actor.__ray_ready__.remote()
         return actor

@@ -12,11 +12,11 @@ from beamsplit.api.anthropic.routes import ANTHROPIC
 from beamsplit.api.http import errors
 from beamsplit.api.http.admission import AdmissionMiddleware
 from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
-from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, read_keys
+from beamsplit.api.http.keys import KeyMiddleware, read_keys
 from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
-from beamsplit.api.web import pages, reference
+from beamsplit.api.web import site
 from beamsplit.pipeline.gateway import Gateway
 
 
@@ -34,10 +34,9 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
         },
     )
     app.state.gateway = gateway
-    routers = [router for protocol in protocols for router in protocol.routers]
-    for router in (*routers, pages.router, reference.router):
+    for router in (router for protocol in protocols for router in protocol.routers):
         app.include_router(router)
-    app.mount(ASSETS_PATH, reference.ASSETS)
+    observers = site.install(app)
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
@@ -54,5 +53,7 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(ExchangeMiddleware, metrics=gateway.metrics, protocols=protocols)
+    app.add_middleware(
+        ExchangeMiddleware, metrics=gateway.metrics, protocols=protocols, observers=observers
+    )
     return app

@@ -28,8 +28,9 @@ from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
 from beamsplit.prompts.prompter import Prompt
 from beamsplit.settings import Settings
-from beamsplit.store.backend import StoreBackend
+from beamsplit.store.memory import SharedBackend
 from beamsplit.store.responses import ResponseStore
+from beamsplit.store.shared import Shared, SharedObjects
 
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
 RAW_OPENING_TOKENS = 256
@@ -44,7 +45,7 @@ class Gateway:
         backend: Backend,
         metrics: Metrics,
         serve_mode: str | None = None,
-        memory: StoreBackend | None = None,
+        shared: Shared | None = None,
         queue_of: QueueOf | None = None,
     ) -> None:
         self.settings = settings
@@ -52,7 +53,8 @@ class Gateway:
         self.backend = backend
         self.metrics = metrics
         self.serve_mode = serve_mode
-        self.store = ResponseStore(settings.store, memory)
+        self.shared = shared or SharedObjects()
+        self.store = ResponseStore(settings.store, SharedBackend(self.shared))
         self.places = Places(queue_of)
         self._builder = PromptBuilder(settings.ingress.grammar)
 
@@ -131,6 +133,7 @@ class Gateway:
         """Check that each input fits, and set up `request.n` choices for it."""
         choices, prompt_tokens = [], sum(item.tokens for item in inputs)
         sampling.check_prompt_logprobs(request, prompt_tokens)
+        exchange.prompt_tokens = prompt_tokens
         for item in inputs:
             room = room_for_reply(model, self.catalogue.max_model_len(model), item, request)
             generation = _generation(model, item, request, exchange, room)
@@ -171,6 +174,10 @@ class Gateway:
             adapter: states[base].of_adapter(adapter)
             for adapter, base in self.catalogue.bases.items()
         }
+
+    async def states_for(self, exchange: Exchange) -> dict[str, ModelState]:
+        """The states that the caller may see."""
+        return await self.states()
 
     async def follow_contexts(self) -> None:
         """Keep up with the engines that fit their context to their memory as they start."""

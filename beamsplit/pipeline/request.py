@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from beamsplit.conversation import Conversation, OutputFormat
+from beamsplit.errors import ApiError
 from beamsplit.generation import Repetition
 from beamsplit.settings import ImageHistory
 
@@ -81,7 +82,7 @@ class Exchange:
     model: str = ""
     streamed: bool = False
     status: int | None = None
-    """Set where the HTTP status is not the outcome, as when a stream fails midway."""
+    """The outcome, as an HTTP status. A stream that fails midway has its error's."""
     spellings: dict[str, str] = field(default_factory=dict)
     """The pipeline names fields as chat does. This maps those names to the protocol's own."""
     owner: str = "anyone"
@@ -90,6 +91,19 @@ class Exchange:
     """About how long Python takes to go through the body's values, for `offload`."""
     held: ExitStack = field(default_factory=ExitStack)
     """What the request gives back when it ends, such as its place in a model's queue."""
+    route: str = ""
+    """The method and the path."""
+    team: str = ""
+    """Empty for an operator's key, and on a server with no keys."""
+    replicas: list[str] = field(default_factory=list)
+    """The model replicas that took it: more than one after a failover, or for several choices."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """So far."""
+    queue_s: float | None = None
+    first_token_s: float | None = None
+    error: ApiError | None = None
+    """What the client was told. Its message may quote the request, so it stays out of logs."""
 
     def protocol_param(self, param: str) -> str:
         return ".".join(self.spellings.get(step, step) for step in param.split("."))

@@ -20,7 +20,9 @@ async def measured(
         async with aclosing(deltas):
             async for delta in deltas:
                 now = time.monotonic()
+                exchange.completion_tokens += len(delta.token_ids)
                 if not chunks and exchange.streamed:
+                    exchange.first_token_s = exchange.first_token_s or now - last
                     metrics.first_token.observe(now - last, tags)
                 elif chunks % GAP_SAMPLING == 1 and delta.token_ids:
                     metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)

@@ -1,1 +1,1 @@
-"""Stored responses: their format, and the places that can keep them."""
+"""What outlives a request: stored responses, and the state that ingress replicas share."""

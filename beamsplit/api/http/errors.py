@@ -31,6 +31,8 @@ def envelope(error: ApiError) -> dict[str, Any]:
 
 
 def error_response(error: ApiError, scope: Mapping[str, Any] | None = None) -> JSONResponse:
+    if scope and (exchange := scope.get("exchange")):
+        exchange.error = error
     headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else None
     return JSONResponse((scope or {}).get("envelope", envelope)(error), error.status, headers)
 

@@ -1,6 +1,7 @@
 """What a route is given for each request, and the middleware that sets it up and counts it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,6 +15,9 @@ from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Exchange
 
 HUNG_UP = 499
+
+Observer = Callable[[Exchange], AbstractContextManager[object]]
+"""Entered when a request arrives, and left when its outcome is known. It must not block."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,15 @@ CurrentGateway = Annotated[Gateway, Depends(_from_app)]
 
 class ExchangeMiddleware:
     def __init__(
-        self, app: ASGIApp, metrics: Metrics, protocols: Sequence[ApiProtocol] = ()
+        self,
+        app: ASGIApp,
+        metrics: Metrics,
+        protocols: Sequence[ApiProtocol] = (),
+        observers: Sequence[Observer] = (),
     ) -> None:
         self._app = app
         self._metrics = metrics
+        self._observers = observers
         self._protocols = sorted(protocols, key=lambda protocol: len(protocol.prefix))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,8 +58,12 @@ class ExchangeMiddleware:
             return await self._app(scope, receive, send)
         # Serve sets this header when the client has not, and repeats it on the reply.
         exchange = scope["exchange"] = Exchange(Headers(scope=scope).get("x-request-id", ""))
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        exchange.route = f"{scope['method']} {path}"
+        for observer in self._observers:
+            exchange.held.enter_context(observer(exchange))
         for protocol in self._protocols:
-            if scope["path"].removeprefix(scope.get("root_path", "")).startswith(protocol.prefix):
+            if path.startswith(protocol.prefix):
                 scope["envelope"] = protocol.envelope
         status, finished = HUNG_UP, False
 
@@ -65,7 +78,8 @@ class ExchangeMiddleware:
         try:
             return await self._app(scope, receive, watched)
         finally:
+            exchange.status = exchange.status or (status if finished else HUNG_UP)
             exchange.held.close()
             if scope["method"] == "POST":
-                outcome = exchange.status or (status if finished else HUNG_UP)
-                self._metrics.requests.inc(1, {"model": exchange.model, "status": str(outcome)})
+                tags = {"model": exchange.model, "status": str(exchange.status)}
+                self._metrics.requests.inc(1, tags)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_VARIABLE = "BEAMSPLIT_API_KEYS"
 OPEN_PATHS = frozenset(
-    {"/", "/v1", "/v1/", "/health", "/playground", "/docs", "/redoc", "/openapi.json"}
+    {"/", "/v1", "/v1/", "/health", "/playground", "/console", "/docs", "/redoc", "/openapi.json"}
 )
 ASSETS_PATH = "/docs/assets"
 """The scripts and styles of `/docs` and `/redoc`, which need no key either."""

@@ -84,7 +84,7 @@ class EventStream(Response):
                 raise
             fault = reportable(error, exchange.request_id)
             fault.code = fault.code or fault.general_code
-            exchange.status, ending = fault.status, self._on_error(fault)
+            exchange.error, exchange.status, ending = fault, fault.status, self._on_error(fault)
         except asyncio.CancelledError:
             if self._keeping_alive:
                 self._keeping_alive.cancel()

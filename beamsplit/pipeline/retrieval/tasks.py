@@ -116,7 +116,7 @@ async def _pool(
     await _all([make_calls() for _ in calls[:CALLS_AT_ONCE]])
     if not np.isfinite(vectors).all():
         raise ApiError(f"Model {model.name!r} overflowed; serve it with a wider engine_args.dtype.")
-    tokens = sum(item.tokens for item in inputs)
+    tokens = exchange.prompt_tokens = sum(item.tokens for item in inputs)
     gateway.metrics.prompt_tokens.inc(tokens, {"model": model.name})
     return vectors, tokens
 

@@ -112,7 +112,7 @@ async def test_conversations_cross_ingress_replicas_with_nothing_set_up(clients,
         await take_turns(clients, server, CITIES)
         eventually(lambda: replicas_that_responded(server) == 2, what="both replicas' logs")
 
-        (actor,) = [p for p in server.process.family() if "MemoryBackend" in "".join(p.cmdline())]
+        (actor,) = [p for p in server.process.family() if "SharedObjects" in "".join(p.cmdline())]
         actor.kill()
         psutil.wait_procs([actor], 10)
         assert server.send(f"/v1/responses/{clients[0].previous}").status == 404

@@ -1,0 +1,23 @@
+"""State that every ingress replica shares. `deployments.store` keeps it in one actor."""
+
+from typing import Any, Protocol
+
+
+class Shared(Protocol):
+    async def call(self, kind: type, method: str, *arguments: object) -> Any:
+        """Awaits `method` on the one object of class `kind`. It may raise `StoreDown`.
+
+        The actor imports the class, so its module must be light. The object is made with no
+        arguments, and starts empty again if the actor dies."""
+
+
+class SharedObjects:
+    """Holds those objects in this process."""
+
+    def __init__(self) -> None:
+        self._objects: dict[type, Any] = {}
+
+    async def call(self, kind: type, method: str, *arguments: object) -> Any:
+        if kind not in self._objects:
+            self._objects[kind] = kind()
+        return await getattr(self._objects[kind], method)(*arguments)
