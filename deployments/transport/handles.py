@@ -30,6 +30,7 @@ from beamsplit.media.routing import source_key
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import Settings
+from beamsplit.telemetry.request_log import record_replica
 from deployments.ray_internals import BY_REFERENCE
 from deployments.status import ClusterStatus
 from deployments.transport.inbox import Inbox, Mailbox
@@ -170,7 +171,9 @@ class RemoteBackend:
             if isinstance(error, NOT_SERVED):
                 raise await self._fault(error, model) from None
             raise
-        self._metrics.queue.observe(time.monotonic() - asked, {"model": model})
+        queue_s = time.monotonic() - asked
+        self._metrics.queue.observe(queue_s, {"model": model})
+        record_replica(mailbox.destination.replica, queue_s)
         return mailbox
 
     async def pool(self, model: str, inputs: Sequence[PoolingInput], request_id: str) -> Vectors:
@@ -192,8 +195,10 @@ class RemoteBackend:
         """A Serve call to await inside. It is cancelled if it fails or is given up."""
         response: Any = None
         try:
-            async with self.status.waiting_for(name, self._wait_s):
+            async with self.status.waiting_for(name, self._wait_s) as destination:
                 yield (response := handle.remote(*arguments))
+            if name != "media":
+                record_replica(destination.replica)
         except BaseException as error:
             if response is not None:
                 response.cancel()

@@ -83,6 +83,7 @@ class Destination:
     """Where a Serve call went. The router fills it in, since Serve does not tell the caller."""
 
     watch: Watch | None = None
+    replica: str = ""
 
     @property
     def is_silent(self) -> bool:
@@ -95,4 +96,5 @@ current_destination: ContextVar[Destination | None] = ContextVar("destination", 
 def record_destination(replica: RunningReplica | None) -> None:
     """Serve pickles a router's module by value, so the state that it shares must stay here."""
     if destination := current_destination.get():
-        destination.watch = watch_of(replica.replica_id.unique_id) if replica else None
+        destination.replica = replica.replica_id.unique_id if replica else ""
+        destination.watch = watch_of(destination.replica)

@@ -2,11 +2,17 @@
 
 import pytest
 
+from tests.collector import collecting
 from tests.scripted import scripted_model
 from tests.servers import KEY, SMOLLM, SMOLVLM, beamsplit_serve, downloaded, write_config
 from tests.tiny import tiny_checkpoint
 
 NO_CPU = {"resources": {"cpus": 0}}
+# Only a request whose caller asks for it is traced.
+TRACING = {
+    "RAY_SERVE_TRACING_EXPORTER_IMPORT_PATH": "deployments.tracing:otlp",
+    "RAY_SERVE_TRACING_SAMPLING_RATIO": "0",
+}
 
 
 def on_transformers(name, source, **engine_args):
@@ -21,7 +27,13 @@ def running(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def endpoint(tmp_path_factory, running):
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="session")
+def endpoint(tmp_path_factory, running, collector):
     one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     models = [
         on_transformers("text", downloaded(SMOLLM)),
@@ -32,6 +44,8 @@ def endpoint(tmp_path_factory, running):
     ]
     args = {"models": models, "ingress": NO_CPU, "media": NO_CPU}
     config = write_config(tmp_path_factory.mktemp("graph"), args)
-    with beamsplit_serve("--config", config, BEAMSPLIT_API_KEYS=KEY) as server:
+    with beamsplit_serve(
+        "--config", config, BEAMSPLIT_API_KEYS=KEY, **TRACING, **collector.variables
+    ) as server:
         yield server
         assert server.process.interrupt() == [], "Ctrl-C left processes behind"

@@ -13,6 +13,8 @@ from beamsplit.errors import ApiError
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Exchange
+from beamsplit.telemetry.request_log import logged
+from beamsplit.telemetry.spans import traced
 
 HUNG_UP = 499
 
@@ -50,7 +52,7 @@ class ExchangeMiddleware:
     ) -> None:
         self._app = app
         self._metrics = metrics
-        self._observers = observers
+        self._observers = (traced, logged, *observers)
         self._protocols = sorted(protocols, key=lambda protocol: len(protocol.prefix))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,0 +1,1 @@
+"""What is recorded about each request: a log line, and a span if it is traced."""
