@@ -8,6 +8,7 @@ from typing import Any
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.experimental import internal_kv
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
+from ray.serve._private.metrics_utils import QUEUED_REQUESTS_KEY, InMemoryMetricsStore
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
@@ -46,6 +47,25 @@ def router_load(handle: DeploymentHandle[Any]) -> tuple[Any, int, int]:
     metrics, chooser = router._metrics_manager, router._request_router
     replicas = len(chooser.curr_replicas) if chooser else 0
     return metrics._deployment_config, metrics.num_queued_requests, replicas
+
+
+class _LoadWithHeldCalls(InMemoryMetricsStore):
+    held = 0
+
+    def add_metrics_point(self, data_points: dict[Any, float], timestamp: float) -> None:
+        if QUEUED_REQUESTS_KEY in data_points:
+            data_points = {QUEUED_REQUESTS_KEY: data_points[QUEUED_REQUESTS_KEY] + self.held}
+        super().add_metrics_point(data_points, timestamp)
+
+
+def count_held_calls(handle: DeploymentHandle[Any], change: int) -> None:
+    """Tells the autoscaler of calls that the ingress holds back, as if the router had queued them.
+
+    Serve's public custom metrics come only from a deployment's own replicas."""
+    metrics = vars(handle._init_router())["_asyncio_router"]._metrics_manager
+    if not isinstance(metrics.metrics_store, _LoadWithHeldCalls):
+        metrics.metrics_store = _LoadWithHeldCalls()
+    metrics.metrics_store.held += change
 
 
 def _client() -> Any:
