@@ -1,0 +1,116 @@
+"""The `args` of a Serve config, typed. docs/configuration.md describes every key."""
+
+import difflib
+import ipaddress
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from beamsplit.capabilities import BUILT_IN_ENGINES
+from beamsplit.errors import ConfigError, quoted
+from beamsplit.settings.models import (
+    AUTO_LENGTHS,
+    PARALLEL_SIZES,
+    AdapterSettings,
+    EngineArgs,
+    ImageHistory,
+    MediaBudget,
+    ModelResources,
+    ModelSettings,
+    SamplingDefaults,
+    ToolFormat,
+)
+from beamsplit.settings.routes import RouteSettings, RouteTarget
+from beamsplit.settings.section import MIB, ModelName, Resources, Section, describe, suggestion
+from beamsplit.settings.tiers import (
+    REDIS_URL,
+    DocumentSettings,
+    FetchSettings,
+    GrammarSettings,
+    IngressSettings,
+    MediaSettings,
+    StoreSettings,
+)
+
+__all__ = [
+    "AUTO_LENGTHS",
+    "BUILT_IN_ENGINES",
+    "MIB",
+    "PARALLEL_SIZES",
+    "REDIS_URL",
+    "RESERVED_NAMES",
+    "AdapterSettings",
+    "DocumentSettings",
+    "EngineArgs",
+    "FetchSettings",
+    "GrammarSettings",
+    "ImageHistory",
+    "IngressSettings",
+    "MediaBudget",
+    "MediaSettings",
+    "ModelName",
+    "ModelResources",
+    "ModelSettings",
+    "Resources",
+    "RouteSettings",
+    "RouteTarget",
+    "SamplingDefaults",
+    "Section",
+    "Settings",
+    "StoreSettings",
+    "ToolFormat",
+    "describe",
+    "parse_settings",
+    "suggestion",
+]
+
+RESERVED_NAMES = ("ingress", "media", "auto")
+
+
+class Settings(Section):
+    models: Annotated[tuple[ModelSettings, ...], Field(min_length=1)]
+    routes: tuple[RouteSettings, ...] = ()
+    fallback_model: str | None = None
+    longest_stream_s: PositiveFloat = 600
+    ingress: IngressSettings = IngressSettings()
+    media: MediaSettings = MediaSettings()
+    store: StoreSettings = StoreSettings()
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        taken = set(RESERVED_NAMES)
+        served = [name for model in self.models for name in model.names]
+        routes = [route.name for route in self.routes]
+        for name in (*served, *routes):
+            if name in taken:
+                why = "is reserved" if name in RESERVED_NAMES else "is used twice"
+                kind = "route name" if name in routes else "model name or alias"
+                raise ValueError(f"the {kind} {name!r} {why}; choose another")
+            taken.add(name)
+        for route in self.routes:
+            route.check_among(served)
+        names = [model.name for model in self.models] + routes
+        if self.fallback_model is not None and self.fallback_model not in names:
+            hint = suggestion(self.fallback_model, names)
+            raise ValueError(f"fallback_model {self.fallback_model!r} is not a model; {hint}")
+        return self
+
+
+def parse_settings(args: object) -> Settings:
+    try:
+        return Settings.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError(describe(error, "args")) from None

@@ -1,0 +1,104 @@
+"""The settings of the media tier, the ingress and the store."""
+
+import ipaddress
+import re
+from pathlib import Path
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from beamsplit.settings.section import MIB, Resources, Section
+
+REDIS_URL = r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?"
+
+
+class FetchSettings(Section):
+    enabled: bool = True
+    allow: tuple[str, ...] = ()
+    """Host names and networks that may be fetched although they are not public."""
+    timeout_s: PositiveFloat = 15
+    max_redirects: int = Field(default=5, ge=0)
+
+    @field_validator("allow")
+    @classmethod
+    def _hosts_or_networks(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in entries:
+            try:
+                ipaddress.ip_network(entry, strict=False)
+            except ValueError:
+                if not re.fullmatch(r"[\w.-]+", entry):
+                    raise ValueError(
+                        f"{entry!r} is neither a host name nor a network such as 10.0.0.0/8"
+                    ) from None
+        return entries
+
+
+class DocumentSettings(Section):
+    max_bytes: PositiveInt = 64 * MIB
+    max_pages: PositiveInt = 1000
+    max_characters: PositiveInt = 4_000_000
+    """Of text, in all the files of a request."""
+    max_files: int = Field(default=64, ge=0)
+    processes: PositiveInt = 2
+    """How many PDFs a replica works on at once, each in a process of its own."""
+    memory_bytes: int = Field(default=1024 * MIB, ge=128 * MIB)
+    timeout_s: PositiveFloat = 60
+
+
+class MediaSettings(Section):
+    resources: Resources = Resources()
+    fetch: FetchSettings = FetchSettings()
+    documents: DocumentSettings = DocumentSettings()
+    allowed_folders: tuple[Path, ...] = ()
+    max_image_bytes: PositiveInt = 64 * MIB
+    max_video_bytes: PositiveInt = 1024 * MIB
+    max_pixels: PositiveInt = 120_000_000
+    max_listed_frames: PositiveInt = 768
+    max_video_s: PositiveFloat = 3 * 3600
+    video_timeout_s: PositiveFloat = 60
+    decode_threads: PositiveInt = 4
+    decode_memory_bytes: PositiveInt = 1024 * MIB
+    cache_bytes: int = Field(default=512 * MIB, ge=0)
+    url_cache_s: float = Field(default=60, ge=0)
+
+
+class GrammarSettings(Section):
+    """What compiling the grammar for one request's tools and format may cost."""
+
+    workers: PositiveInt = 2
+    cpu_s: float = Field(default=20, gt=0, le=3600)
+    memory_bytes: PositiveInt = 512 * MIB
+
+
+class IngressSettings(Section):
+    resources: Resources = Resources()
+    max_body_bytes: PositiveInt = 256 * MIB
+    max_body_values: PositiveInt = 2_000_000
+    max_body_containers: PositiveInt = 200_000
+    body_memory_bytes: PositiveInt = 640 * MIB
+    body_timeout_s: PositiveFloat = 60
+    max_prompt_characters: PositiveInt = 4_000_000
+    admission_wait_s: PositiveFloat = 5
+    grammar: GrammarSettings = GrammarSettings()
+    api_keys_env: str | None = None
+    api_keys_file: Path | None = None
+    teams_file: Path | None = None
+    cors_origins: tuple[str, ...] = ()
+    replica_wait_s: PositiveFloat = 120
+    keep_alive_s: PositiveFloat = 10
+    max_failovers: int = Field(default=2, ge=0)
+
+
+class StoreSettings(Section):
+    """Where stored responses live. With either limit at 0, nothing is kept."""
+
+    url: str | None = Field(default=None, repr=False)
+    ttl_s: float = Field(default=24 * 3600, ge=0, le=10**9)
+    max_bytes: int = Field(default=512 * MIB, ge=0)
+
+    @field_validator("url")
+    @classmethod
+    def _redis_url(cls, url: str) -> str:
+        # The value is not quoted, because it may hold a password.
+        if not re.fullmatch(REDIS_URL, url):
+            raise ValueError("write it as redis://HOST:PORT/DATABASE, or with rediss:// for TLS")
+        return url
