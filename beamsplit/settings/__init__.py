@@ -1,26 +1,11 @@
 """The `args` of a Serve config, typed. docs/configuration.md describes every key."""
 
-import difflib
-import ipaddress
-import math
-import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, ValidationError, model_validator
 
 from beamsplit.capabilities import BUILT_IN_ENGINES
-from beamsplit.errors import ConfigError, quoted
+from beamsplit.errors import ConfigError
 from beamsplit.settings.models import (
     AUTO_LENGTHS,
     PARALLEL_SIZES,

@@ -131,7 +131,7 @@ class ModelSettings(Section):
     aliases: tuple[str, ...] = ()
     tool_format: ToolFormat | None = None
     trust_remote_code: bool = False
-    engine_args: dict[str, Any] = {}
+    engine_args: dict[str, Any] = Field(default={})
     resources: ModelResources = ModelResources()
     sampling: SamplingDefaults = SamplingDefaults()
     media: MediaBudget = MediaBudget()
