@@ -70,6 +70,8 @@ class Settings(Section):
     routes: tuple[RouteSettings, ...] = ()
     fallback_model: str | None = None
     longest_stream_s: PositiveFloat = 600
+    spare_gpu_wait_s: float = Field(default=20, ge=0)
+    """How long a changed model's new replica waits for room, before an old one makes way."""
     ingress: IngressSettings = IngressSettings()
     media: MediaSettings = MediaSettings()
     store: StoreSettings = StoreSettings()

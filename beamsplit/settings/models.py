@@ -126,6 +126,8 @@ class ModelSettings(Section):
     """None leaves it to the checkpoint's files."""
     adapters: tuple[AdapterSettings, ...] = ()
     revision: str | None = None
+    version: str | None = None
+    """Any text. Changing it restarts the model, as after its files have changed."""
     tokenizer: str | None = None
     chat_template: str | None = None
     aliases: tuple[str, ...] = ()
