@@ -14,7 +14,7 @@ class ApiError(Exception):
 
     status: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
-    retry_after_s: ClassVar[int | None] = None
+    retry_after_s: int | None = None
     general_code: ClassVar[str] = "server_error"
     """For an error with no code of its own in a stream, where no status says what it is."""
 
@@ -32,6 +32,10 @@ class InvalidRequest(ApiError):
     status = 400
     type = "invalid_request_error"
     general_code = "invalid_request"
+
+
+class Unsuitable(InvalidRequest):
+    """This model cannot take the request's content, though another might."""
 
 
 class Unauthorized(InvalidRequest):
@@ -55,6 +59,10 @@ class Overloaded(ApiError):
     type = "rate_limit_error"
     retry_after_s = 1
     general_code = "overloaded"
+
+
+class RateLimited(Overloaded):
+    """A team has reached one of its own limits, so no other model would take the request."""
 
 
 class Unavailable(ApiError):

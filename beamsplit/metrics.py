@@ -21,9 +21,12 @@ class Metrics:
         def count(name: str, description: str, *tags: str) -> Counter:
             return counter(f"beamsplit_{name}", description, tag_keys=("model", *tags))
 
-        def seconds(name: str, description: str) -> Histogram:
+        def seconds(name: str, description: str, *tags: str) -> Histogram:
             return histogram(
-                f"beamsplit_{name}_seconds", description, boundaries=SECONDS, tag_keys=("model",)
+                f"beamsplit_{name}_seconds",
+                description,
+                boundaries=SECONDS,
+                tag_keys=("model", *tags),
             )
 
         self.requests = count("requests", "Requests by HTTP status; 499 is a hang-up.", "status")
@@ -35,3 +38,11 @@ class Metrics:
         self.token_gap = seconds("token_gap", "Time between a stream's tokens.")
         self.queue = seconds("queue", "Waiting for a model replica to take the request.")
         self.media = seconds("media", "Preparing one image or clip.")
+
+        self.route_requests = count("route_requests", "Replies through a route.", "route", "role")
+        self.team_requests = count("team_requests", "Requests by HTTP status.", "team", "status")
+        self.team_prompt_tokens = count("team_prompt_tokens", "Tokens read.", "team")
+        self.team_completion_tokens = count("team_completion_tokens", "Tokens generated.", "team")
+        self.team_refusals = count("team_refusals", "Requests over a limit.", "team", "limit")
+        self.team_first_token = seconds("team_time_to_first_token", "Of streams.", "team")
+        self.team_queue = seconds("team_queue", "Waiting in a model's fair queue.", "team")

@@ -72,12 +72,15 @@ def recording_metrics(records):
 
 
 @contextmanager
-def serving(args, backend=LocalBackend):
-    """Yields an `Endpoint` that also has `backend` and `metrics`, for the given config `args`."""
+def serving(args, backend=LocalBackend, **wiring):
+    """Yields an `Endpoint` that also has `backend` and `metrics`, for the given config `args`.
+
+    `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica."""
     settings, port = parse_settings(args), free_port()
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
-    app = create_app(Gateway(settings, endpoint.backend, recording_metrics(endpoint.metrics)))
+    metrics = recording_metrics(endpoint.metrics)
+    app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring))
     server = uvicorn.Server(
         uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)
     )

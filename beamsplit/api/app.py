@@ -11,8 +11,10 @@ from starlette.middleware.cors import CORSMiddleware
 from beamsplit.api.anthropic.routes import ANTHROPIC
 from beamsplit.api.http import errors
 from beamsplit.api.http.admission import AdmissionMiddleware
+from beamsplit.api.http.answers import SessionMiddleware
 from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
-from beamsplit.api.http.keys import KeyMiddleware, read_keys
+from beamsplit.api.http.keys import KeyMiddleware, is_open, read_keys
+from beamsplit.api.http.teams import RATE_HEADERS, TeamMiddleware
 from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
@@ -40,18 +42,23 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
+    if gateway.settings.routes:
+        app.add_middleware(SessionMiddleware)
     app.add_middleware(AdmissionMiddleware, wait_s=ingress.admission_wait_s)
     app.add_middleware(UploadMiddleware, settings=ingress)
     app.add_middleware(errors.FaultMiddleware)
-    if keys := read_keys(ingress):
-        app.add_middleware(KeyMiddleware, keys=keys, settings=ingress)
+    if ingress.teams_file:
+        app.add_middleware(TeamMiddleware, metrics=gateway.metrics)
+    if not is_open(ingress):
+        keys = read_keys(ingress)
+        app.add_middleware(KeyMiddleware, keys=keys, settings=ingress, teams=gateway.teams)
     if ingress.cors_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=ingress.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", *RATE_HEADERS],
         )
     app.add_middleware(
         ExchangeMiddleware, metrics=gateway.metrics, protocols=protocols, observers=observers

@@ -1,15 +1,18 @@
 """The configured models: which one a request means, and each one's tokenizer and template."""
 
 import asyncio
+import copy
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from beamsplit.capabilities import EngineSpec, Task
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import ApiError, InvalidRequest, NotFound, Unavailable, quoted
+from beamsplit.errors import ApiError, InvalidRequest, Unavailable, Unsuitable
 from beamsplit.generation import MediaKind, MediaPart
+from beamsplit.pipeline.names import Names
 from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings, Settings
@@ -64,7 +67,7 @@ class Model:
             if len(sent) > limit:
                 param = sent[limit].param
                 takes = f"at most {limit} {kind}s, got {len(sent)}" if limit else f"no {kind}s"
-                return InvalidRequest(f"{param}: model {self.name!r} takes {takes}.", param)
+                return Unsuitable(f"{param}: model {self.name!r} takes {takes}.", param)
         return None
 
 
@@ -78,13 +81,10 @@ class Catalogue:
         self.bases = {a.name: model.name for model in settings.models for a in model.adapters}
         """The model of each adapter."""
         self.created = int(time.time())
-        # A later entry wins, so a name beats another model's source.
-        self._names = {model.source: model.name for model in reversed(settings.models)}
-        self._names |= {key: m.name for m in settings.models for key in (m.name, *m.aliases)}
-        self._names |= {name: name for name in self.adapters}
-        # Beside adapters, an unknown name is probably one of theirs misspelt.
-        only = settings.models[0].name if len(settings.models) == 1 and not self.bases else None
-        self._fallback = settings.fallback_model or only
+        self.names = Names(settings)
+        """The models that the caller may see. The fields above hold them all."""
+        self._config = settings
+        self._views: dict[tuple[str, ...], Catalogue] = {}
         self.fitted_lengths: dict[str, int] = {}
         """The contexts that engines have reported, by model."""
         self._loads: dict[str, tuple[float, asyncio.Task[AnyModel | Unavailable]]] = {}
@@ -93,10 +93,17 @@ class Catalogue:
         """Try to load every model's files. A failure is that model's alone, and is tried again."""
         await asyncio.gather(*(self._loaded(name, WARM_WAIT_S) for name in self.settings))
 
+    def limited_to(self, listed: Sequence[str] | None) -> "Catalogue":
+        """As a team with these models sees it. It shares the loaded models."""
+        if listed is None:
+            return self
+        if (view := self._views.get(key := tuple(listed))) is None:
+            view = self._views[key] = copy.copy(self)
+            view.names = Names(self._config, listed)
+        return view
+
     def name_of(self, requested: str) -> str:
-        if name := self._names.get(requested, self._fallback):
-            return name
-        raise self._not_found(requested)
+        return self.names.name_of(requested)
 
     async def pick(self, requested: str, parts: list[MediaPart]) -> Model:
         """The named model or, for `auto`, the first that can take the request's content."""
@@ -120,7 +127,7 @@ class Catalogue:
         return model if isinstance(model, Unavailable) else None
 
     async def _pick(self, requested: str, task: Task, parts: list[MediaPart]) -> AnyModel:
-        names = self.settings if requested == "auto" else [self.name_of(requested)]
+        names = self.names.automatic if requested == "auto" else [self.name_of(requested)]
         faults: list[ApiError] = []
         for name in names:
             model = await self._loaded(name)
@@ -136,23 +143,21 @@ class Catalogue:
             raise self._wrong_task(requested, task)
         raise faults[0] if isinstance(faults[0], Unavailable) else faults[-1]
 
-    def _not_found(self, requested: str) -> NotFound:
-        return NotFound(
-            f"The model {quoted(requested)} does not exist. "
-            f"Use one of: {', '.join([*self.settings, *self.adapters])}, or auto.",
-            "model",
-            "model_not_found",
-        )
-
     def _wrong_task(self, requested: str, task: Task) -> InvalidRequest:
-        if requested != "auto" and requested not in self._names and len(self.settings) > 1:
+        automatic = self.names.automatic
+        if requested == "auto":
+            is_unknown = not automatic
+        else:
             # The fallback model stands in only for models of its own task.
-            return self._not_found(requested)
+            is_unknown = requested not in self.names and len(self.settings) > 1
+        if is_unknown:
+            return self.names.not_found(requested)
         loaded = (load.result() for _, load in self._loads.values() if load.done())
         tasks = {m.name: m.checkpoint.task for m in loaded if not isinstance(m, Unavailable)}
-        name = next(iter(self.settings)) if requested == "auto" else self.name_of(requested)
-        does, route = PURPOSES[tasks[self.bases.get(name, name)]]
-        able = ", ".join(other for other, own in tasks.items() if own == task)
+        tasks |= {adapter: tasks[base] for adapter, base in self.bases.items() if base in tasks}
+        name = automatic[0] if requested == "auto" else self.name_of(requested)
+        does, route = PURPOSES[tasks[name]]
+        able = ", ".join(other for other in automatic if tasks.get(other) == task)
         others = (
             f"For this route, use one of: {able}."
             if able

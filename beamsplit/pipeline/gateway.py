@@ -1,12 +1,14 @@
 """The one path from a request to a reply. `Gateway.answer` tells the whole story."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest, Unavailable
+from beamsplit.errors import ApiError, InvalidRequest, Unavailable
 from beamsplit.generation import Generation, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
@@ -24,6 +26,8 @@ from beamsplit.pipeline.preparation.prompt_fields import adjusted, changes_token
 from beamsplit.pipeline.preparation.room import room_for_media
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
+from beamsplit.pipeline.routing import Router, candidates
+from beamsplit.pipeline.tickets import Ticket
 from beamsplit.pipeline.usage import measured
 from beamsplit.placeholders import expanded_ids
 from beamsplit.prompts.prompter import Prompt
@@ -31,11 +35,14 @@ from beamsplit.settings import Settings
 from beamsplit.store.memory import SharedBackend
 from beamsplit.store.responses import ResponseStore
 from beamsplit.store.shared import Shared, SharedObjects
+from beamsplit.teams.directory import Directory
 
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
 RAW_OPENING_TOKENS = 256
 FOLLOW_CONTEXTS_S = 3
 EXPAND_TOKEN_S = 1e-7
+
+T = TypeVar("T")
 
 
 class Gateway:
@@ -55,26 +62,100 @@ class Gateway:
         self.serve_mode = serve_mode
         self.shared = shared or SharedObjects()
         self.store = ResponseStore(settings.store, SharedBackend(self.shared))
-        self.places = Places(queue_of)
+        self.teams = Directory(settings.ingress.teams_file, self.shared)
+        self.places = Places(
+            settings,
+            self.catalogue,
+            self.teams,
+            self.shared,
+            metrics,
+            queue_of or (lambda model: None),
+            self._state_of,
+        )
+        self._router = Router(self.states, self.places.full_among, metrics)
         self._builder = PromptBuilder(settings.ingress.grammar)
 
+    async def warm(self) -> None:
+        """Read the teams file and the models' small files, before the first request."""
+        await asyncio.gather(self.teams.load(), self.catalogue.warm())
+
     async def answer(self, request: Request, exchange: Exchange) -> tuple[Model, Reply]:
-        """Every check is made here. The model is asked only when the reply is first read."""
+        """Every check is made here. The model is asked only when the reply is first read.
+
+        A route is the exception: its model is known only once that has begun to reply."""
+        is_routed = self.is_route(request.model, exchange)
+        conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+
+        async def attempt(name: str, held: ExitStack) -> tuple[Model, Reply]:
+            model, reply = await self._answer(name, request, exchange, held)
+            if is_routed:
+                await reply.begin()
+            return model, reply
+
+        return await self.send(request.model, attempt, exchange, conversation)
+
+    async def _answer(
+        self, name: str, request: Request, exchange: Exchange, held: ExitStack
+    ) -> tuple[Model, Reply]:
         if isinstance(prompt := request.prompt, Conversation):
-            model = await self.pick(request.model, prompt.media_parts, exchange)
-            self.places.take(model.deployment, request.n, exchange)
+            model = await self.pick(name, prompt.media_parts, exchange)
+            ticket = await self.places.take(model.deployment, request.n, exchange, held)
             inputs = [await self.prepare(model, prompt, request, must_fit=True)]
         else:
-            model = await self.pick(request.model, [], exchange)
-            self.places.take(model.deployment, request.n * len(prompt), exchange)
+            model = await self.pick(name, [], exchange)
+            count = request.n * len(prompt)
+            ticket = await self.places.take(model.deployment, count, exchange, held)
             inputs = [await self.read_raw(model, raw, request, must_fit=True) for raw in prompt]
-        return model, self.generate(model, inputs, request, exchange)
+        reply = self.generate(model, inputs, request, exchange, ticket)
+        if ticket:
+            await ticket.reserve()
+        return model, reply
 
-    async def pick(self, requested: str, parts: list[MediaPart], exchange: Exchange) -> Model:
-        exchange.model = "" if requested == "auto" else self.catalogue.name_of(requested)
-        model = await model_for(self.catalogue, requested, parts)
-        exchange.model = model.name
-        return model
+    def catalogue_for(self, exchange: Exchange) -> Catalogue:
+        """With only the models that the caller may see."""
+        if not exchange.team:
+            return self.catalogue
+        return self.catalogue.limited_to(self.teams.get(exchange.team).models)
+
+    def is_route(self, requested: str, exchange: Exchange) -> bool:
+        return self.catalogue_for(exchange).names.route_of(requested) is not None
+
+    async def send(
+        self,
+        requested: str,
+        attempt: Callable[[str, ExitStack], Awaitable[T]],
+        exchange: Exchange,
+        conversation: Conversation | None = None,
+    ) -> T:
+        """Makes the attempt on the model or, for a route, on its models in turn."""
+        names = self.catalogue_for(exchange).names
+        if route := names.route_of(requested):
+            models = candidates(route, names, exchange, conversation)
+            return await self._router.send(route, models, attempt, exchange)
+        return await attempt(requested, exchange.held)
+
+    async def pick(
+        self,
+        requested: str,
+        parts: list[MediaPart],
+        exchange: Exchange,
+        conversation: Conversation | None = None,
+    ) -> Model:
+        """Of a route, it is the first that can take the parts, whether or not that is up."""
+        catalogue, names = self.catalogue_for(exchange), [requested]
+        exchange.model = "" if requested == "auto" else catalogue.name_of(requested)
+        if route := catalogue.names.routes.get(exchange.model):
+            names = candidates(route, catalogue.names, exchange, conversation)
+        faults: list[ApiError] = []
+        for name in names:
+            try:
+                model = await model_for(catalogue, name, parts)
+            except ApiError as fault:
+                faults.append(fault)
+            else:
+                exchange.model = model.name
+                return model
+        raise faults[0]
 
     async def prepare(
         self, model: Model, conversation: Conversation, request: Request, must_fit: bool = False
@@ -128,15 +209,24 @@ class Gateway:
         return Input(prompt, affinity=str(hash(prompt.token_ids[:RAW_OPENING_TOKENS])))
 
     def generate(
-        self, model: Model, inputs: Sequence[Input], request: Request, exchange: Exchange
+        self,
+        model: Model,
+        inputs: Sequence[Input],
+        request: Request,
+        exchange: Exchange,
+        ticket: Ticket | None = None,
     ) -> Reply:
         """Check that each input fits, and set up `request.n` choices for it."""
         choices, prompt_tokens = [], sum(item.tokens for item in inputs)
         sampling.check_prompt_logprobs(request, prompt_tokens)
         exchange.prompt_tokens = prompt_tokens
-        for item in inputs:
-            room = room_for_reply(model, self.catalogue.max_model_len(model), item, request)
-            generation = _generation(model, item, request, exchange, room)
+        context, count = self.catalogue.max_model_len(model), request.n * len(inputs)
+        rooms = [room_for_reply(model, context, item, request) for item in inputs]
+        allowed = ticket.room(prompt_tokens, count, request.token_limit()) if ticket else context
+        most = 0
+        for item, room in zip(inputs, rooms, strict=True):
+            generation = _generation(model, item, request, exchange, int(min(room, allowed)))
+            most += request.n * generation.sampling.max_tokens
             ask = partial(
                 self.backend.generate,
                 model.deployment,
@@ -148,9 +238,10 @@ class Gateway:
                 failover = self._failover(model)
                 run = failover.stream if request.stream else failover.whole
                 deltas = run(attempt, sampling.for_choice(generation, index))
-                choices.append(
-                    (measured(deltas, item.tokens, exchange, self.metrics), item.prompt.parser())
-                )
+                deltas = measured(deltas, item.tokens, exchange, self.metrics, ticket)
+                choices.append((deltas, item.prompt.parser()))
+        if ticket:
+            ticket.expect(prompt_tokens, most, is_stated=request.token_limit()[1] is not None)
         return Reply(choices, prompt_tokens, inputs)
 
     async def states(self) -> dict[str, ModelState]:
@@ -177,13 +268,23 @@ class Gateway:
 
     async def states_for(self, exchange: Exchange) -> dict[str, ModelState]:
         """The states that the caller may see."""
-        return await self.states()
+        states = await self.states()
+        if not exchange.team:
+            return states
+        names = self.catalogue_for(exchange).names
+        return {
+            name: names.state_as_seen(name, states[name])
+            for name in (*names.models, *names.adapters)
+        }
 
     async def follow_contexts(self) -> None:
         """Keep up with the engines that fit their context to their memory as they start."""
         while any(m.spec.fits_context and not m.max_model_len for m in self.settings.models):
             await self.states()
             await asyncio.sleep(FOLLOW_CONTEXTS_S)
+
+    async def _state_of(self, model: str) -> ModelState:
+        return (await self.backend.states())[model]
 
     def _length_limit(self, model: Model, request: Request, must_fit: bool) -> LengthLimit:
         context = self.catalogue.max_model_len(model)
@@ -211,7 +312,7 @@ def _generation(
     return Generation(
         request_id=exchange.request_id,
         token_ids=prompt.token_ids,
-        sampling=sampling.settle(request, model, prompt, room),
+        sampling=sampling.settle(request, model, prompt, room, exchange.team),
         prompt="" if model.engine.takes_token_ids else prompt.text,
         media=item.media,
         grammar=prompt.grammar,

@@ -1,11 +1,22 @@
 """Gives a request its place in a model's queue before anything is tokenised, fetched or decoded."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from beamsplit.errors import Overloaded
+from beamsplit.metrics import Metrics
+from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.catalogue import Catalogue
 from beamsplit.pipeline.request import Exchange
+from beamsplit.pipeline.tickets import Ticket
+from beamsplit.settings import Settings
+from beamsplit.store.shared import Shared
+from beamsplit.teams.claims import Terms
+from beamsplit.teams.directory import Directory
+from beamsplit.teams.link import Link
 
 
 class Queue(NamedTuple):
@@ -15,27 +26,98 @@ class Queue(NamedTuple):
     limit: int
     slots: int
     """How many replies the model's replicas make at once."""
+    count_held: Callable[[int], None] = lambda change: None
+    """Tells the autoscaler of requests that start or stop waiting outside this queue."""
 
 
 QueueOf = Callable[[str], Queue | None]
-"""None for a model whose queue has no limit, or is not known yet."""
+"""None for a model whose queue is not known yet."""
 
 
 class Places:
     """Serve counts a request only once it is sent to the model. This counts it from the start."""
 
-    def __init__(self, queue_of: QueueOf | None = None) -> None:
-        self._queue_of = queue_of
-        self._held = Counter[str]()
+    def __init__(
+        self,
+        settings: Settings,
+        catalogue: Catalogue,
+        teams: Directory,
+        shared: Shared,
+        metrics: Metrics,
+        queue_of: QueueOf,
+        state_of: Callable[[str], Awaitable[ModelState]],
+    ) -> None:
+        self._settings, self._catalogue, self._teams = settings, catalogue, teams
+        self._metrics, self._queue_of, self._state_of = metrics, queue_of, state_of
+        self._held = Counter[tuple[str, str]]()
+        """By model and team."""
+        self._link = Link(shared, self._slots_of)
+        # To spill over, a route must know when all ingresses together have filled a model.
+        spilling = (name for route in settings.routes if route.fallbacks for name in route.models)
+        self._shared_models = set(
+            catalogue.settings if teams.path else map(self._deployment_of, spilling)
+        )
 
-    def take(self, model: str, count: int, exchange: Exchange) -> None:
-        """Holds `count` places until the request ends, if any is free."""
-        queue = self._queue_of(model) if self._queue_of else None
-        # Other ingress replicas may fill the slots, so the queue can be full with few held here.
-        if queue and max(queue.waiting, self._held[model] - queue.slots) >= queue.limit:
-            raise Overloaded(
-                f"Model {model!r} is at capacity, and its queue of {queue.limit:,} is full.",
-                code="overloaded",
-            )
-        self._held[model] += count
-        exchange.held.callback(self._held.subtract, {model: count})
+    async def take(
+        self, model: str, count: int, exchange: Exchange, held: ExitStack
+    ) -> Ticket | None:
+        """Holds `count` places until `held` closes, if any is free.
+
+        With a ticket, the request waits in the model's fair queue, and otherwise in Serve's."""
+        queue, line = self._queue_of(model), (model, exchange.team)
+        is_shared = model in self._shared_models
+        if queue:
+            # Each team has a queue of its own, so that none can fill another's.
+            waiting = self._held[line] - queue.slots
+            # Other ingress replicas may fill the slots, so the queue can be full with few held.
+            if not is_shared:
+                waiting = max(waiting, queue.waiting)
+            if waiting >= queue.limit:
+                raise Overloaded(
+                    f"Model {model!r} is at capacity, and its queue of {queue.limit:,} is full.",
+                    code="overloaded",
+                )
+        self._held[line] += count
+        held.callback(self._held.subtract, {line: count})
+        if not is_shared:
+            return None
+        ticket = Ticket(
+            self._link,
+            self._terms_of(exchange.team),
+            model,
+            exchange,
+            self._settings,
+            self._metrics,
+            queue.count_held if queue else lambda change: None,
+            partial(self._state_of, model),
+        )
+        held.callback(ticket.close)
+        await ticket.enter()
+        return ticket
+
+    async def full_among(self, names: Sequence[str]) -> set[str]:
+        """Those of the models and adapters that have no free slot."""
+        full = await self._link.full_models()
+        # The ledger has not heard of the requests that are still being prepared.
+        held = Counter[str]()
+        for (model, _), count in self._held.items():
+            held[model] += count
+        models = {name: self._deployment_of(name) for name in names}
+        for model in set(models.values()):
+            if (slots := self._slots_of(model)) and held[model] >= slots:
+                full.add(model)
+        return {name for name, model in models.items() if model in full}
+
+    def _terms_of(self, name: str) -> Terms:
+        if not name:
+            return Terms()
+        team = self._teams.get(name)
+        return Terms(name, team.priority, team.max_concurrent, team.tokens_per_minute)
+
+    def _slots_of(self, model: str) -> int | None:
+        queue = self._queue_of(model)
+        return queue.slots if queue else None
+
+    def _deployment_of(self, requested: str) -> str:
+        name = self._catalogue.name_of(requested)
+        return self._catalogue.bases.get(name, name)

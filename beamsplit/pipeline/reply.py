@@ -91,6 +91,10 @@ class Reply:
         parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
         self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
 
+    async def begin(self) -> None:
+        """Asks the model now, and waits for the first update, which is kept for the reader."""
+        self.updates = _after(await anext(self.updates), self.updates)
+
     async def whole(self) -> list[Choice]:
         folded = [Choice() for _ in range(self.choices)]
         async with aclosing(self.updates):
@@ -147,6 +151,13 @@ class Reply:
                     delta.token_ids,
                     delta.prompt_logprobs,
                 )
+
+
+async def _after(first: Update, rest: AsyncGenerator[Update]) -> AsyncGenerator[Update]:
+    async with aclosing(rest):
+        yield first
+        async for update in rest:
+            yield update
 
 
 def new_id(prefix: str) -> str:

@@ -10,6 +10,7 @@ from beamsplit.conversation import Conversation, OutputFormat
 from beamsplit.errors import ApiError
 from beamsplit.generation import Repetition
 from beamsplit.settings import ImageHistory
+from beamsplit.teams.claims import Standing
 
 RawPrompt = str | list[int]
 
@@ -86,7 +87,7 @@ class Exchange:
     spellings: dict[str, str] = field(default_factory=dict)
     """The pipeline names fields as chat does. This maps those names to the protocol's own."""
     owner: str = "anyone"
-    """Who may read what this request stores. With API keys it is `key:` and the key's digest."""
+    """Who may read what this request stores. `ResponseStore` describes it."""
     walk_s: float = 0
     """About how long Python takes to go through the body's values, for `offload`."""
     held: ExitStack = field(default_factory=ExitStack)
@@ -104,6 +105,12 @@ class Exchange:
     first_token_s: float | None = None
     error: ApiError | None = None
     """What the client was told. Its message may quote the request, so it stays out of logs."""
+    standing: Standing | None = None
+    """How its team stood against its limits, if it has any."""
+    session: str = ""
+    """The client's own name for the conversation, which then decides a route's target."""
+    last_model: str = ""
+    """The model that answered the conversation's last turn, where that is known."""
 
     def protocol_param(self, param: str) -> str:
         return ".".join(self.spellings.get(step, step) for step in param.split("."))

@@ -82,7 +82,7 @@ def check_prompt_logprobs(request: Request, prompt_tokens: int) -> None:
         )
 
 
-def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Sampling:
+def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str = "") -> Sampling:
     """`room` is how many tokens the context has left for the reply."""
     stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
     chosen = defaults(model) | stated
@@ -123,12 +123,18 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int) -> Samplin
         # These clients line logprobs up with tokens. lm-evaluation-harness drops the last unread.
         scores_stop_token=request.return_token_ids or request.prompt_logprobs is not None,
         repetition=request.repetition,
-        # vLLM's cache connectors put the salt in file names and keys.
-        cache_salt=request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest(),
+        cache_salt=_salt(request.cache_salt, team),
     )
     if sampling.allowed_token_ids:
         check_something_is_allowed(sampling)
     return sampling
+
+
+def _salt(stated: str, team: str) -> str:
+    """Each team has its own prefix cache, or a hit would show it what another had asked."""
+    salt = f"{team}\0\0{stated}" if team else stated
+    # vLLM's cache connectors put the salt in file names and keys.
+    return salt and hashlib.sha256(salt.encode()).hexdigest()
 
 
 def for_choice(generation: Generation, choice: int) -> Generation:

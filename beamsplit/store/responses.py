@@ -18,6 +18,11 @@ Field = Literal["response", "input", "output"]
 
 
 class ResponseStore:
+    """An owner is `anyone`, `key:` and a key's digest, or `team:` and a name.
+
+    More owners may follow on further lines. What those stored can be read too, so that a key keeps
+    its responses when it joins a team."""
+
     def __init__(self, settings: StoreSettings, memory: StoreBackend | None = None) -> None:
         """`memory` is used unless the settings name a Redis. By default it is this process's."""
         self._settings = settings
@@ -33,7 +38,7 @@ class ResponseStore:
         return bool(self._settings.ttl_s and self._settings.max_bytes)
 
     async def write(self, response_id: str, owner: str, fields: Mapping[Field, bytes]) -> None:
-        record = {"version": VERSION, "owner": owner.encode()}
+        record = {"version": VERSION, "owner": owner.encode().splitlines()[0]}
         record.update(fields.items())
         ttl_s, max_bytes = self._settings.ttl_s, self._settings.max_bytes
         if (size := size_of(record)) > max_bytes:
@@ -56,7 +61,7 @@ class ResponseStore:
             records = await self._backend.get(keys, ["version", "owner", *fields])
         found = {}
         for response_id, record in zip(response_ids, records, strict=True):
-            if record.get("owner") != owner.encode():
+            if record.get("owner") not in owner.encode().splitlines():
                 continue
             if (version := record.get("version", b"")) != VERSION:
                 raise Unavailable(
@@ -85,7 +90,7 @@ class ResponseStore:
         settings = self._settings
         room = "Redis's maxmemory" if settings.url else f"store.max_bytes ({settings.max_bytes:,})"
         why = (
-            "A response is kept, for the API key that made it, until it is older than the "
+            "A response is kept, for the API key or team that made it, until it is older than the "
             f"server's store.ttl_s ({settings.ttl_s:,.10g} s) or newer ones fill {room}."
             if self.is_on
             else "Nothing is stored, because the server's store.ttl_s or store.max_bytes is 0."

@@ -8,9 +8,11 @@ from beamsplit.api.anthropic.errors import AnthropicError, envelope
 from beamsplit.api.anthropic.request import CountTokensRequest, MessagesRequest
 from beamsplit.api.anthropic.shapes import MessageReply, TokenCount
 from beamsplit.api.anthropic.writer import MessageWriter
+from beamsplit.api.http.answers import answered
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import ApiProtocol, CurrentExchange, CurrentGateway
-from beamsplit.api.http.sse import EventStream, JsonReply
+from beamsplit.api.http.sse import EventStream, JsonReply, event
+from beamsplit.errors import ApiError
 from beamsplit.offload import offload
 from beamsplit.pipeline.request import Request
 
@@ -35,11 +37,16 @@ async def create_message(
 ) -> Response:
     """Answer a conversation in Anthropic's shapes, streamed or whole."""
     exchange.spellings = SPELLINGS
-    model, reply = await gateway.answer(await offload(exchange.walk_s, request.neutral), exchange)
-    writer = MessageWriter(request, reply, model.name, gateway.catalogue.max_model_len(model))
-    if request.stream:
-        return EventStream(writer.stream(), writer.failure, writer.keep_alive)
-    return JsonReply(await writer.whole())
+    neutral = await offload(exchange.walk_s, request.neutral)
+
+    async def write() -> Response:
+        model, reply = await gateway.answer(neutral, exchange)
+        writer = MessageWriter(request, reply, model.name, gateway.catalogue.max_model_len(model))
+        if request.stream:
+            return EventStream(writer.stream(), writer.failure, writer.keep_alive)
+        return JsonReply(await writer.whole())
+
+    return await answered(neutral, gateway, exchange, write, _error_event)
 
 
 @router.post("/count_tokens")
@@ -49,10 +56,14 @@ async def count_tokens(
     """Count the tokens of a conversation's prompt, images included, without waking the model."""
     exchange.spellings = SPELLINGS
     conversation = await offload(exchange.walk_s, request.conversation)
-    model = await gateway.pick(request.model, conversation.media_parts, exchange)
+    model = await gateway.pick(request.model, conversation.media_parts, exchange, conversation)
     neutral = Request(conversation, request.model, image_history=request.image_history)
     prepared = await gateway.prepare(model, conversation, neutral)
     return TokenCount(input_tokens=prepared.tokens)
+
+
+def _error_event(error: ApiError) -> bytes:
+    return b"event: error\n" + event(envelope(error))
 
 
 ANTHROPIC = ApiProtocol([router], PREFIX, envelope)

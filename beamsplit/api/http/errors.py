@@ -1,5 +1,6 @@
 """Turns every kind of failure into an error envelope: the protocol's own, or else OpenAI's."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,17 @@ def error_response(error: ApiError, scope: Mapping[str, Any] | None = None) -> J
     return JSONResponse((scope or {}).get("envelope", envelope)(error), error.status, headers)
 
 
+def fault_for(error: Exception, scope: Scope) -> ApiError:
+    """The error as this caller may be told it."""
+    exchange = scope["exchange"]
+    fault = reportable(error, exchange.request_id)
+    if exchange.team:
+        # Requests may share an error, as when they wait for one image.
+        fault = copy.copy(fault)
+        scope["app"].state.gateway.catalogue_for(exchange).names.hide_in(fault, exchange.model)
+    return fault
+
+
 class FaultMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -47,7 +59,7 @@ class FaultMiddleware:
         except Exception as error:
             if scope["type"] != "http":
                 raise
-            fault = reportable(error, scope["exchange"].request_id)
+            fault = fault_for(error, scope)
             if fault.param:
                 fault.param = scope["exchange"].protocol_param(fault.param)
             await error_response(fault, scope)(scope, receive, send)

@@ -1,13 +1,13 @@
 """API keys."""
 
 import asyncio
-import hashlib
 import hmac
 import logging
 import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -15,7 +15,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beamsplit.api.http.errors import error_response
 from beamsplit.errors import ConfigError, Unauthorized
-from beamsplit.settings import IngressSettings
+from beamsplit.pipeline.names import Names
+from beamsplit.settings import IngressSettings, Settings, suggestion
+from beamsplit.teams.directory import Directory
+from beamsplit.teams.file import digest_of, read_teams
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,35 @@ def read_keys(settings: IngressSettings) -> list[str]:
     return [key for keys in secrets.values() for key in keys]
 
 
+def is_open(settings: IngressSettings) -> bool:
+    """Whether anyone may use the server, with no key."""
+    return not (read_keys(settings) or settings.teams_file)
+
+
+def team_mistakes(settings: Settings) -> Iterator[str]:
+    """A running server bears with all but the first: see docs/teams.md."""
+    if not (path := settings.ingress.teams_file):
+        return
+    try:
+        roster = read_teams(path)
+    except ConfigError as error:
+        yield str(error)
+        return
+    names = Names(settings)
+    for team in roster.teams.values():
+        for model in team.models or ():
+            if model not in names:
+                hint = suggestion(model, [*names.models, *names.adapters, *names.routes])
+                yield f"{path}: team {team.name!r} lists {model!r}, which is not served; {hint}"
+    with suppress(ConfigError):
+        for key in read_keys(settings.ingress):
+            if holder := roster.members.get(digest_of(key.encode())):
+                yield (
+                    f"{path}: a key of team {holder!r} is an operator's key too, and counts as "
+                    "the team's; remove one"
+                )
+
+
 def read_key_file(path: Path) -> list[str]:
     try:
         return KEY.findall(COMMENT.sub("", path.expanduser().read_text("utf-8-sig")))
@@ -60,10 +92,15 @@ class KeyMiddleware:
     """Given `settings`, it follows their key file as that changes."""
 
     def __init__(
-        self, app: ASGIApp, keys: list[str], settings: IngressSettings | None = None
+        self,
+        app: ASGIApp,
+        keys: list[str],
+        settings: IngressSettings | None = None,
+        teams: Directory | None = None,
     ) -> None:
         self._app = app
-        self._digests = [_digest(key.encode()) for key in keys]
+        self._teams = teams
+        self._digests = [digest_of(key.encode()) for key in keys]
         self._file = settings.api_keys_file if settings else None
         secrets = _variable_keys(settings) if settings else {}
         self._fixed_keys = [key for keys in secrets.values() for key in keys]
@@ -85,12 +122,19 @@ class KeyMiddleware:
             return True
         if self._file:
             await self._refresh(self._file)
+        if self._teams:
+            await self._teams.refresh()
         for key in _offered_keys(Headers(scope=scope)):
             # Digests have one length, and every key is tried, so timing shows nothing.
-            offered = _digest(key.strip().encode("latin-1"))
-            if sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+            offered = digest_of(key.strip().encode("latin-1"))
+            is_operator = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+            # A key that is listed as both gets the lesser rights.
+            team = self._teams.team_of(offered) if self._teams else None
+            if team or is_operator:
                 if exchange := scope.get("exchange"):
-                    exchange.owner = f"key:{offered.hex()}"
+                    own = f"key:{offered.hex()}"
+                    exchange.team = team or ""
+                    exchange.owner = f"team:{team}\n{own}" if team else own
                 return True
         return False
 
@@ -108,7 +152,7 @@ class KeyMiddleware:
         except ConfigError as error:
             problem = f"{error}. The keys that were last read still apply."
         else:
-            self._digests = [_digest(key.encode()) for key in (*self._fixed_keys, *keys)]
+            self._digests = [digest_of(key.encode()) for key in (*self._fixed_keys, *keys)]
             problem = "" if keys else f"{file} holds no API key, so it admits no one."
         if problem and problem != self._problem:
             logger.warning(problem)
@@ -121,7 +165,3 @@ def _offered_keys(headers: Headers) -> Iterator[str]:
     if scheme.lower() == "bearer":
         yield key
     yield from headers.getlist("x-api-key")[:1]
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()

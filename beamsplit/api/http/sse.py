@@ -1,7 +1,7 @@
 """Server-sent events, and JSON replies, both written with orjson."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -9,8 +9,8 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from beamsplit.api.http.errors import envelope
-from beamsplit.errors import ApiError, reportable
+from beamsplit.api.http.errors import envelope, fault_for
+from beamsplit.errors import ApiError
 
 DONE = b"data: [DONE]\n\n"
 HEADERS = [
@@ -69,6 +69,7 @@ class EventStream(Response):
         self._watch(send, scope["app"].state.gateway.settings.ingress.keep_alive_s)
         ending = b""
         try:
+            await self._open()
             async with aclosing(self._events):
                 async for body in self._events:
                     if body.endswith(DONE):
@@ -82,7 +83,7 @@ class EventStream(Response):
         except Exception as error:
             if not (self._has_headers or self._keeping_alive):
                 raise
-            fault = reportable(error, exchange.request_id)
+            fault = fault_for(error, scope)
             fault.code = fault.code or fault.general_code
             exchange.error, exchange.status, ending = fault, fault.status, self._on_error(fault)
         except asyncio.CancelledError:
@@ -93,6 +94,9 @@ class EventStream(Response):
             self._timer.cancel()
         await self._clear_the_way(send)
         await send({"type": "http.response.body", "body": ending})
+
+    async def _open(self) -> None:
+        """What must be done before the events are read."""
 
     def _watch(self, send: Send, period_s: float) -> None:
         """One timer for the whole stream, since a timeout for each chunk would cost too much."""
@@ -120,3 +124,23 @@ class EventStream(Response):
         if not self._has_headers:
             self._has_headers = True
             await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
+
+
+class LateStream(EventStream):
+    """Stands in for a stream that takes a while to make. Until then its keep-alives are comments,
+    because a protocol's own would have to name the model."""
+
+    def __init__(
+        self, make: Callable[[], Awaitable[EventStream]], on_error: Callable[[ApiError], bytes]
+    ) -> None:
+        super().__init__(only(b""), on_error)
+        self._make = make
+
+    async def _open(self) -> None:
+        made = await self._make()
+        self._events = made._events
+        self._on_error, self._keep_alive = made._on_error, made._keep_alive
+
+
+async def only(events: bytes) -> AsyncGenerator[bytes]:
+    yield events

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from beamsplit.api.http.answers import answered
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply
@@ -67,12 +68,17 @@ async def complete(
     exchange.spellings = {"messages": "prompt"}
     if request.prompt_logprobs is None:
         exchange.spellings["prompt_logprobs"] = "echo"
-    model, reply = await gateway.answer(request.neutral(tuple(request.prompts())), exchange)
-    tokens = await TokenText.wanted_by(request, model)
-    writer = CompletionWriter(request, model.name, reply.inputs, tokens)
-    if request.stream:
-        return EventStream(writer.stream(reply))
-    return JsonReply(await writer.whole(reply))
+    neutral = request.neutral(tuple(request.prompts()))
+
+    async def write() -> Response:
+        model, reply = await gateway.answer(neutral, exchange)
+        tokens = await TokenText.wanted_by(request, model)
+        writer = CompletionWriter(request, model.name, reply.inputs, tokens)
+        if request.stream:
+            return EventStream(writer.stream(reply))
+        return JsonReply(await writer.whole(reply))
+
+    return await answered(neutral, gateway, exchange, write)
 
 
 class CompletionWriter:

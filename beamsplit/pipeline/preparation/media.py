@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest, ReplicaLost, TooLarge
+from beamsplit.errors import InvalidRequest, ReplicaLost, TooLarge, Unsuitable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import Backend
@@ -172,4 +172,4 @@ def _with_advice(
         advice = f" {pages:,} of them are pages of PDFs; send fewer pages, or ask a text model."
     elif not history and any(message.role == "assistant" for message in conversation.messages):
         advice = " Set image_history to true to have the oldest replaced with a note."
-    return InvalidRequest(refusal.message + advice, refusal.param)
+    return Unsuitable(refusal.message + advice, refusal.param)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import InvalidRequest, Unsuitable
 from beamsplit.generation import MediaKind, MediaPart
 from beamsplit.prompts.passages import PassageTokenizer
 
@@ -36,7 +36,7 @@ class PoolingModel:
             return None
         param = parts[limit].param
         takes = f"at most {limit} images, got {len(parts)}" if limit else "no images"
-        return InvalidRequest(f"{param}: model {self.name!r} takes {takes}.", param)
+        return Unsuitable(f"{param}: model {self.name!r} takes {takes}.", param)
 
 
 def _width(checkpoint: Checkpoint) -> int:

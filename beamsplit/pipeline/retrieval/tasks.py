@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -18,6 +19,7 @@ from beamsplit.pipeline.request import Exchange
 from beamsplit.pipeline.retrieval.inputs import embedding_inputs, rerank_inputs
 from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest
+from beamsplit.pipeline.tickets import Ticket
 
 # About how long tokenising takes.
 INPUT_S, CHARACTER_S = 5e-5, 1e-6
@@ -38,9 +40,20 @@ class Pooled:
 
 
 async def embed(gateway: Gateway, request: EmbedRequest, exchange: Exchange) -> Pooled:
+    return await gateway.send(request.model, partial(_embed, gateway, request, exchange), exchange)
+
+
+async def rerank(gateway: Gateway, request: RerankRequest, exchange: Exchange) -> Pooled:
+    return await gateway.send(request.model, partial(_rerank, gateway, request, exchange), exchange)
+
+
+async def _embed(
+    gateway: Gateway, request: EmbedRequest, exchange: Exchange, name: str, held: ExitStack
+) -> Pooled:
     parts = [item for item in request.inputs if isinstance(item, MediaPart)]
     passages = [item for item in request.inputs if isinstance(item, Passage)]
-    model = await _pick(gateway, request.model, "embed", parts, exchange)
+    model = await _pick(gateway, name, "embed", parts, exchange)
+    ticket = await gateway.places.take(model.name, 1, exchange, held)
     pooling = model.checkpoint.pooling
     if (request.dimensions or 0) > model.width:
         message = f"dimensions is {request.dimensions:,}; model {model.name!r} has {model.width:,}."
@@ -53,7 +66,7 @@ async def embed(gateway: Gateway, request: EmbedRequest, exchange: Exchange) -> 
         next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
         for item in request.inputs
     ]
-    vectors, tokens = await _pool(gateway, model, inputs, exchange)
+    vectors, tokens = await _pool(gateway, model, inputs, exchange, ticket)
 
     vectors = vectors[:, : request.dimensions or pooling.default_dimensions]
     if pooling.normalize if request.normalize is None else request.normalize:
@@ -61,11 +74,14 @@ async def embed(gateway: Gateway, request: EmbedRequest, exchange: Exchange) -> 
     return Pooled(model.name, vectors, tokens)
 
 
-async def rerank(gateway: Gateway, request: RerankRequest, exchange: Exchange) -> Pooled:
-    model = await _pick(gateway, request.model, "rerank", [], exchange)
+async def _rerank(
+    gateway: Gateway, request: RerankRequest, exchange: Exchange, name: str, held: ExitStack
+) -> Pooled:
+    model = await _pick(gateway, name, "rerank", [], exchange)
+    ticket = await gateway.places.take(model.name, 1, exchange, held)
     expected_s = _tokenising_s((request.query, *request.documents))
     inputs = await offload(expected_s, rerank_inputs, model, request)
-    logits, tokens = await _pool(gateway, model, inputs, exchange)
+    logits, tokens = await _pool(gateway, model, inputs, exchange, ticket)
     scores = logits[:, 0]
     if model.checkpoint.pooling.sigmoid and not request.raw_scores:
         scores = np.exp(-np.logaddexp(0, -scores))
@@ -79,10 +95,10 @@ async def _pick(
     parts: list[MediaPart],
     exchange: Exchange,
 ) -> PoolingModel:
-    exchange.model = "" if requested == "auto" else gateway.catalogue.name_of(requested)
-    model = await gateway.catalogue.pick_pooling(requested, task, parts)
+    catalogue = gateway.catalogue_for(exchange)
+    exchange.model = "" if requested == "auto" else catalogue.name_of(requested)
+    model = await catalogue.pick_pooling(requested, task, parts)
     exchange.model = model.name
-    gateway.places.take(model.name, 1, exchange)
     return model
 
 
@@ -101,8 +117,17 @@ async def _image(gateway: Gateway, model: PoolingModel, part: MediaPart) -> Medi
 
 
 async def _pool(
-    gateway: Gateway, model: PoolingModel, inputs: Sequence[PoolingInput], exchange: Exchange
+    gateway: Gateway,
+    model: PoolingModel,
+    inputs: Sequence[PoolingInput],
+    exchange: Exchange,
+    ticket: Ticket | None,
 ) -> tuple[Vectors, int]:
+    tokens = sum(item.tokens for item in inputs)
+    if ticket:
+        ticket.room(tokens, 0, ("", None))
+        ticket.expect(tokens)
+        await ticket.reserve()
     vectors = np.empty((len(inputs), model.width), np.float32)
     calls = list(_calls(inputs))
     waiting = iter(calls)
@@ -111,12 +136,13 @@ async def _pool(
         for rows in waiting:
             batch = [inputs[row] for row in rows]
             call = partial(gateway.backend.pool, model.name, batch, exchange.request_id)
-            vectors[rows] = await _with_failover(gateway, model, call)
+            async with ticket.slot() if ticket else nullcontext():
+                vectors[rows] = await _with_failover(gateway, model, call)
 
     await _all([make_calls() for _ in calls[:CALLS_AT_ONCE]])
     if not np.isfinite(vectors).all():
         raise ApiError(f"Model {model.name!r} overflowed; serve it with a wider engine_args.dtype.")
-    tokens = exchange.prompt_tokens = sum(item.tokens for item in inputs)
+    exchange.prompt_tokens = tokens
     gateway.metrics.prompt_tokens.inc(tokens, {"model": model.name})
     return vectors, tokens
 

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from beamsplit.api.http.answers import answered
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply
@@ -27,12 +28,17 @@ async def chat(
 ) -> Response:
     """Answer a conversation, with images, video and tools, streamed or whole."""
     conversation = await offload(exchange.walk_s, request.conversation)
-    model, reply = await gateway.answer(request.neutral(conversation), exchange)
-    tokens = await TokenText.wanted_by(request, model)
-    writer = ChatWriter(request, model.name, tokens, reply.inputs[0])
-    if request.stream:
-        return EventStream(writer.stream(reply))
-    return JsonReply(await writer.whole(reply))
+    neutral = request.neutral(conversation)
+
+    async def write() -> Response:
+        model, reply = await gateway.answer(neutral, exchange)
+        tokens = await TokenText.wanted_by(request, model)
+        writer = ChatWriter(request, model.name, tokens, reply.inputs[0])
+        if request.stream:
+            return EventStream(writer.stream(reply))
+        return JsonReply(await writer.whole(reply))
+
+    return await answered(neutral, gateway, exchange, write)
 
 
 class TokenizeRequest(ChatRequest):
@@ -62,7 +68,7 @@ async def tokenize(
         prepared = await gateway.read_raw(model, raw, request.neutral((raw,)))
     else:
         conversation = await offload(exchange.walk_s, request.conversation)
-        model = await gateway.pick(request.model, conversation.media_parts, exchange)
+        model = await gateway.pick(request.model, conversation.media_parts, exchange, conversation)
         prepared = await gateway.prepare(model, conversation, request.neutral(conversation))
     tokenized = {
         "count": prepared.tokens,

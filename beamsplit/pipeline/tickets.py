@@ -1,0 +1,197 @@
+"""A request's passage through its team's limits and its model's fair queue."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from beamsplit.errors import ApiError, InvalidRequest, RateLimited, Unavailable
+from beamsplit.metrics import Metrics
+from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.request import Exchange
+from beamsplit.settings import Settings
+from beamsplit.teams.claims import Claim, Limit, Standing, Terms
+from beamsplit.teams.link import Link
+
+# A reply of no stated length reserves this many tokens ahead, or this share of the limit if less.
+TOKENS_AHEAD = 1024
+SHARE_AHEAD = 0.1
+
+
+class Ticket:
+    def __init__(
+        self,
+        link: Link,
+        terms: Terms,
+        model: str,
+        exchange: Exchange,
+        settings: Settings,
+        metrics: Metrics,
+        count_waiting: Callable[[int], None],
+        read_state: Callable[[], Awaitable[ModelState]],
+    ) -> None:
+        self._link, self._terms, self._model = link, terms, model
+        self._exchange, self._settings, self._metrics = exchange, settings, metrics
+        self._count_waiting, self._read_state = count_waiting, read_state
+        self._check: Limit | None = None
+        self._standing: asyncio.Future[Standing] | None = None
+        self._prompt = self._most = self._ahead = 0
+        self._asked = self._granted = self._freed = 0
+        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._is_read = False
+        """Whether the model has read the prompt."""
+        self._last_claim: Claim | None = None
+        self._number = link.add(self)
+
+    async def enter(self) -> None:
+        if self._terms.max_concurrent:
+            await self._pass("max_concurrent")
+
+    def room(self, prompt: int, choices: int, limit: tuple[str, int | None]) -> float:
+        """The most that each choice may write. It refuses what no wait would make room for."""
+        if not (allowed := self._terms.tokens_per_minute):
+            return math.inf
+        field, stated = limit
+        if (needed := prompt + choices * (1 if stated is None else stated)) <= allowed:
+            return (allowed - prompt) // max(choices, 1)
+        self._count_refusal("tokens_per_minute")
+        is_reply = bool(stated) and prompt < allowed
+        advice = f"{prompt:,} of them for its input. Lower {field}" if is_reply else "Shorten it"
+        raise InvalidRequest(
+            f"Team {self._terms.team!r} may use {allowed:,} tokens a minute (tokens_per_minute), "
+            f"and this request needs {needed:,}{',' if is_reply else '.'} {advice}.",
+            field if is_reply else None,
+            "request_exceeds_rate_limit",
+        )
+
+    def expect(self, prompt: int, most: int = 0, is_stated: bool = True) -> None:
+        """`most` is the most that it may write. Unless the client said so, it seldom does."""
+        share = math.ceil(SHARE_AHEAD * (self._terms.tokens_per_minute or 0))
+        self._prompt, self._most = prompt, most
+        self._ahead = most if is_stated else min(TOKENS_AHEAD, share)
+
+    async def reserve(self) -> None:
+        if self._terms.tokens_per_minute:
+            await self._pass("tokens_per_minute")
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        await self._take_slot()
+        loop, is_held = asyncio.get_running_loop(), True
+
+        def free() -> None:
+            nonlocal is_held
+            self._freed, is_held = self._freed + is_held, False
+            self._link.changed(self._number)
+
+        # A client that stops reading must not keep a slot that its replica has long since freed.
+        timer = loop.call_later(self._settings.longest_stream_s, free)
+        was_read, self._is_read = self._is_read, True
+        try:
+            yield
+        except ApiError:
+            self._is_read = was_read or self._exchange.completion_tokens > 0
+            raise
+        finally:
+            timer.cancel()
+            free()
+
+    def close(self) -> None:
+        self._last_claim = self._last_claim or self._claim(is_over=True)
+        self._link.changed(self._number)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._asked > self._granted
+
+    def claim(self) -> Claim:
+        return self._last_claim or self._claim(is_over=False)
+
+    def on_standing(self, standing: Standing) -> None:
+        self._check = None
+        if standing.retry_s is not None:
+            self.close()
+        if self._standing and not self._standing.done():
+            self._standing.set_result(standing)
+
+    def on_grant(self, total: int) -> None:
+        while self._granted < total and self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(None)
+                self._granted += 1
+
+    def _claim(self, is_over: bool) -> Claim:
+        written = self._exchange.completion_tokens
+        # Until there is output, the model may yet fail, and then the prompt is not charged.
+        read = self._prompt if written or (is_over and self._is_read) else 0
+        return Claim(
+            self._terms,
+            self._model,
+            None if is_over else self._check,
+            self._prompt,
+            used=read + written,
+            reserved=self._prompt - read + max(min(self._ahead, self._most - written), 0),
+            written=written,
+            asked=self._asked,
+            granted=self._granted,
+            freed=self._freed,
+            is_over=is_over,
+        )
+
+    async def _pass(self, limit: Limit) -> None:
+        self._check, self._standing = limit, asyncio.get_running_loop().create_future()
+        self._link.changed(self._number)
+        standing = self._exchange.standing = await self._standing
+        if standing.retry_s is not None:
+            self._count_refusal(limit)
+            raise self._refusal(limit, standing.tokens_left, math.ceil(standing.retry_s))
+
+    async def _take_slot(self) -> None:
+        began, wait_s = time.monotonic(), self._settings.ingress.replica_wait_s
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        self._asked += 1
+        self._link.changed(self._number)
+        self._count_waiting(1)
+        try:
+            async with asyncio.timeout(wait_s):
+                await waiter
+        except BaseException as error:
+            if waiter.cancelled():
+                self._asked -= 1
+            else:
+                self._freed += 1
+            self._link.changed(self._number)
+            if isinstance(error, TimeoutError):
+                raise await self._timed_out(wait_s) from None
+            raise
+        finally:
+            self._count_waiting(-1)
+        self._metrics.team_queue.observe(time.monotonic() - began, self._tags())
+
+    async def _timed_out(self, wait_s: float) -> Unavailable:
+        state = await self._read_state()
+        why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
+        return Unavailable(f"Model {self._model!r} had no free replica for {wait_s:g} s. {why}")
+
+    def _refusal(self, limit: Limit, tokens_left: int, retry_s: int) -> RateLimited:
+        terms = self._terms
+        if limit == "max_concurrent":
+            problem = f"have {terms.max_concurrent:,} requests open at once ({limit})"
+        else:
+            problem = (
+                f"use {terms.tokens_per_minute:,} tokens a minute ({limit}). It has "
+                f"{tokens_left:,} left, and this request needs {self.claim().reserved:,}"
+            )
+        # Codex and others read the delay from these words, as OpenAI writes them.
+        message = f"Team {terms.team!r} may {problem}. Please try again in {retry_s}s."
+        refusal = RateLimited(message, code="rate_limit_exceeded")
+        refusal.retry_after_s = retry_s
+        return refusal
+
+    def _count_refusal(self, limit: Limit) -> None:
+        self._metrics.team_refusals.inc(1, {**self._tags(), "limit": limit})
+
+    def _tags(self) -> dict[str, str]:
+        return {"model": self._exchange.model, "team": self._terms.team}

@@ -1,0 +1,1 @@
+"""Who the teams are, and the limits and fair shares that all ingress replicas keep together."""
