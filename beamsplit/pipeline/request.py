@@ -102,6 +102,8 @@ class Exchange:
     completion_tokens: int = 0
     """So far."""
     queue_s: float | None = None
+    fair_wait_s: float = 0
+    """Its wait in the fair queue, which comes before Serve's."""
     first_token_s: float | None = None
     error: ApiError | None = None
     """What the client was told. Its message may quote the request, so it stays out of logs."""

@@ -18,6 +18,7 @@ from beamsplit.teams.link import Link
 # A reply of no stated length reserves this many tokens ahead, or this share of the limit if less.
 TOKENS_AHEAD = 1024
 SHARE_AHEAD = 0.1
+STATE_LAG_S = 1.5
 
 
 class Ticket:
@@ -149,31 +150,41 @@ class Ticket:
             raise self._refusal(limit, standing.tokens_left, math.ceil(standing.retry_s))
 
     async def _take_slot(self) -> None:
-        began, wait_s = time.monotonic(), self._settings.ingress.replica_wait_s
+        began = time.monotonic()
         self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         self._asked += 1
         self._link.changed(self._number)
         self._count_waiting(1)
         try:
-            async with asyncio.timeout(wait_s):
-                await waiter
-        except BaseException as error:
-            if waiter.cancelled():
+            await self._wait_for(waiter)
+        except BaseException:
+            if waiter.cancel():
                 self._asked -= 1
             else:
                 self._freed += 1
             self._link.changed(self._number)
-            if isinstance(error, TimeoutError):
-                raise await self._timed_out(wait_s) from None
             raise
         finally:
             self._count_waiting(-1)
-        self._metrics.team_queue.observe(time.monotonic() - began, self._tags())
+        waited_s = time.monotonic() - began
+        self._exchange.fair_wait_s = self._exchange.fair_wait_s or waited_s
+        self._metrics.team_queue.observe(waited_s, self._tags())
 
-    async def _timed_out(self, wait_s: float) -> Unavailable:
-        state = await self._read_state()
-        why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
-        return Unavailable(f"Model {self._model!r} had no free replica for {wait_s:g} s. {why}")
+    async def _wait_for(self, grant: asyncio.Future[None]) -> None:
+        """The requests ahead may wait longer for a replica that is on its way, and so may this."""
+        wait_s = self._settings.ingress.replica_wait_s
+        await asyncio.wait([grant], timeout=wait_s)
+        if grant.done():
+            return
+        if not (state := await self._read_state()).replicas:
+            await asyncio.wait([grant], timeout=self._settings.longest_stream_s)
+            if not (state := await self._read_state()).replicas:
+                await asyncio.sleep(STATE_LAG_S)
+                state = await self._read_state()
+        # With still no replica, the slot is free only because those ahead have given up.
+        if not (grant.done() and state.replicas):
+            why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
+            raise Unavailable(f"Model {self._model!r} had no free replica for {wait_s:g} s. {why}")
 
     def _refusal(self, limit: Limit, tokens_left: int, retry_s: int) -> RateLimited:
         terms = self._terms

@@ -18,6 +18,7 @@ HASH_PREFIX = "sha256:"
 # Other hashes are refused, or each would pass for a plain key that nobody holds.
 OTHER_HASH = re.compile(r"(sha|md|blake)[\w-]*:|\$\w+\$", re.IGNORECASE)
 PLAIN_KEY = re.compile(r"[!-+\--~]+")
+PLACEHOLDER = re.compile(r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}")
 YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -156,6 +157,8 @@ def _items(node: yaml.Node, name: str) -> Iterator[yaml.Node]:
 def _text(node: yaml.Node, name: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise _Fault(node, f"{name} must be one value, not a list or a mapping")
+    if not node.tag.startswith(YAML_TAG):
+        raise _Fault(node, "a YAML tag means nothing here; quote a value that starts with '!'")
     return str(node.value)
 
 
@@ -173,6 +176,8 @@ def _digest(node: yaml.Node) -> bytes:
         return digest
     if OTHER_HASH.match(key):
         raise _Fault(node, f"a hashed key must be written as {HASH_PREFIX} and 64 digits")
+    if PLACEHOLDER.fullmatch(key):
+        raise _Fault(node, "variables are not expanded here; write the key, or its hash")
     if not PLAIN_KEY.fullmatch(key):
         problem = "a key must be ASCII, with no space or comma; write several as [one, two]"
         raise _Fault(node, problem)
