@@ -1,32 +1,28 @@
 """What a browser finds: the root, and the playground that the root sends it to."""
 
-import base64
-import hashlib
-from importlib.resources import files
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from pydantic import BaseModel
 
-router = APIRouter()
+from beamsplit.api.web.bundle import Bundle
 
-
-def _read(name: str) -> str:
-    return (files("beamsplit.api.web") / "playground" / name).read_text("utf-8")
-
-
-def _source(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-
-STYLE, SCRIPT = _read("style.css"), _read("snippets.js") + _read("chat.js")
-PAGE = _read("index.html").format(style=STYLE, script=SCRIPT)
-# The page runs only its own script, talks only to this server, and cannot turn text into markup.
-POLICY = (
-    f"default-src 'none'; script-src {_source(SCRIPT)}; style-src {_source(STYLE)}; "
-    "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'"
+PLAYGROUND = Bundle(
+    "playground/index.html",
+    ["markdown/style.css", "playground/style.css"],
+    [
+        *(f"markdown/{name}.js" for name in ("highlight", "inline", "blocks", "view")),
+        *(f"playground/{name}.js" for name in ("snippets", "attachments", "reply", "chat")),
+    ],
 )
+# The released names.
+STYLE, SCRIPT, PAGE, POLICY = (
+    PLAYGROUND.style,
+    PLAYGROUND.script,
+    PLAYGROUND.page,
+    PLAYGROUND.policy,
+)
+
+router = APIRouter()
 
 
 class Greeting(BaseModel):
@@ -55,7 +51,7 @@ async def base_url(request: Request) -> Response:
 @router.get("/playground", response_class=HTMLResponse)
 async def playground() -> Response:
     """Chat with any model in a browser."""
-    return HTMLResponse(PAGE, headers={"Content-Security-Policy": POLICY})
+    return PLAYGROUND.response()
 
 
 def _greet(request: Request, playground: str, message: str) -> Response:

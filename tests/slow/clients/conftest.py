@@ -38,6 +38,14 @@ def endpoint(tmp_path_factory):
         yield Endpoint(server.url + PREFIX)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from tests.browser import chromium
+
+    with chromium() as started:
+        yield started
+
+
 @pytest.fixture
 def client_environment(endpoint):
     """What the examples and the playground's snippets read."""

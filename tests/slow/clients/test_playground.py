@@ -3,23 +3,16 @@
 import base64
 import json
 import re
-import shutil
 import sys
 
 import pytest
 
-from tests.pictures import disc, encoded
+from tests.browser import HTML, attach, clipboard, expect, fits, replies, say, visiting
+from tests.pdfs import pdf
+from tests.pictures import disc, encoded, lossless_clip
 from tests.servers import KEY
 from tests.slow.clients.programs import output_of
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=90_000)
-
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
 GIVE_FILE = """([kind, base64]) => {
   const data = new DataTransfer();
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
@@ -30,53 +23,27 @@ GIVE_FILE = """([kind, base64]) => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
 @pytest.fixture
 def page(browser, endpoint):
-    """The playground with its key entered. It must raise nothing and ask no other host."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, urls, faults = context.new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.goto(endpoint.url)
+    """The playground with its key entered."""
+    with visiting(browser, endpoint.url) as page:
         expect(page.get_by_role("alert")).to_contain_text("API key")
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type(f"{KEY}\n")
         page.get_by_label("Model", exact=True).select_option("scripted")
         yield page
-    assert faults == []
-    assert all(url.startswith((endpoint.url, "data:")) for url in urls)
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def give(page, kind, content):
-    before = page.locator("#attached img").count()
+    before = page.locator("#attached figure").count()
     page.evaluate(GIVE_FILE, [kind, base64.b64encode(content).decode()])
-    expect(page.locator("#attached img")).to_have_count(before + 1)
-
-
-def replies(page):
-    return page.locator(".assistant .text")
+    expect(page.locator("#attached figure")).to_have_count(before + 1)
 
 
 def test_a_real_model_describes_a_picture_and_its_cost_is_shown(page):
     page.get_by_label("Model", exact=True).select_option("auto")
     page.get_by_label("Temperature").fill("0")
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add image").press("Enter")
-    chooser.value.set_files({"name": "a.png", "mimeType": "", "buffer": encoded(disc("red"))})
+    attach(page, "a.png", encoded(disc("red")))
     expect(page.locator("#attached img")).to_be_visible()
     say(page, "What colour is the circle?")
     expect(page.locator("figcaption")).to_have_text("67 tokens")
@@ -104,11 +71,41 @@ def test_a_reply_streams_until_it_is_stopped_and_the_chat_goes_on(page):
     expect(page.locator(".stats").last).to_contain_text("tokens/s")
 
 
-def test_markup_in_a_reply_stays_text(page):
-    markup = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
-    say(page, f"SAY({markup})END")
-    expect(replies(page)).to_have_text(markup)
-    assert page.locator("#log img, #log b").count() == 0
+def test_a_clip_goes_to_the_model_that_takes_clips(page):
+    page.get_by_label("Model", exact=True).select_option("video")
+    page.get_by_label("Max tokens").fill("2")
+    attach(page, "clip.mkv", lossless_clip([disc("red", (112, 112))] * 4, fps=2))
+    expect(page.locator("#attached")).to_contain_text("Clip")
+    say(page, "What happens?")
+    expect(page.locator("figcaption")).to_have_text(re.compile(r"^[1-9]\d* tokens$"))
+    expect(page.locator(".assistant h2")).to_have_text("video")
+
+
+def test_a_pdf_is_read_and_its_name_stays_text(page):
+    attach(page, f"{HTML}.pdf".replace("/", ""), pdf("One page.", "SAY(From page two.)END"))
+    say(page, "What does it say?")
+    expect(replies(page)).to_have_text("From page two.")
+    expect(page.locator("figcaption")).to_have_text("2 pages, 134 tokens as images")
+    expect(page.locator("figure")).to_contain_text("<img src=x")
+    assert page.locator("#log img").count() == 0
+
+
+def test_markdown_is_drawn_and_the_markup_in_it_stays_text(page):
+    say(page, f"SAY(**{HTML}**\n\n```html\n{HTML}\n```\n[Run](javascript:alert(1)))END")
+    expect(page.locator(".stats")).to_be_visible()
+    expect(replies(page).locator("strong")).to_have_text(HTML)
+    expect(replies(page).locator("pre")).to_have_text(HTML)
+    assert page.locator("#log img, #log b, #log a").count() == 0
+
+
+def test_markup_in_a_models_name_and_in_its_error_stays_text(page):
+    """The server allows no such name, so the list is changed on its way to the page."""
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": HTML}]}))
+    page.reload()
+    page.get_by_label("Model", exact=True).select_option(label=HTML)
+    say(page, "Hello.")
+    expect(page.get_by_role("alert")).to_contain_text(f"The model '{HTML}' does not exist")
+    assert page.locator("img, b").count() == 0
 
 
 def test_a_refused_turn_shows_why_and_returns_to_the_draft(page):
@@ -138,7 +135,7 @@ def test_a_copied_request_runs_as_it_is(page, client_environment, tmp_path, lang
     page.get_by_label("Message").fill(f"SAY({awkward})END")
     page.get_by_role("button", name=language).click()
     expect(page.get_by_role("dialog")).to_contain_text("Copied")
-    snippet = page.evaluate("navigator.clipboard.readText()")
+    snippet = clipboard(page)
     assert KEY not in snippet
     said = output_of([runner], client_environment, input=snippet, cwd=tmp_path)
     if language == "curl":
@@ -156,7 +153,7 @@ def test_it_fits_a_phone(page):
     expect(page.locator(".stats")).to_be_attached()
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport()
     for part in ("html", "aside", "#log"):
-        assert page.locator(part).evaluate("node => node.scrollWidth <= node.clientWidth"), part
+        assert fits(page, part), part
 
 
 @pytest.mark.parametrize("path", ["/docs", "/redoc"])

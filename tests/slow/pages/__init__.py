@@ -1,0 +1,1 @@
+"""The pages in a real browser, with no Ray behind them."""
