@@ -15,7 +15,7 @@ from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
 from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
-PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md")
+PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md", "console.md")
 MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
@@ -79,12 +79,13 @@ def test_it_does_so_under_a_route_prefix(args, root):
     assert (page.status_code, page.url.path) == (200, "/llm/playground")
 
 
-def test_the_playground_may_reach_nothing_but_this_server(stranger):
-    rules = stranger.send("/playground").headers["Content-Security-Policy"].split("; ")
-    assert "default-src 'none'" in rules
+@pytest.mark.parametrize("page", ["/playground", "/console"])
+def test_a_page_may_reach_nothing_but_this_server(stranger, page):
+    rules = stranger.send(page).headers["Content-Security-Policy"].split("; ")
+    assert {"default-src 'none'", "require-trusted-types-for 'script'"} <= set(rules)
     sources = {source for rule in rules for source in rule.split()[1:]}
     unhashed = {source for source in sources if not source.startswith("'sha256-")}
-    assert unhashed == {"'none'", "'self'", "'script'", "data:"}
+    assert unhashed == {"'none'", "'self'", "'script'", "data:", "blob:"}
 
 
 @pytest.mark.parametrize("page", ["/docs", "/redoc"])

@@ -1,0 +1,126 @@
+"""The console's page, and the data that it shows to each kind of key."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, Field
+
+from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.api.web.bundle import Bundle
+from beamsplit.errors import Overloaded, Unauthorized
+from beamsplit.pipeline.backend import ModelState, Phase, State
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.request import Exchange
+from beamsplit.store.activity import STEPS_S, Activity, Figures, Report, Usage
+from beamsplit.store.backend import StoreDown
+from beamsplit.store.tallies import Failure
+
+CONSOLE = Bundle(
+    "console/index.html",
+    ["console/style.css"],
+    [f"console/{name}.js" for name in ("formats", "charts", "sections", "console")],
+)
+# The models' states matter most when the cluster is in trouble, so they wait no longer than this.
+REPORT_WAIT_S = 3
+
+router = APIRouter()
+
+
+class ModelRow(BaseModel):
+    name: str
+    source: str
+    aliases: list[str]
+    state: State
+    phase: Phase | None
+    detail: str
+    last_failure: str | None
+    replicas: int
+    figures: Figures | None = Field(description="For a team, those of its own requests.")
+
+
+class ErrorRow(BaseModel):
+    time: float
+    request_id: str
+    team: str
+    model: str
+    route: str
+    status: int
+    code: str
+    message: str | None = Field(description="Null if it may quote someone else's request.")
+
+
+class Overview(BaseModel):
+    team: str = Field(description="Empty for an operator, who sees every team.")
+    time: float | None = Field(description="Null, as the figures are, while their store is down.")
+    step_s: int = Field(description="The time between two values of a series.")
+    models: list[ModelRow]
+    usage: list[Usage]
+    errors: list[ErrorRow]
+
+
+@router.get("/console", response_class=HTMLResponse)
+async def console() -> Response:
+    """Watch the models, the teams and recent errors in a browser."""
+    return CONSOLE.response()
+
+
+@router.get("/console/data")
+async def console_data(
+    gateway: CurrentGateway,
+    exchange: CurrentExchange,
+    response: Response,
+    span: Literal["5m", "1h", "24h"] = "5m",
+) -> Overview:
+    """Give what the console shows: the whole cluster to an operator, and to a team its own part."""
+    response.headers["Cache-Control"] = "no-store"
+    states = await gateway.states_for(exchange)
+    report = await _report(gateway, span, exchange.team or None, states)
+    figures = report.figures if report else {}
+    return Overview(
+        team=exchange.team,
+        time=report.time if report else None,
+        step_s=STEPS_S[span],
+        models=[_model(gateway, name, state, figures.get(name)) for name, state in states.items()],
+        usage=report.usage if report else [],
+        errors=[_error(failure, exchange) for failure in report.failures] if report else [],
+    )
+
+
+async def _report(
+    gateway: Gateway, span: str, team: str | None, states: dict[str, ModelState]
+) -> Report | None:
+    replicas = {name: state.replicas for name, state in states.items()}
+    try:
+        async with asyncio.timeout(REPORT_WAIT_S):
+            report: Report = await gateway.shared.call(Activity, "report", span, team, replicas)
+    except (StoreDown, TimeoutError):
+        return None
+    return report
+
+
+def _model(gateway: Gateway, name: str, state: ModelState, figures: Figures | None) -> ModelRow:
+    model = gateway.catalogue.settings.get(name)
+    return ModelRow(
+        name=name,
+        source=(model or gateway.catalogue.adapters[name]).source,
+        aliases=list(model.aliases) if model else [],
+        state=state.state,
+        phase=state.phase,
+        detail=state.detail,
+        last_failure=state.last_failure,
+        replicas=state.replicas,
+        figures=figures,
+    )
+
+
+def _error(failure: Failure, reader: Exchange) -> ErrorRow:
+    """A message about a bad request may quote it, so only its sender's team or key reads that."""
+    is_own = failure.team == reader.team and (bool(reader.team) or failure.owner == reader.owner)
+    is_about_server = failure.status >= 500 or failure.status in (
+        Unauthorized.status,
+        Overloaded.status,
+    )
+    message = failure.message if is_own or is_about_server else None
+    return ErrorRow(**failure._asdict() | {"message": message})

@@ -1,0 +1,101 @@
+// The console's sections. Each turns the server's overview into views.
+
+const PHASES = {
+  downloading: "A replica is downloading the weights.",
+  loading: "A replica is loading the model.",
+  waiting_for_resources: "A replica is waiting for room in the cluster.",
+};
+const USAGE_COLUMNS = {
+  requests: "Requests",
+  prompt_tokens: "Tokens in",
+  completion_tokens: "Tokens out",
+  refused: "Refused (429)",
+  failed: "Other errors",
+};
+const ERRORS_AT_FIRST = 10;
+let showsAllErrors = false;
+
+function nothing(text) {
+  return [h("p", { class: "nothing" }, text)];
+}
+
+function totalsOf({ time, models, usage }) {
+  const figures = models.flatMap((model) => model.figures ?? []);
+  const count = (state) => models.filter((model) => model.state === state).length;
+  const total = (rows, field) => amount(time ? sumOf(rows, field) : null);
+  const others = ["failed", "starting", "asleep"].filter(count).map((state) => `${count(state)} ${state}`);
+  const tile = (title, value, note, isBad) => h("div", { class: "card" },
+    h("dt", {}, title), h("dd", {}, h("b", {}, value), h("span", { class: isBad && "bad" }, note)));
+  return [
+    tile("Models ready", `${count("ready")} of ${models.length}`, others.join(", "), count("failed") > 0),
+    tile("Running now", total(figures, "running"), `${total(figures, "waiting")} in the queue`),
+    tile("Tokens/s now", total(figures, "tokens_per_s"), `${total(usage, "completion_tokens")} in the period`),
+    tile("Requests", total(usage, "requests"), `${total(usage, "refused")} refused, ${total(usage, "failed")} failed`),
+  ];
+}
+
+function causesOf({ state, phase, detail, last_failure }) {
+  const causes = [PHASES[phase], detail];
+  if (state === "asleep" && !detail) causes.push("The next request wakes it.");
+  if (last_failure && !detail.includes(last_failure)) causes.push(`Its last start failed: ${last_failure}`);
+  return causes.filter(Boolean).join(" ");
+}
+
+function modelsOf(overview) {
+  if (!overview.models.length) return nothing("This key may use no model.");
+  return overview.models.map((model) => h("article", { key: model.name, class: `card model ${model.state}` },
+    h("div", { class: "identity" },
+      h("div", {}, h("h3", {}, model.name), h("span", { class: "state" }, model.state)),
+      h("p", { class: "source" }, model.source),
+      model.aliases.length && h("p", { class: "source" }, `Also ${model.aliases.join(", ")}`)),
+    chartsOf(model, overview),
+    causesOf(model) && h("p", { class: "cause" }, causesOf(model))));
+}
+
+function usageOf({ time, usage }) {
+  if (!usage.length) return nothing(time ? "No requests in this period." : "Not available.");
+  const tokensOf = (rows) => sumOf(rows, "prompt_tokens") + sumOf(rows, "completion_tokens");
+  const teams = [...Map.groupBy(usage, ({ team }) => team)];
+  const row = (name, rows, firstToken) => h("tr", {},
+    h("th", { scope: "row" }, name),
+    h("td", { class: "share" }, h("meter", { value: tokensOf(rows), max: tokensOf(usage) || 1, "aria-label": "Share of tokens" })),
+    Object.keys(USAGE_COLUMNS).map((field) => h("td", { class: !sumOf(rows, field) && "zero" }, amount(sumOf(rows, field)))),
+    h("td", {}, firstToken));
+  const titles = [...Object.values(USAGE_COLUMNS), "First token"];
+  return [h("table", {},
+    h("thead", {}, h("tr", {},
+      h("th", { scope: "col" }, "Team and model"),
+      h("th", { scope: "col", class: "share" }, "Share of tokens"),
+      titles.map((title) => h("th", { scope: "col" }, title)))),
+    teams.map(([team, rows]) => h("tbody", { key: `team ${team}` },
+      row(team || h("i", {}, "Operators"), rows),
+      rows.map((each) => row(each.model || h("i", {}, "no model"), [each], duration(each.first_token_p50_s))))))];
+}
+
+function errorOf({ time, request_id, team, model, route, status, code, message }) {
+  const onclick = ({ currentTarget: button }) => copyWith(button, request_id, button.previousSibling);
+  return h("li", { key: `${time} ${request_id}` },
+    h("span", { class: `status ${status >= 500 ? "fault" : ""}` }, String(status)),
+    h("div", { class: "request" },
+      h("code", {}, request_id || "no id"),
+      request_id && h("button", { type: "button", class: "copy", "aria-label": "Copy the request id", onclick }, "Copy")),
+    h("time", {}, moment(time)),
+    message === null
+      ? h("p", { class: "message withheld" }, "The message may quote the request, so only its sender sees it.")
+      : h("p", { class: "message" }, message),
+    h("p", { class: "facts" }, [team, model, route, code].filter(Boolean).map((fact) => h("span", {}, fact))));
+}
+
+function errorsOf({ time, errors }) {
+  const wanted = ui.search.value.trim().toLowerCase();
+  const matches = ({ time, ...fields }) => Object.values(fields).join(" ").toLowerCase().includes(wanted);
+  const found = errors.filter(matches);
+  if (!found.length) return nothing(errors.length ? "No recent error matches." : time ? "No errors." : "Not available.");
+  function onclick() {
+    showsAllErrors = !showsAllErrors;
+    draw();
+  }
+  const more = h("button", { type: "button", class: "more", onclick }, showsAllErrors ? "Show fewer" : `Show all ${found.length}`);
+  const shown = showsAllErrors ? found : found.slice(0, ERRORS_AT_FIRST);
+  return [h("ol", {}, shown.map(errorOf)), ...(found.length > ERRORS_AT_FIRST ? [more] : [])];
+}
