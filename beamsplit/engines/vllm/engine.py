@@ -10,11 +10,9 @@ from typing import Any
 
 from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.outputs import RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
@@ -23,6 +21,7 @@ from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.errors import ENGINE_DIED, VLLM_ERRORS, translated
 from beamsplit.engines.vllm.internals import grow_encoder_cache, keeps_logprobs_apart
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.lora import LoraRequests, lora_arguments
@@ -30,13 +29,11 @@ from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, in_runs
 from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.engines.vllm.sampling import prompt_logprobs, reply_logprobs, sampling_params
-from beamsplit.errors import ApiError, InvalidRequest, Overloaded, ReplicaLost, context_overflow
+from beamsplit.errors import ApiError, InvalidRequest, ReplicaLost, context_overflow
 from beamsplit.generation import Delta, Generation
 from beamsplit.processing import encoder_tokens
 
 logger = logging.getLogger(__name__)
-
-ENGINE_DIED = "vLLM's engine process died."
 
 
 class VllmEngine:
@@ -92,13 +89,8 @@ class VllmEngine:
                     if delta.finish_reason:
                         return
             yield text.finish("length" if made and made.finish_reason == "length" else "stop")
-        # vLLM's exceptions cannot be unpickled where it is not installed.
-        except EngineDeadError:
-            raise ReplicaLost(ENGINE_DIED) from None
-        except GracefulHTTPError as error:
-            raise Overloaded(str(error)) from None
-        except VLLMClientError as error:
-            raise InvalidRequest(str(error)) from None
+        except VLLM_ERRORS as error:
+            raise translated(error) from None
         finally:
             dequeue()
 

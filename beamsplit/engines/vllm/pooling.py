@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.pooling_params import PoolingParams
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import EngineLoad
-from beamsplit.engines.vllm.engine import ENGINE_DIED, start_llm
+from beamsplit.engines.vllm.engine import start_llm
+from beamsplit.engines.vllm.errors import ENGINE_DIED, VLLM_ERRORS, translated
 from beamsplit.engines.vllm.internals import token_type_arguments
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.root_cause import root_cause_raised
-from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost
+from beamsplit.errors import ReplicaLost
 from beamsplit.generation import PoolingInput, Vectors
 
 
@@ -36,13 +35,8 @@ class VllmPoolingEngine:
         dequeue = self._meter.enqueue(sum(item.tokens for item in inputs))
         try:
             return np.stack(await asyncio.gather(*map(self._pool_one, inputs)))
-        # vLLM's exceptions cannot be unpickled where it is not installed.
-        except EngineDeadError:
-            raise ReplicaLost(ENGINE_DIED) from None
-        except GracefulHTTPError as error:
-            raise Overloaded(str(error)) from None
-        except VLLMClientError as error:
-            raise InvalidRequest(str(error)) from None
+        except VLLM_ERRORS as error:
+            raise translated(error) from None
         finally:
             dequeue()
 
