@@ -167,8 +167,10 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
         file.seek(0)
+        if (start := file.read(16)).startswith(b"%PDF-"):
+            raise NotAnImage("it is a PDF, not an image; send it as a file or a document") from None
         raise NotAnImage(
-            f"it is not a readable image ({', '.join(FORMATS)}); it starts {quoted(file.read(16))}"
+            f"it is not a readable image ({', '.join(FORMATS)}); it starts {quoted(start)}"
         ) from None
 
 

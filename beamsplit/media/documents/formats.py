@@ -19,6 +19,8 @@ CHARSET = re.compile(r"data:[^,]{0,200};\s*charset=\"?([\w-]+)", re.IGNORECASE)
 NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape")
 NAMED_PDF = re.compile(r"data:application/pdf|[^?#]*\.pdf($|[?#])", re.IGNORECASE)
 LONGEST_NAME = 2048
+# Word, Excel and PowerPoint files are ZIP archives, or were compound files before 2007.
+OFFICE_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def is_pdf(data: bytes) -> bool:
@@ -26,14 +28,21 @@ def is_pdf(data: bytes) -> bool:
     return data.startswith(b"%PDF-") or (b"%PDF-" in data[:1024] and b"%%EOF" in data[-1024:])
 
 
-def decode_text(data: bytes, part: MediaPart) -> str:
+def decode_text(data: bytes, part: MediaPart, served_as: str | None = None) -> str:
+    """`served_as` is the charset that a web server named for the file."""
     source, start = str(part.source), quoted(data[:16])
     # A link to a PDF often leads to a sign-in page, which must not pass for the document.
     if any(NAMED_PDF.match(name[:LONGEST_NAME]) for name in (source, part.name or "")):
         raise InvalidRequest(f"it is named as a PDF but is not one; it starts {start}")
+    if data.startswith(OFFICE_STARTS):
+        raise InvalidRequest(
+            "it is neither a PDF nor text, but an Office file or an archive; save it as PDF or CSV"
+        )
     marked = (charset for mark, charset in BYTE_ORDER_MARKS.items() if data.startswith(mark))
     stated = CHARSET.match(source)
-    charset = next(marked, stated[1] if stated else "utf-8")
+    # Many servers name one charset for every file, and other text is seldom valid UTF-8.
+    usual = served_as if served_as and not _is_utf8(data) else "utf-8"
+    charset = next(marked, stated[1] if stated else usual)
     try:
         if codecs.lookup(charset).name in NOT_CHARSETS:
             raise LookupError
@@ -48,4 +57,11 @@ def decode_text(data: bytes, part: MediaPart) -> str:
             f"it is neither a PDF nor text in {charset}; it starts {start}. Send a picture as an "
             "image part, and name another charset as in data:text/csv;charset=cp1252;base64,…"
         )
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return "\0" not in data.decode()
+    except UnicodeError:
+        return False

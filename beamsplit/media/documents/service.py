@@ -70,7 +70,7 @@ class DocumentService:
         self._processes.close()
 
     async def _read(self, part: MediaPart, source: Source, key: tuple[object, ...]) -> Document:
-        file = await self._load(source)
+        file, charset = await self._load(source)
         expires = math.inf
         if isinstance(source, Remote):
             expires = time.monotonic() + self._settings.url_cache_s
@@ -80,7 +80,7 @@ class DocumentService:
             if isinstance(source, Remote):  # Rendering its pages then needs no second download.
                 self._cache.put(("file", digest), file, len(file), expires)
         else:
-            document = Document(text=await asyncio.to_thread(decode_text, file, part))
+            document = Document(text=await asyncio.to_thread(decode_text, file, part, charset))
         if document.characters > (limit := self._limits.max_characters):
             raise TooLarge(f"it has {document.characters:,} characters; the limit is {limit:,}")
         self._cache.put(key, document, _bytes_of(document), expires)
@@ -97,7 +97,7 @@ class DocumentService:
     async def _draw(self, part: MediaPart, wanted: Sequence[tuple[Page, Plan]]) -> list[Media]:
         digest = wanted[0][0].digest
         if (file := self._cache.get(("file", digest))) is None:
-            file = await self._load(await self._identify(part))
+            file, _ = await self._load(await self._identify(part))
             if await asyncio.to_thread(_digest, file) != digest:
                 problem = f"{part.param}: the file changed while it was read; ask again."
                 raise Unavailable(problem, part.param)
@@ -115,14 +115,14 @@ class DocumentService:
     async def _identify(self, part: MediaPart) -> Source:
         return await asyncio.to_thread(identify, str(part.source), self._settings.allowed_folders)
 
-    async def _load(self, source: Source) -> bytes:
+    async def _load(self, source: Source) -> tuple[bytes, str | None]:
+        """The file, and the charset that it was served with."""
         fetcher, max_bytes = self._fetcher, self._limits.max_bytes
         if isinstance(source, Remote):
-            file = await fetcher.fetch(source.url, max_bytes, fetcher.deadline())
-        else:
-            file = await asyncio.to_thread(source.open, max_bytes)
-        with file:
-            return await asyncio.to_thread(file.read)
+            with await fetcher.fetch(source.url, max_bytes, fetcher.deadline()) as download:
+                return await asyncio.to_thread(download.read), download.charset
+        with await asyncio.to_thread(source.open, max_bytes) as file:
+            return await asyncio.to_thread(file.read), None
 
 
 def _size_of(page: Page) -> Size:

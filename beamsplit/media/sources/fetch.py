@@ -3,7 +3,6 @@
 import asyncio
 from functools import cached_property
 from tempfile import SpooledTemporaryFile
-from typing import IO
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
@@ -22,6 +21,11 @@ REDIRECTS = (301, 302, 303, 307, 308)
 IN_MEMORY_BYTES = 8 * MIB
 
 
+class Download(SpooledTemporaryFile[bytes]):
+    charset: str | None = None
+    """As the reply's Content-Type names it."""
+
+
 class Fetcher:
     def __init__(self, settings: FetchSettings, resolver: AbstractResolver | None = None) -> None:
         self._settings = settings
@@ -31,7 +35,7 @@ class Fetcher:
         """When downloads that start now must be done, by the event loop's clock."""
         return asyncio.get_running_loop().time() + self._settings.timeout_s
 
-    async def fetch(self, url: str, max_bytes: int, deadline: float) -> IO[bytes]:
+    async def fetch(self, url: str, max_bytes: int, deadline: float) -> Download:
         """The body, as a temporary file that the caller closes."""
         if not self._settings.enabled:
             raise InvalidRequest("this server does not fetch URLs; send a data URL instead")
@@ -72,7 +76,7 @@ class Fetcher:
             timeout=aiohttp.ClientTimeout(),
         )
 
-    async def _follow(self, url: URL, max_bytes: int) -> IO[bytes]:
+    async def _follow(self, url: URL, max_bytes: int) -> Download:
         for _ in range(self._settings.max_redirects + 1):
             if url.scheme not in ("http", "https") or not url.raw_host:
                 raise InvalidRequest(f"{quoted(str(url))} is not an http or https URL")
@@ -88,11 +92,12 @@ class Fetcher:
         )
 
 
-async def _download(response: aiohttp.ClientResponse, max_bytes: int) -> IO[bytes]:
+async def _download(response: aiohttp.ClientResponse, max_bytes: int) -> Download:
     too_large = TooLarge(f"the download is larger than the limit of {max_bytes:,} bytes")
     if (response.content_length or 0) > max_bytes:
         raise too_large
-    file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+    file = Download(IN_MEMORY_BYTES)
+    file.charset = response.charset
     try:
         async for chunk in response.content.iter_chunked(MIB):  # Already decompressed.
             size = file.tell() + len(chunk)

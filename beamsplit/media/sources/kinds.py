@@ -16,6 +16,8 @@ from blake3 import blake3
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
 
 SCHEME = re.compile(r"\s*(?:url://)?(?:([a-z][a-z0-9+.-]{1,15}):)?", re.IGNORECASE)
+# The base64 of a JPEG starts with a slash, as does that of a text with UTF-16's byte order mark.
+SLASHED_BASE64 = re.compile("/9j/|//[4-7]|/v8A")
 MAX_URL_LENGTH = 16_384
 MAX_PATH_LENGTH = 4096
 # Undoing percent escapes makes a Python object for each one.
@@ -93,8 +95,8 @@ def identify(text: str, folders: Sequence[Path]) -> Source:
 
 
 def _looks_like_path(text: str) -> bool:
-    # Base64 has no dots, but a JPEG's starts with a slash.
-    return "." in text or (text.startswith("/") and not text.startswith("/9j/"))
+    # Base64 has no dots.
+    return "." in text or (text.startswith("/") and not SLASHED_BASE64.match(text))
 
 
 def _local_file(name: str, folders: Sequence[Path]) -> LocalFile:

@@ -1,6 +1,7 @@
 """Text files, files at URLs, and repeats."""
 
 import asyncio
+import base64
 
 import pytest
 from aiohttp import web
@@ -27,10 +28,10 @@ def starts(monkeypatch):
 async def site():
     async def answer(request):
         server.requests += 1
-        return web.Response(body=server.body)
+        return web.Response(body=server.body, content_type="text/csv", charset=server.charset)
 
     async with RawTestServer(answer, host="127.0.0.1") as server:
-        server.body, server.requests = pdf("One", "Two"), 0
+        server.body, server.requests, server.charset = pdf("One", "Two"), 0, None
         server.file = str(server.make_url("/report.pdf"))
         yield server
 
@@ -39,6 +40,29 @@ async def site():
 async def test_a_text_file_is_decoded_by_its_byte_order_mark(reader, charset):
     document = await reader.read(TABLE.replace("\n", "\r\n").encode(charset))
     assert (document.text, document.pages) == (TABLE, ())
+
+
+@pytest.mark.parametrize("charset", ["utf-16-le", "utf-16-be"])
+async def test_bare_base64_that_starts_with_a_slash_is_not_a_path(reader, charset):
+    source = base64.b64encode(f"\ufeff{TABLE}".encode(charset)).decode()
+    assert source.startswith("/")
+    assert (await reader.read(source)).text == TABLE
+
+
+async def test_lines_may_end_with_a_carriage_return_alone(reader):
+    assert (await reader.read(TABLE.replace("\n", "\r").encode())).text == TABLE
+
+
+@pytest.mark.parametrize(
+    ("charset", "served_as"),
+    [("cp1252", "windows-1252"), ("utf-16-le", "utf-16le"), ("utf-8", "iso-8859-1")],
+)
+async def test_a_web_servers_charset_counts_unless_the_text_is_utf_8(
+    reading, site, charset, served_as
+):
+    site.body, site.charset = TABLE.encode(charset), served_as
+    document = await reading(fetch=LOOPBACK).read(str(site.make_url("/prices.csv")))
+    assert document.text == TABLE
 
 
 async def test_another_charset_must_be_named(reader):
@@ -55,9 +79,13 @@ async def test_a_text_that_mentions_the_pdf_header_is_text(reader):
     assert (await reader.read(b"It starts with %PDF-1.7")).text == "It starts with %PDF-1.7"
 
 
-@pytest.mark.parametrize("data", [encode(scene()), b"PK\x03\x04\x14\x00\x06\x00"])
-async def test_other_files_are_refused(reader, data):
-    with pytest.raises(InvalidRequest, match="neither a PDF nor text"):
+@pytest.mark.parametrize(
+    ("data", "advice"),
+    [(encode(scene()), "image part"), (b"PK\x03\x04\x14\x00\x06\x00", "Office file")],
+    ids=["picture", "workbook"],
+)
+async def test_other_files_are_refused(reader, data, advice):
+    with pytest.raises(InvalidRequest, match=f"neither a PDF nor text.*{advice}"):
         await reader.read(data)
 
 

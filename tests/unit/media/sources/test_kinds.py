@@ -43,6 +43,7 @@ async def test_the_bytes_decide_however_they_are_spelt(prepare, spelling):
         ("data:image/png;base64,!!!!", "not valid base64"),
         ("data:image/png;base64,é\ud800", "not valid base64"),
         pytest.param("data:," + "%00" * 2_000_000, "the limit is 4,000,000", id="escapes"),
+        ("data:,%25PDF-1.7", "it is a PDF, not an image"),
         ("a cat, please", "not valid base64"),
         ("ftp://images.test/cat.png", "scheme 'ftp'"),
         ("cat.png", "reads no files"),
