@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from beamsplit.api.anthropic.signature import reasoning_in
 from beamsplit.api.anthropic.tools import MessagesTool, Toolbox, as_json
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
 from beamsplit.pipeline.preparation.documents import framed
+from beamsplit.prompts.replay import decoded_reasoning
 
 Parts = list[str | MediaPart]
 BY_TYPE = Field(discriminator="type")
@@ -148,7 +148,7 @@ class ThinkingBlock(BaseModel):
     signature: str | None = None
 
     def reasoning(self, param: str) -> str:
-        return self.thinking or reasoning_in(self.signature or "", f"{param}.signature")
+        return self.thinking or decoded_reasoning(self.signature or "", f"{param}.signature")
 
 
 class ToolByName(BaseModel):

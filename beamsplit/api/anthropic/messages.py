@@ -65,7 +65,13 @@ def history(turns: Sequence[Turn], toolbox: Toolbox) -> Iterator[Message]:
     ]
     for role, group in groupby(shown, lambda pair: pair[1].role):
         run = list(group)
-        blocks = [block for at, turn in run for block in _blocks(turn, f"messages[{at}]")]
+        blocks: list[tuple[str, Any]] = []
+        for at, turn in run:
+            more = list(_blocks(turn, f"messages[{at}]"))
+            # An assistant's turns run on, because together they may be one text to continue.
+            if role != "assistant" and blocks and more:
+                _start_line(blocks[-1][1], more)
+            blocks += more
         yield from _messages(role, blocks, f"messages[{run[0][0]}]", toolbox)
 
 
@@ -74,6 +80,13 @@ def _blocks(turn: Turn, param: str) -> Iterator[tuple[str, Any]]:
         yield param, TextBlock(type="text", text=turn.content)
     else:
         yield from ((f"{param}.content[{at}]", block) for at, block in enumerate(turn.content))
+
+
+def _start_line(before: Any, blocks: list[tuple[str, Any]]) -> None:
+    """Many templates put nothing between two texts, which would run two turns' words together."""
+    place, first = blocks[0]
+    if all(isinstance(block, TextBlock) and block.text for block in (before, first)):
+        blocks[0] = place, TextBlock(type="text", text=f"\n{first.text}")
 
 
 def _messages(

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import orjson
 from pydantic_core import from_json, to_json
 
-from beamsplit.api.anthropic.signature import signed
 from beamsplit.pipeline.reply import new_id
+from beamsplit.prompts.replay import encoded_reasoning
 
 Json = dict[str, Any]
 
@@ -67,7 +67,7 @@ class Thinking(Block):
         return [] if self._is_hidden else events
 
     def stop(self) -> list[Json]:
-        self._signature = signed(self.text if self._is_hidden else "")
+        self._signature = encoded_reasoning(self.text if self._is_hidden else "")
         signature = self._delta({"type": "signature_delta", "signature": self._signature})
         return [signature, *super().stop()]
 

@@ -8,29 +8,22 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from beamsplit.api.anthropic.blocks import TextBlock
 from beamsplit.api.anthropic.messages import Effort, EffortConfig, Turn, history, instructions
 from beamsplit.api.anthropic.tools import MessagesTool, MessagesToolChoice, Toolbox
+from beamsplit.api.anthropic.unsupported import refuse_unsupported
 from beamsplit.conversation import Conversation, Message, OutputFormat
-from beamsplit.errors import InvalidRequest
 from beamsplit.pipeline.request import Request
+from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
 from beamsplit.settings import ImageHistory
 
 StopSequence = Annotated[str, StringConstraints(max_length=1000)]
-REFUSED = {
-    "container": "this server runs no code",
-    "mcp_servers": "this server runs no tools; offer them as custom tools that your client runs",
-    "compaction": "summarise the history in your client",
-    "thread": "send the whole conversation each time",
-    "resumption": "to continue a reply, send it back as the last message",
-}
-"""Fields that would mislead if they were ignored, each with what to do instead."""
 
 
 class ThinkingConfig(BaseModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0, description="Read as an effort.")
+    budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
     def effort(self) -> Effort | None:
-        """No engine can hold a model to a budget, so it only says how hard to think."""
+        """A model that has levels should aim for its budget, and not only be cut off at it."""
         if (budget := self.budget_tokens) is None:
             return None
         return "low" if budget < 4096 else "medium" if budget < 16_384 else "high"
@@ -65,11 +58,13 @@ class ClearThinking(BaseModel):
             if message.reasoning and starts[-1:] != [start]:
                 starts.append(start)
         end = min(starts[-self.keep.value :], default=0)
-        return [replace(message, reasoning=None) for message in messages[:end]] + messages[end:]
+        cleared = [replace(m, reasoning=None) if m.reasoning else m for m in messages[:end]]
+        return cleared + messages[end:]
 
 
 class ContextManagement(BaseModel):
-    edits: list[ClearThinking] = []
+    # Each edit goes through the whole history.
+    edits: list[ClearThinking] = Field(default=[], max_length=8)
 
 
 class CountTokensRequest(BaseModel):
@@ -80,7 +75,7 @@ class CountTokensRequest(BaseModel):
     model: str = Field(default="auto", description="A name, an alias, a source, or `auto`.")
     messages: list[Turn] = Field(min_length=1)
     system: str | list[TextBlock] | None = None
-    tools: list[MessagesTool] | None = None
+    tools: Annotated[list[MessagesTool], Field(max_length=MAX_DECLARED_TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
@@ -92,6 +87,7 @@ class CountTokensRequest(BaseModel):
     image_history: ImageHistory | bool | None = None
 
     def conversation(self) -> Conversation:
+        refuse_unsupported(self.model_extra or {})
         toolbox = Toolbox(self.tools or ())
         messages = [*instructions(self.system or ""), *history(self.messages, toolbox)]
         for edit in self.context_management.edits if self.context_management else ():
@@ -131,16 +127,15 @@ class MessagesRequest(CountTokensRequest):
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    min_tokens: int | None = Field(default=None, ge=0)
+    cache_salt: str | None = Field(default=None, max_length=1024)
 
     @property
     def hides_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.display == "omitted"
 
     def neutral(self) -> Request:
-        for field, advice in REFUSED.items():
-            value = (self.model_extra or {}).get(field)
-            if value and value != {"type": "disabled"}:
-                raise InvalidRequest(f"{field} is not supported: {advice}.", field)
         return Request(
             self.conversation(),
             self.model,
@@ -151,5 +146,14 @@ class MessagesRequest(CountTokensRequest):
             top_p=self.top_p,
             top_k=self.top_k,
             stop=self.stop_sequences or (),
+            seed=self.seed,
+            min_tokens=self.min_tokens or 0,
+            cache_salt=self.cache_salt or "",
+            thinking_token_budget=self._thinking_budget(),
             image_history=self.image_history,
         )
+
+    def _thinking_budget(self) -> int | None:
+        if self.thinking is None or self.thinking.type == "disabled":
+            return None
+        return self.thinking.budget_tokens

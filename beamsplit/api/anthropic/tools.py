@@ -9,10 +9,13 @@ from pydantic import BaseModel, Field
 
 from beamsplit.conversation import Conversation, Tool
 from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.prompts.grammar.constraints import MAX_TOOLS_CHARACTERS
 
 TOOL_SEARCH = "tool_search_tool"
 HOSTED = ("web_search", "web_fetch", "code_execution", "advisor", "mcp_toolset", TOOL_SEARCH)
 """How the types start of the tools that Anthropic's servers run."""
+# A short block can load a long tool, withdraw it and load it again.
+MAX_LOADED_CHARACTERS = 4 * MAX_TOOLS_CHARACTERS
 
 
 class MessagesTool(BaseModel):
@@ -55,6 +58,7 @@ class Toolbox:
     def __init__(self, specs: Sequence[MessagesTool]) -> None:
         self._declared: dict[str, Tool] = {}
         self._available: dict[str, Tool] = {}
+        self._loaded_characters = 0
         self._hosted = {spec.name for spec in specs if spec.is_hosted}
         # Nothing here runs Anthropic's tool search, so the tools that it would find are listed.
         lists_all = any((spec.type or "").startswith(TOOL_SEARCH) for spec in specs)
@@ -77,7 +81,15 @@ class Toolbox:
         if name in self._available:
             return f"The tool {name} is available."
         self._available[name] = replace(tool, is_listed=False)
-        return f"You can now also call this tool: {as_json(tool.definition)}"
+        definition = as_json(tool.definition)
+        self._loaded_characters += len(definition)
+        if self._loaded_characters > MAX_LOADED_CHARACTERS:
+            raise InvalidRequest(
+                f"{param}: the tools that the messages load have {self._loaded_characters:,} "
+                f"characters or more; the limit is {MAX_LOADED_CHARACTERS:,}.",
+                param,
+            )
+        return f"You can now also call this tool: {definition}"
 
     def define(self, spec: MessagesTool, param: str) -> str:
         tool = self._declared[spec.name or ""] = spec.tool(param)

@@ -26,6 +26,8 @@ from beamsplit.prompts.tools.dialects import ARGUMENTS, CODE_TOOL, NAME, Dialect
 from beamsplit.prompts.tools.forms import Form
 
 MAX_TOOLS = 512
+# A request may declare more than its prompt lists, since some load later or are not chosen.
+MAX_DECLARED_TOOLS = 10_000
 MAX_TOOLS_CHARACTERS = 1024 * 1024
 MAX_REGEX_CHARACTERS = 16 * 1024
 ONE_OF_SEVERAL = Form('{"call"', f": {NAME}", ARGUMENTS, join="}}, " + NAME, close="}}")

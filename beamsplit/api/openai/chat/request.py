@@ -20,6 +20,7 @@ from beamsplit.api.openai.wire import (
 )
 from beamsplit.conversation import Conversation, Message, ToolChoice
 from beamsplit.errors import InvalidRequest
+from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
 
 TEXT_ONLY = "replies are text only"
 NO_SEARCH = "this server runs no tools; offer your own search as a function"
@@ -58,7 +59,7 @@ class ChatRequest(ChoicesRequest):
     max_new_tokens: Count | None = Field(default=None, description="As `max_tokens`.")
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[ChatTool] = []
+    tools: list[ChatTool] = Field(default=[], max_length=MAX_DECLARED_TOOLS)
     tool_choice: ToolChoice | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[FunctionSpec] = Field(default=[], description="The older form of `tools`.")

@@ -14,12 +14,12 @@ from beamsplit.api.openai.reasoning import (
     ReasoningInPart,
     ReasoningType,
 )
-from beamsplit.api.openai.responses.replay import decoded_reasoning
 from beamsplit.api.openai.responses.tools import AnyTool, OfferedTool, flattened, qualified
 from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.conversation import CUSTOM_INPUT, Message, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
+from beamsplit.prompts.replay import decoded_reasoning
 
 FIELD_OF_TYPE = {
     "input_text": "text",

@@ -10,8 +10,8 @@ import orjson
 
 from beamsplit.api.openai.responses.custom_input import InputReader
 from beamsplit.api.openai.responses.ids import item_id
-from beamsplit.api.openai.responses.replay import encoded_reasoning
 from beamsplit.pipeline.reply import new_id
+from beamsplit.prompts.replay import encoded_reasoning
 
 Json = dict[str, Any]
 ResponseEvent = tuple[str, Json]

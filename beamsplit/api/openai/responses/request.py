@@ -31,6 +31,7 @@ from beamsplit.api.openai.wire import (
 )
 from beamsplit.conversation import Conversation, Message, OutputFormat, ToolChoice
 from beamsplit.errors import InvalidRequest
+from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
 
 NOT_STORED = "no conversations are stored; send previous_response_id, or the items again in input"
 NO_BACKGROUND = "a reply ends with its request; send stream: true to follow a long one"
@@ -58,7 +59,9 @@ SENT_ELSEWHERE = {
     "enable_response_messages": "a chat request to /tokenize",
     "function_call": "tool_choice",
     "logprobs": "top_logprobs",
-    "reasoning_effort": "reasoning.effort",
+    **dict.fromkeys(("reasoning_effort", "thinking"), "reasoning.effort"),
+    "stop_sequences": "stop",
+    "system": "instructions",
     "verbosity": "text.verbosity",
 }
 """Chat's and vLLM's fields that would change the reply, each with what to send instead."""
@@ -118,7 +121,7 @@ class ResponsesRequest(GenerationRequest):
     previous_response_id: str | None = Field(default=None, max_length=256)
     store: bool | None = Field(default=None, description="Unset, it is stored if it can be.")
     max_output_tokens: Count | None = None
-    tools: list[AnyTool] = []
+    tools: list[AnyTool] = Field(default=[], max_length=MAX_DECLARED_TOOLS)
     tool_choice: ToolChoice | Selection = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = Field(default=None, description="Counts only built-in tools.")

@@ -9,6 +9,10 @@ from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import JsonReply
 from beamsplit.api.openai.responses import shapes
 from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.offload import offload
+
+# About how long it takes to parse a byte of a stored list, and to write it again.
+LIST_BYTE_S = 1e-8
 
 router = APIRouter()
 
@@ -46,6 +50,10 @@ async def input_items(
 ) -> Response:
     """List the items that a stored response answered, with those of its earlier turns."""
     (data,) = await gateway.store.read_one(response_id, exchange.owner, ("input",))
+    return await offload(LIST_BYTE_S * len(data), _page, data, after, limit, order)
+
+
+def _page(data: bytes, after: str | None, limit: int, order: str) -> Response:
     items = orjson.loads(data)[:: 1 if order == "asc" else -1]
     ids = [item["id"] for item in items]
     if after is not None and after not in ids:

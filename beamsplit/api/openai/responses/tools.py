@@ -1,5 +1,6 @@
 """The Responses API's kinds of tool. A model knows only functions, so each becomes one."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, offer_tools
 from beamsplit.api.openai.wire import Wire, refuse
 from beamsplit.conversation import CUSTOM_INPUT, Conversation, ToolChoice
 from beamsplit.errors import InvalidRequest
-from beamsplit.prompts.grammar.constraints import MAX_TOOLS
+from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS, MAX_TOOLS
 from beamsplit.prompts.grammar.rules import pattern
 
 NOT_HOSTED = "this server runs no tools; send tools of type 'function', and run their calls"
@@ -140,7 +141,7 @@ class NamespaceTool(Wire):
     type: Literal["namespace"]
     name: NamespaceName
     description: str = ""
-    tools: list[Member]
+    tools: list[Member] = Field(max_length=MAX_DECLARED_TOOLS)
 
     def echo(self) -> dict[str, Any]:
         return self.model_dump(exclude={"tools"}) | {"tools": [t.echo() for t in self.tools]}
@@ -233,7 +234,16 @@ class Toolbox:
         latest = {each.name: each for each in added}
         self._offered = [each for each in flattened(tools, "tools") if each.name not in latest]
         self._offered += latest.values()
+        if (count := len(self._offered)) > MAX_DECLARED_TOOLS:
+            message = f"There are {count:,} tools; the limit is {MAX_DECLARED_TOOLS:,}."
+            raise InvalidRequest(message, "tools")
         self.by_name = {each.name: each for each in self._offered}
+        self._namesakes: defaultdict[str, list[str]] = defaultdict(list)
+        self._members: defaultdict[str, list[str]] = defaultdict(list)
+        for name, each in self.by_name.items():
+            self._namesakes[each.tool.name].append(name)
+            if each.namespace:
+                self._members[each.namespace.name].append(name)
 
     def offer(self, conversation: Conversation, choice: ToolChoice | Selection) -> Conversation:
         specs = {
@@ -274,8 +284,7 @@ class Toolbox:
                 field = f"tool_choice.tools[{index}].name"
                 raise InvalidRequest(f"{field} is required.", field)
             if entry.type == "namespace":
-                members = [e for e in self._offered if e.namespace and e.namespace.name == name]
-                yield from [member.name for member in members] or [name]
+                yield from self._members.get(name, [name])
             else:
                 yield self._name_of(entry.namespace, name)
 
@@ -283,7 +292,7 @@ class Toolbox:
         """A choice may leave out the namespace, if only one tool has that name."""
         if namespace or name in self.by_name:
             return qualified(namespace, name)
-        names = [each.name for each in self._offered if each.tool.name == name]
+        names = self._namesakes.get(name, [])
         return names[0] if len(names) == 1 else name
 
 

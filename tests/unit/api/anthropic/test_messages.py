@@ -12,8 +12,11 @@ from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 from anthropic.types.shared import ErrorResponse
 
-from beamsplit.api.anthropic.request import REFUSED, MessagesRequest
+from beamsplit.api.anthropic.request import MessagesRequest
+from beamsplit.api.anthropic.unsupported import REFUSED
+from beamsplit.api.openai.unsupported import HARMLESS
 from beamsplit.errors import Overloaded
+from tests.field_lists import fields_in, source_of
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import encoded, scene
 from tests.scripted import say, scripted_model
@@ -208,7 +211,7 @@ def test_a_count_may_be_above_the_context(server):
 
 
 def test_the_same_conversation_makes_the_same_generation_as_in_chat(server):
-    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "max_tokens": 3}
+    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "max_tokens": 3, "seed": 0}
     history = [*HI, turn("assistant", text("So."), use()), turn("user", result(text("4 m")))]
     post(server, system="Be brief.", messages=history, tools=[TIDE], thinking=ADAPTIVE, **sampling)
     function = {"name": "tide", "description": "Tide times", "parameters": SCHEMA}
@@ -375,6 +378,13 @@ BRACE = [*HI, turn("assistant", text("{"))]
         ),
         ({"tools": [TIDE], "tool_choice": {"type": "tool", "name": "ping"}}, "tool_choice.name"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs is not supported"),
+        ({"stop": ["a"]}, "send stop_sequences"),
+        ({"cache_salt": "team"}, "cache_salt is not supported by model"),
+        ({"n": 2}, "n is not supported"),
+        ({"min_tokens": 2}, "min_tokens is 2"),
+        ({"tools": [PING] * 10_001}, "at most 10000"),
+        ({"context_management": {"edits": [{"type": "clear_thinking_20251015"}] * 9}}, "at most 8"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits[0].type"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -394,6 +404,40 @@ def test_every_field_in_the_sdks_types_is_honoured_refused_or_harmless():
     }
     known = {*MessagesRequest.model_fields, *REFUSED, *harmless}
     assert get_type_hints(MessageCreateParamsStreaming).keys() - known == set()
+
+
+def test_every_field_that_vllm_adds_is_honoured_refused_or_harmless():
+    path = source_of("vllm") / "entrypoints/anthropic/protocol.py"
+    known = {*MessagesRequest.model_fields, *REFUSED, *HARMLESS, "metadata"}
+    assert fields_in(path, "AnthropicMessagesRequest") - known == set()
+
+
+def test_a_field_that_asks_for_nothing_is_accepted_and_a_count_refuses_what_a_reply_does(server):
+    assert post(server, n=1, repetition_penalty=1.0, presence_penalty=0, stop=None).status == 200
+    body = {"messages": HI, "mcp_servers": [{"name": "a"}]}
+    assert server.send("/v1/messages/count_tokens", body).status == 400
+
+
+@both_ways
+def test_thinking_is_closed_at_its_budget(server, streamed):
+    messages, thinking = say(f"<think>\n{'m' * 100}"), {"type": "enabled", "budget_tokens": 20}
+    thought, answer = ask(server, messages, streamed, thinking=thinking).content
+    assert 0 < len(thought.thinking) <= 20
+    assert answer.type == "text"
+
+
+def test_two_turns_of_a_user_do_not_run_together(server):
+    messages = [turn("user", text("Stop")), turn("user", text("Go on"))]
+    assert "Stop\nGo on" in prompt_of(server, model="vision", messages=messages)
+
+
+def test_a_small_body_cannot_load_a_long_tool_without_end(server):
+    ping = {"type": "tool_reference", "name": "ping"}
+    blocks = [{"type": kind, "tool": ping} for kind in ("tool_removal", "tool_addition")]
+    tools = [PING | {"description": "a" * 500_000}]
+    answer = post(server, tools=tools, messages=[*HI, turn("system", *blocks * 500)])
+    assert answer.status == 400
+    assert answer.error["message"].startswith("messages[1].content[17].tool.name: the tools that")
 
 
 @both_ways

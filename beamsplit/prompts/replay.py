@@ -1,6 +1,6 @@
-"""A reasoning item's `encrypted_content`, which some clients send back in place of its text.
+"""Reasoning in a form that clients send back unread: an `encrypted_content` or a `signature`.
 
-It is encoded and not encrypted: the item shows the same text, and any replica can read it back.
+It is encoded and not encrypted, so that any replica can read it back.
 """
 
 import pybase64
@@ -11,6 +11,7 @@ PREFIX = "beamsplit.1."
 
 
 def encoded_reasoning(text: str) -> str:
+    """It is never empty, because some clients do not send back a block without a signature."""
     return PREFIX + pybase64.b64encode_as_string(text.encode())
 
 
