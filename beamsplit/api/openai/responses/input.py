@@ -15,6 +15,7 @@ from beamsplit.api.openai.reasoning import (
     ReasoningType,
 )
 from beamsplit.api.openai.responses.tools import AnyTool, OfferedTool, flattened, qualified
+from beamsplit.api.openai.responses.turns import whole_turn
 from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.conversation import CUSTOM_INPUT, Message, ToolCall
 from beamsplit.errors import InvalidRequest
@@ -60,6 +61,11 @@ class MessagePart(PartFields, ReasoningInPart):
 class ItemFields(Wire):
     id_prefix: ClassVar[str]
     id: str | None = None
+    status: str = "completed"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.status in ("in_progress", "incomplete")
 
     def stored(self) -> dict[str, Any]:
         """The item as the store keeps and lists it. Read again, it makes the same message."""
@@ -83,7 +89,8 @@ class MessageItem(ItemFields, ReasoningInMessage):
 
     def _filled(self) -> dict[str, Any]:
         text_type = "output_text" if self.role == "assistant" else "input_text"
-        return super()._filled() | {"content": _stored_parts(self.content, text_type)}
+        status = self.status if self.is_unfinished else "completed"
+        return {"status": status, "content": _stored_parts(self.content, text_type)}
 
 
 class FunctionCallItem(ItemFields):
@@ -109,7 +116,6 @@ class CustomCallItem(ItemFields):
     namespace: str | None = None
     name: str
     input: str = ""
-    status: str = "completed"
 
     def message(self, param: str) -> Message:
         arguments = json.dumps({CUSTOM_INPUT: self.input}, ensure_ascii=False)
@@ -236,7 +242,8 @@ def messages_of(
     items: str | Sequence[InputItem], earlier: Sequence[InputItem] = ()
 ) -> list[Message]:
     """`earlier` are the items that `previous_response_id` stands for."""
-    placed = _placed(items, earlier)
+    placed = list(_placed(items, earlier))
+    unfinished = {param for param, item in placed if item.is_unfinished}
     pieces = [item.message(param) for param, item in placed if item.type != "additional_tools"]
     if isinstance(items, str):
         pieces.append(Message("user", _parts(items, "input"), param="input"))
@@ -245,7 +252,7 @@ def messages_of(
     messages: list[Message] = []
     for role, run in groupby(readable, lambda piece: piece.role):
         together = list(run)
-        messages += [_turn(together)] if role == "assistant" else together
+        messages += [whole_turn(together, unfinished)] if role == "assistant" else together
     return messages
 
 
@@ -266,17 +273,6 @@ def _placed(
     yield from ((f"previous_response_id[{i}]", item) for i, item in enumerate(earlier))
     if not isinstance(items, str):
         yield from ((f"input[{i}]", item) for i, item in enumerate(items))
-
-
-def _turn(pieces: list[Message]) -> Message:
-    """A turn's reasoning, text and calls arrive as items of their own."""
-    return Message(
-        "assistant",
-        tuple(part for piece in pieces for part in piece.parts),
-        tuple(call for piece in pieces for call in piece.calls),
-        reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
-        param=pieces[0].param,
-    )
 
 
 def _parts(

@@ -182,6 +182,7 @@ class ResponsesRequest(GenerationRequest):
             parallel_calls=self.parallel_tool_calls,
             output=self._output(),
             template_kwargs=template_options(self.chat_template_kwargs, self.reasoning.effort),
+            continues_last_message=self._continues(messages),
         )
         return self.toolbox.offer(conversation, self.tool_choice)
 
@@ -198,6 +199,13 @@ class ResponsesRequest(GenerationRequest):
             },
         }
         return {k: orjson.Fragment(to_json(v, inf_nan_mode="null")) for k, v in values.items()}
+
+    def _continues(self, messages: list[Message]) -> bool:
+        """As in vLLM, the reply is the rest of a last message or reasoning that is unfinished."""
+        if isinstance(self.input, str) or not messages or messages[-1].role != "assistant":
+            return False
+        last = (self.input or self.earlier)[-1]
+        return last.is_unfinished and last.type in ("message", "reasoning")
 
     def _output(self) -> OutputFormat | None:
         wanted = self.text.format

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseItemList
 
 from beamsplit.api.openai.responses.custom_input import InputReader
+from beamsplit.api.openai.responses.request import ResponsesRequest
 from tests.inprocess import serving
 from tests.responses import THINKING_TEMPLATE, byte_model, call, check_event
 from tests.scripted import scripted_model
@@ -181,3 +182,30 @@ def test_a_silent_stream_says_that_it_is_in_progress():
     for number, event in enumerate(answer.events):
         assert event["sequence_number"] == number
         check_event(event)
+
+
+@pytest.mark.parametrize("status", ["in_progress", "incomplete"])
+def test_a_last_message_that_is_unfinished_is_continued(server, status):
+    start = {"role": "assistant", "content": "It is", "status": status}
+    first = respond(server, input=[{"role": "user", "content": "SAY( high.)END"}, start]).json
+    assert first["output"][0]["content"][0]["text"] == " high."
+    assert server.backend.generations[-1].continues_prompt
+    assert "It is high.\nuser:" in prompt_of(server, previous_response_id=first["id"])
+    assert "It is\nuser:" in prompt_of(server, start)
+
+
+def test_a_response_that_was_cut_short_goes_on_when_nothing_is_added(server):
+    first = respond(server, "One two three", max_output_tokens=2).json
+    server.send("/v1/responses", {"previous_response_id": first["id"]})
+    ids = server.backend.generations[-1].token_ids
+    assert server.backend.checkpoint("text").tokenizer.decode(list(ids)).endswith("One two")
+
+
+def test_unfinished_reasoning_runs_on_into_the_next_and_is_continued():
+    def thought(text, status):
+        return {"type": "reasoning", "content": [{"text": text}], "status": status}
+
+    items = [thought("So.", "completed"), thought("Hi", "incomplete"), thought("gh", "incomplete")]
+    conversation = ResponsesRequest(input=[ASKED, *items]).conversation()
+    assert conversation.messages[-1].reasoning == "So.\nHigh"
+    assert conversation.continues_last_message
