@@ -1,8 +1,9 @@
 """The real HTTP application, media service and engines in one process, with no Ray between."""
 
+import asyncio
 import threading
 from collections import defaultdict
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 
 import uvicorn
 
@@ -71,8 +72,30 @@ def recording_metrics(records):
     return Metrics(Recorder, Recorder)
 
 
+def cancelled_on_hang_up(app):
+    """Serve cancels a request whose client has gone. Bare uvicorn lets it run."""
+
+    async def wrapped(scope, receive, send):
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        messages = asyncio.Queue()
+        request = asyncio.create_task(app(scope, messages.get, send))
+
+        async def watch():
+            while (message := await receive())["type"] != "http.disconnect":
+                messages.put_nowait(message)
+            request.cancel()
+
+        watching = asyncio.create_task(watch())
+        with suppress(asyncio.CancelledError):
+            await request
+        watching.cancel()
+
+    return wrapped
+
+
 @contextmanager
-def serving(args, backend=LocalBackend, **wiring):
+def serving(args, backend=LocalBackend, hang_ups=False, **wiring):
     """Yields an `Endpoint` that also has `backend` and `metrics`, for the given config `args`.
 
     `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica."""
@@ -81,6 +104,7 @@ def serving(args, backend=LocalBackend, **wiring):
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
     metrics = recording_metrics(endpoint.metrics)
     app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring))
+    app = cancelled_on_hang_up(app) if hang_ups else app
     server = uvicorn.Server(
         uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)
     )

@@ -183,7 +183,9 @@ class Ticket:
                 state = await self._read_state()
         # With still no replica, the slot is free only because those ahead have given up.
         if not (grant.done() and state.replicas):
-            why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
+            why = (
+                state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
+            )
             raise Unavailable(f"Model {self._model!r} had no free replica for {wait_s:g} s. {why}")
 
     def _refusal(self, limit: Limit, tokens_left: int, retry_s: int) -> RateLimited:

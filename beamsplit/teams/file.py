@@ -41,8 +41,8 @@ class Roster:
 
 
 class _Fault(Exception):
-    def __init__(self, node: yaml.Node, problem: str) -> None:
-        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+    def __init__(self, node: yaml.Node | None, problem: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1 if node else 1}: {problem}")
 
 
 def digest_of(key: bytes) -> bytes:
@@ -80,12 +80,12 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     if error.context_mark and (start := error.context_mark.line + 1) != line:
         problem += f", in what starts on line {start}"
-    return f"line {line}: {problem}; indent with spaces, and quote a key that starts with a symbol"
+    return f"line {line}: {problem}; use plain spaces, and quote a key that starts with a symbol"
 
 
 def _roster(root: yaml.Node | None) -> Roster:
     if root is None:
-        raise ConfigError("ingress.teams_file is empty; for no teams, write 'teams: []'")
+        raise _Fault(None, "it is empty; for no teams, write 'teams: []'")
     if (listed := _fields(root, ["teams"]).get("teams")) is None or _is_empty(listed):
         raise _Fault(root, "it lists no teams; if that is meant, write 'teams: []'")
     if not isinstance(listed, yaml.SequenceNode):

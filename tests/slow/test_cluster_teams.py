@@ -38,7 +38,9 @@ def test_a_flood_leaves_another_team_its_turn(cluster):
     # In order of arrival, over a hundred of the flood's replies would end during each wait.
     for outcome in quiet:
         began = outcome.ended - teams.TICK_S * teams.REPLY_TOKENS[1] - outcome.first_token_s
-        ahead = [o for o in flood if o.status == 200 and 0 < o.ended - began < outcome.first_token_s]
+        ahead = [
+            o for o in flood if o.status == 200 and 0 < o.ended - began < outcome.first_token_s
+        ]
         assert len(ahead) <= 2 * teams.SLOTS
 
 
