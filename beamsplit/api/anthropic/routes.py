@@ -17,7 +17,11 @@ from beamsplit.offload import offload
 from beamsplit.pipeline.request import Request
 
 PREFIX = "/v1/messages"
-SPELLINGS = {"tool_call_id": "tool_use_id", "response_format": "output_config.format"}
+SPELLINGS = {
+    "tool_call_id": "tool_use_id",
+    "response_format": "output_config.format",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
 WHOLE_OR_STREAMED: dict[str, Any] = {
     "description": "The whole message or, with `stream`, Anthropic's server-sent events.",
     "model": MessageReply,

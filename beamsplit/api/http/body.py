@@ -1,5 +1,6 @@
 """Parses and validates a route's JSON body, off the event loop if that would take long."""
 
+import codecs
 from collections.abc import Callable, Coroutine
 from functools import cache
 from typing import Any
@@ -23,6 +24,8 @@ PARSE_BYTE_S = 5e-10
 
 def parsed(body: bytes) -> Any:
     """On a photo's base64, pydantic's parser is six times as fast as orjson."""
+    # Windows' editors, and .NET's writers, start UTF-8 with a byte order mark.
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
         return from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:

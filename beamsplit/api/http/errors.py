@@ -89,13 +89,16 @@ async def on_invalid_body(request: Request, error: RequestValidationError) -> JS
 def invalid_body(faults: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequest:
     # A union reports one fault for each of its members; the one that got furthest is the real one.
     located = [(_path(fault, body), fault) for fault in faults]
-    path, fault = max(
-        located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"))
-    )
+    path, fault = max(located, key=lambda pair: _reach(*pair))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
     got = "" if fault["type"] == "missing" else f"; got {quoted(fault['input'])}"
     message = f"{param or 'The body'}: {fault['msg'][:300]}{got}."
     return InvalidRequest(message, param or None)
+
+
+def _reach(path: Sequence[str | int], fault: Mapping[str, Any]) -> tuple[int, bool, list[int]]:
+    places = [step for step in path if isinstance(step, int)]
+    return len(path), not fault["type"].endswith("_type"), places
 
 
 def _path(fault: Mapping[str, Any], body: Any) -> Sequence[str | int]:

@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 import pybase64
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
@@ -24,6 +24,7 @@ InputType = Literal["query", "search_query", "document", "search_document", "pas
 # Strict, or the text "7" in a list would be read as a token id.
 TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
 ONLY_FLOAT32 = "vectors are sent as little-endian float32"
+ONE_BY_ONE = "each input is read by itself"
 # About how long writing one number takes.
 NUMBER_S = 3e-8
 
@@ -58,13 +59,27 @@ class EmbeddingBody(PoolingBody):
     messages: Annotated[list[ImageMessage], Field(max_length=1)] = Field(
         default=[], description="One image in place of `input`, as vLLM's clients send it."
     )
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = Field(default=None, description="Keep this many of each vector.")
+    # The other spellings are Jina's, Voyage's and those of vLLM's older releases.
+    encoding_format: Literal["float", "base64"] = Field(
+        default="float", validation_alias=AliasChoices("encoding_format", "embedding_type")
+    )
+    dimensions: Count | None = Field(
+        default=None,
+        validation_alias=AliasChoices("dimensions", "output_dimension"),
+        description="Keep this many of each vector.",
+    )
     prompt_name: str | None = Field(default=None, description="One of the checkpoint's prompts.")
     input_type: InputType | None = Field(
         default=None, description="Use the checkpoint's prompt for a query or a document."
     )
-    use_activation: bool | None = Field(default=None, description="Whether to normalise.")
+    use_activation: bool | None = Field(
+        default=None,
+        validation_alias=AliasChoices("use_activation", "normalize", "normalized"),
+        description="Whether to normalise.",
+    )
+    task: Annotated[Unsupported, refuse("send input_type or prompt_name")] = None
+    late_chunking: Annotated[Unsupported, refuse(ONE_BY_ONE, unless=(False,))] = None
+    output_dtype: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("float",))] = None
     add_special_tokens: bool | None = None
     embed_dtype: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("float32",))] = None
     endianness: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("native", "little"))] = None

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
@@ -18,6 +18,7 @@ from beamsplit.pipeline.retrieval.tasks import rerank
 # vLLM's clients send 0 for no limit.
 Limit = Annotated[int, Field(ge=0, lt=2**31)]
 NO_CHUNKS = "a document is scored in one piece; split it yourself, or set max_tokens_per_doc"
+NEEDS_FRAME = "a cross-encoder needs them to tell the query from the document"
 NO_INSTRUCTION = "a cross-encoder takes no instruction; put it in the query"
 
 router = APIRouter(route_class=BodyRoute)
@@ -28,7 +29,11 @@ class RerankBody(PoolingBody):
     documents: Annotated[list[str | dict[str, Any]], FEW_ENOUGH] = Field(
         min_length=1, fail_fast=True, description="Texts, or objects that hold them."
     )
-    top_n: Limit = Field(default=0, description="Give only this many of the best. Default: all.")
+    top_n: Limit = Field(
+        default=0,
+        validation_alias=AliasChoices("top_n", "top_k"),
+        description="Give only this many of the best. Default: all.",
+    )
     return_documents: bool = True
     rank_fields: list[str] = Field(
         default=["text"], min_length=1, max_length=32, description="What to read in an object."
@@ -36,6 +41,8 @@ class RerankBody(PoolingBody):
     max_tokens_per_query: Limit = 0
     max_tokens_per_doc: Limit = Field(default=0, description="Cut to this, or to what fits.")
     use_activation: bool = Field(default=True, description="False gives logits.")
+    raw_scores: Annotated[Unsupported, refuse("send use_activation: false", unless=(False,))] = None
+    add_special_tokens: Annotated[Unsupported, refuse(NEEDS_FRAME, unless=(True,))] = None
     max_chunks_per_doc: Annotated[Unsupported, refuse(NO_CHUNKS, unless=(1,))] = None
     instruction: Annotated[Unsupported, refuse(NO_INSTRUCTION, unless=("",))] = None
 

@@ -170,6 +170,10 @@ def test_truncation_keeps_the_frame_and_the_prompt(server, vector):
         ({"input": "a", "encoding_format": "hex"}, "encoding_format", "base64"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype", "float32"),
         ({"input": "a a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "adds 2 tokens"),
+        ({"input": ["a", None]}, "input[1]", "got None"),
+        ({"input": "a", "task": "retrieval.query"}, "task", "input_type"),
+        ({"input": "a", "embedding_type": "binary"}, "embedding_type", "'float' or 'base64'"),
+        ({"input": "a", "padding": "max_length"}, "padding", "checkpoint"),
     ],
 )
 def test_a_bad_embedding_request_names_its_field(server, body, param, says):
@@ -189,6 +193,19 @@ def test_documents_are_ranked_by_the_cross_encoders_score(server, score):
     best = [{key: result[key] for key in ("index", "relevance_score")} for result in results[:2]]
     assert rerank(server, "a cat", documents, "/v2/rerank", top_n=2) == best
     assert rerank(server, "a cat", documents, "/rerank", top_n=2, return_documents=False) == best
+
+
+def test_other_servers_spellings_are_honoured(server):
+    def embedded(**fields):
+        return server.send("/v1/embeddings", {"input": "a", **fields}).json["data"]
+
+    own = embedded(use_activation=False, dimensions=4)
+    assert embedded(normalize=False, output_dimension=4) == own != embedded(dimensions=4)
+    assert len(rerank(server, "a", ["a", "a " * 99], top_k=1, truncation=True)) == 1
+
+
+def test_a_body_may_start_with_a_byte_order_mark(server):
+    assert server.send("/v1/embeddings", '{"input": "a"}'.encode("utf-8-sig")).status == 200
 
 
 def test_a_document_may_be_an_object(server, score):
@@ -222,6 +239,7 @@ def test_max_tokens_per_doc_cuts_only_the_document(server, score):
         ({"documents": [{"image": "a"}]}, "documents[0]", "no text in 'text'"),
         ({"top_n": -1}, "top_n", "-1"),
         ({"max_chunks_per_doc": 10}, "max_chunks_per_doc", "one piece"),
+        ({"add_special_tokens": False}, "add_special_tokens", "needs them"),
     ],
 )
 def test_a_bad_rerank_request_names_its_field(server, body, param, says):
