@@ -1,12 +1,14 @@
 """Carries a reply over to another replica when its own is lost."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar
 
 from beamsplit.errors import ReplicaLost
 from beamsplit.generation import Delta, Generation, Progress, merge_deltas
 
+T = TypeVar("T")
 Attempt = Callable[[Generation], AsyncGenerator[Delta]]
 
 
@@ -28,6 +30,13 @@ class Failover:
             raise loss
         self._left -= 1
         self._on_failover()
+
+    async def retried(self, call: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                return await call()
+            except ReplicaLost as loss:
+                self.spend(loss)
 
     async def whole(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
         """The client has seen nothing, so any reply can start again."""

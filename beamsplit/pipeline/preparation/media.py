@@ -1,15 +1,14 @@
 """Has the media tier read a request's files, and prepare its images, pages and clips."""
 
-import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest, ReplicaLost, TooLarge, Unsuitable
+from beamsplit.errors import InvalidRequest, TooLarge, Unsuitable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import Backend
@@ -18,6 +17,7 @@ from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.preparation import documents, room
 from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits, history_for, thinned
 from beamsplit.pipeline.request import Request
+from beamsplit.pipeline.together import together
 from beamsplit.settings import DocumentSettings, ImageHistory
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class MediaTier:
         calls: dict[object, list[int]] = defaultdict(list)
         for index, part in enumerate(parts):
             calls[(part.param, part.page.digest) if part.page else index].append(index)
-        results = await _all(
+        results = await together(
             self._call([parts[index] for index in call], share, images) for call in calls.values()
         )
         media: dict[int, Media] = {}
@@ -140,25 +140,10 @@ class MediaTier:
                 )
             return document
 
-        return await _all(map(read, parts))
+        return await together(map(read, parts))
 
     async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:
-        failover = self._failover()
-        while True:
-            try:
-                return await call()
-            except ReplicaLost as loss:
-                failover.spend(loss)
-
-
-async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first to fail cancels the others."""
-    tasks = [asyncio.create_task(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        return await self._failover().retried(call)
 
 
 def _with_advice(

@@ -1,16 +1,15 @@
 """Embedding and reranking: pick the model, tokenise, pool on its replicas, and finish."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from beamsplit.errors import ApiError, InvalidRequest, ReplicaLost
+from beamsplit.errors import ApiError, InvalidRequest
 from beamsplit.generation import Media, MediaPart, PoolingInput, Vectors
 from beamsplit.offload import offload
 from beamsplit.pipeline.failover import Failover
@@ -20,6 +19,7 @@ from beamsplit.pipeline.retrieval.inputs import embedding_inputs, rerank_inputs
 from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest
 from beamsplit.pipeline.tickets import Ticket
+from beamsplit.pipeline.together import together
 
 # About how long tokenising takes.
 INPUT_S, CHARACTER_S = 5e-5, 1e-6
@@ -61,7 +61,7 @@ async def _embed(
 
     expected_s = _tokenising_s(passage.content for passage in passages)
     texts = iter(await offload(expected_s, embedding_inputs, model, request, passages))
-    images = iter(await _all([_image(gateway, model, part) for part in parts]) if parts else ())
+    images = iter(await together([_image(gateway, model, part) for part in parts]) if parts else ())
     inputs = [
         next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
         for item in request.inputs
@@ -139,7 +139,7 @@ async def _pool(
             async with ticket.slot() if ticket else nullcontext():
                 vectors[rows] = await _with_failover(gateway, model, call)
 
-    await _all([make_calls() for _ in calls[:CALLS_AT_ONCE]])
+    await together([make_calls() for _ in calls[:CALLS_AT_ONCE]])
     if not np.isfinite(vectors).all():
         raise ApiError(f"Model {model.name!r} overflowed; serve it with a wider engine_args.dtype.")
     exchange.prompt_tokens = tokens
@@ -164,21 +164,4 @@ async def _with_failover(
     gateway: Gateway, model: PoolingModel, call: Callable[[], Awaitable[T]]
 ) -> T:
     count = partial(gateway.metrics.failovers.inc, 1, {"model": model.name})
-    failover = Failover(gateway.settings.ingress.max_failovers, count)
-    while True:
-        try:
-            return await call()
-        except ReplicaLost as loss:
-            failover.spend(loss)
-
-
-async def _all(jobs: list[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first fault ends the others."""
-    if len(jobs) == 1:
-        return [await jobs[0]]
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    return await Failover(gateway.settings.ingress.max_failovers, count).retried(call)
