@@ -12,6 +12,7 @@ from beamsplit.capabilities import EngineSpec, Task
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ApiError, InvalidRequest, Unavailable, Unsuitable
 from beamsplit.generation import MediaKind, MediaPart
+from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.names import Names
 from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.prompts.prompter import Prompter
@@ -125,6 +126,27 @@ class Catalogue:
     async def fault(self, name: str) -> Unavailable | None:
         model = await self.peek(name)
         return model if isinstance(model, Unavailable) else None
+
+    async def completed(self, reported: dict[str, ModelState]) -> dict[str, ModelState]:
+        """The replicas' states, with what the models' files say and with the adapters."""
+        states = dict(reported)
+        for name, state in states.items():
+            if state.max_model_len:
+                self.fitted_lengths[name] = state.max_model_len
+            model = await self.peek(name)
+            if isinstance(model, Model):
+                length, dialect = self.max_model_len(model), model.prompter.summary
+                states[name] = replace(state, max_model_len=length, dialect=dialect)
+            elif not isinstance(model, Unavailable):
+                states[name] = replace(state, max_model_len=self.max_model_len(model))
+            elif model.code == "model_failed":
+                states[name] = replace(state, state="failed", detail=model.message)
+            else:
+                phase = state.phase or "loading"
+                states[name] = replace(state, state="starting", phase=phase, detail=model.message)
+        return states | {
+            adapter: states[base].of_adapter(adapter) for adapter, base in self.bases.items()
+        }
 
     async def _pick(self, requested: str, task: Task, parts: list[MediaPart]) -> AnyModel:
         names = self.names.automatic if requested == "auto" else [self.name_of(requested)]

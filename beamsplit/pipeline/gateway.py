@@ -8,15 +8,21 @@ from functools import partial
 from typing import TypeVar
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import ApiError, InvalidRequest, Unavailable
-from beamsplit.generation import Generation, Media, MediaPart
+from beamsplit.errors import ApiError, InvalidRequest
+from beamsplit.generation import Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend, ModelState
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
-from beamsplit.pipeline.inputs import Input, affinity_of, room_for_reply
+from beamsplit.pipeline.inputs import (
+    Input,
+    affinity_of,
+    generation_for,
+    room_for_reply,
+    with_media_ids,
+)
 from beamsplit.pipeline.limits import limited
 from beamsplit.pipeline.places import Places, QueueOf
 from beamsplit.pipeline.preparation.builder import PromptBuilder
@@ -29,8 +35,6 @@ from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.routing import Router, candidates
 from beamsplit.pipeline.tickets import Ticket
 from beamsplit.pipeline.usage import measured
-from beamsplit.placeholders import expanded_ids
-from beamsplit.prompts.prompter import Prompt
 from beamsplit.settings import Settings
 from beamsplit.store.memory import SharedBackend
 from beamsplit.store.responses import ResponseStore
@@ -40,7 +44,6 @@ from beamsplit.teams.directory import Directory
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
 RAW_OPENING_TOKENS = 256
 FOLLOW_CONTEXTS_S = 3
-EXPAND_TOKEN_S = 1e-7
 
 T = TypeVar("T")
 
@@ -179,7 +182,7 @@ class Gateway:
             room = room_for_media(limit.context, prompt, request.token_limit()[1])
             media = tuple(await tier.prepare(prompt.media_parts, room))
         return Input(
-            prompt, media, affinity, await _expanded(model, prompt, media), edits=tier.edits
+            prompt, media, affinity, await with_media_ids(model, prompt, media), edits=tier.edits
         )
 
     async def read_raw(
@@ -225,7 +228,7 @@ class Gateway:
         allowed = ticket.room(prompt_tokens, count, request.token_limit()) if ticket else context
         most = 0
         for item, room in zip(inputs, rooms, strict=True):
-            generation = _generation(model, item, request, exchange, int(min(room, allowed)))
+            generation = generation_for(model, item, request, exchange, int(min(room, allowed)))
             most += request.n * generation.sampling.max_tokens
             ask = partial(
                 self.backend.generate,
@@ -241,30 +244,12 @@ class Gateway:
                 deltas = measured(deltas, item.tokens, exchange, self.metrics, ticket)
                 choices.append((deltas, item.prompt.parser()))
         if ticket:
-            ticket.expect(prompt_tokens, most, is_stated=request.token_limit()[1] is not None)
+            ticket.expect(prompt_tokens, most, request)
         return Reply(choices, prompt_tokens, inputs)
 
     async def states(self) -> dict[str, ModelState]:
         """Each model's state at its replicas and at this ingress. It also learns their contexts."""
-        states = dict(await self.backend.states())
-        for name, state in states.items():
-            if state.max_model_len:
-                self.catalogue.fitted_lengths[name] = state.max_model_len
-            model = await self.catalogue.peek(name)
-            if isinstance(model, Model):
-                length, dialect = self.catalogue.max_model_len(model), model.prompter.summary
-                states[name] = replace(state, max_model_len=length, dialect=dialect)
-            elif not isinstance(model, Unavailable):
-                states[name] = replace(state, max_model_len=self.catalogue.max_model_len(model))
-            elif model.code == "model_failed":
-                states[name] = replace(state, state="failed", detail=model.message)
-            else:
-                phase = state.phase or "loading"
-                states[name] = replace(state, state="starting", phase=phase, detail=model.message)
-        return states | {
-            adapter: states[base].of_adapter(adapter)
-            for adapter, base in self.catalogue.bases.items()
-        }
+        return await self.catalogue.completed(await self.backend.states())
 
     async def states_for(self, exchange: Exchange) -> dict[str, ModelState]:
         """The states that the caller may see."""
@@ -295,30 +280,3 @@ class Gateway:
     def _failover(self, model: Model) -> Failover:
         count = partial(self.metrics.failovers.inc, 1, {"model": model.name})
         return Failover(self.settings.ingress.max_failovers, count, model.engine.resumes)
-
-
-async def _expanded(model: Model, prompt: Prompt, media: Sequence[Media]) -> Sequence[int]:
-    if not media:
-        return ()
-    tokens = len(prompt.token_ids) + sum(item.tokens for item in media)
-    expand = partial(expanded_ids, model.checkpoint, prompt.token_ids, media)
-    return await offload(EXPAND_TOKEN_S * tokens, expand)
-
-
-def _generation(
-    model: Model, item: Input, request: Request, exchange: Exchange, room: int
-) -> Generation:
-    prompt = item.prompt
-    return Generation(
-        request_id=exchange.request_id,
-        token_ids=prompt.token_ids,
-        sampling=sampling.settle(request, model, prompt, room, exchange.team),
-        prompt="" if model.engine.takes_token_ids else prompt.text,
-        media=item.media,
-        grammar=prompt.grammar,
-        visible_token_ids=prompt.visible_token_ids,
-        continues_prompt=prompt.is_continued,
-        preamble=prompt.preamble,
-        placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
-        adapter=model.adapter,
-    )

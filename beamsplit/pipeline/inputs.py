@@ -3,19 +3,24 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from beamsplit.conversation import Conversation
 from beamsplit.errors import context_overflow
-from beamsplit.generation import Media
+from beamsplit.generation import Generation, Media
 from beamsplit.media.routing import source_key
+from beamsplit.offload import offload
+from beamsplit.pipeline import sampling
 from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits
-from beamsplit.pipeline.request import Request
+from beamsplit.pipeline.request import Exchange, Request
+from beamsplit.placeholders import expanded_ids
 from beamsplit.prompts.prompter import Prompt
 
 # Below these sizes, starting a thread costs more than rendering the chat.
 INLINE_CHARACTERS = 4000
 INLINE_MESSAGES = 16
+EXPAND_TOKEN_S = 1e-7
 
 
 @dataclass(frozen=True)
@@ -70,3 +75,30 @@ def affinity_of(conversation: Conversation) -> str:
         if message.role == "user":
             break
     return opening.hexdigest()
+
+
+async def with_media_ids(model: Model, prompt: Prompt, media: Sequence[Media]) -> Sequence[int]:
+    if not media:
+        return ()
+    tokens = len(prompt.token_ids) + sum(item.tokens for item in media)
+    expand = partial(expanded_ids, model.checkpoint, prompt.token_ids, media)
+    return await offload(EXPAND_TOKEN_S * tokens, expand)
+
+
+def generation_for(
+    model: Model, item: Input, request: Request, exchange: Exchange, room: int
+) -> Generation:
+    prompt = item.prompt
+    return Generation(
+        request_id=exchange.request_id,
+        token_ids=prompt.token_ids,
+        sampling=sampling.settle(request, model, prompt, room, exchange.team),
+        prompt="" if model.engine.takes_token_ids else prompt.text,
+        media=item.media,
+        grammar=prompt.grammar,
+        visible_token_ids=prompt.visible_token_ids,
+        continues_prompt=prompt.is_continued,
+        preamble=prompt.preamble,
+        placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
+        adapter=model.adapter,
+    )

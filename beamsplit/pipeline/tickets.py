@@ -10,14 +10,15 @@ from contextlib import asynccontextmanager
 from beamsplit.errors import ApiError, InvalidRequest, RateLimited, Unavailable
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState
-from beamsplit.pipeline.request import Exchange
+from beamsplit.pipeline.request import Exchange, Request
 from beamsplit.settings import Settings
 from beamsplit.teams.claims import Claim, Limit, Standing, Terms
 from beamsplit.teams.link import Link
 
-# A reply of no stated length reserves this many tokens ahead, or this share of the limit if less.
-TOKENS_AHEAD = 1024
+# A reply whose length is only a ceiling reserves this share of the limit ahead of what it wrote.
 SHARE_AHEAD = 0.1
+# One with no ceiling either reserves no more than this.
+TOKENS_AHEAD = 1024
 STATE_LAG_S = 1.5
 
 
@@ -67,11 +68,12 @@ class Ticket:
             "request_exceeds_rate_limit",
         )
 
-    def expect(self, prompt: int, most: int = 0, is_stated: bool = True) -> None:
-        """`most` is the most that it may write. Unless the client said so, it seldom does."""
-        share = math.ceil(SHARE_AHEAD * (self._terms.tokens_per_minute or 0))
-        self._prompt, self._most = prompt, most
-        self._ahead = most if is_stated else min(TOKENS_AHEAD, share)
+    def expect(self, prompt: int, most: int = 0, request: Request | None = None) -> None:
+        """`most` is the most that it may write. The less the client said, the less is reserved."""
+        self._prompt, self._most, self._ahead = prompt, most, most
+        if request and request.token_limit()[1] is None:
+            share = math.ceil(SHARE_AHEAD * (self._terms.tokens_per_minute or 0))
+            self._ahead = share if request.token_ceiling else min(share, TOKENS_AHEAD)
 
     async def reserve(self) -> None:
         if self._terms.tokens_per_minute:

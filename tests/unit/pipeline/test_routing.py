@@ -177,7 +177,7 @@ def test_when_no_model_can_answer_the_targets_error_is_given(server, path):
     with opened(server, path) as response:
         server.backend.held.clear()
         events = Answer(200, {}, response.read().decode()).events
-    assert ["old is down."] == [e["error"]["message"] for e in events if "error" in e]
+    assert [e["error"]["message"] for e in events if "error" in e] == ["old is down."]
 
 
 @pytest.mark.parametrize(
