@@ -105,7 +105,8 @@ class CountTokensRequest(BaseModel):
             "output_config.format": self.output_config and self.output_config.format,
             "output_format": self.output_format,
         }
-        stated = (OutputFormat(f.schema_, param=param) for param, f in formats.items() if f)
+        # Anthropic promises that a reply fits its format, so no keyword may be relaxed.
+        stated = (OutputFormat(f.schema_, strict=True, param=at) for at, f in formats.items() if f)
         return next(stated, None)
 
     def _thinking_options(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.conversation import OutputFormat
 from beamsplit.errors import InvalidRequest
 from beamsplit.prompts.grammar import schemas
+from beamsplit.prompts.grammar.constraints import MAX_REGEX_CHARACTERS
 
 Schema = dict[str, Any] | Annotated[str, StringConstraints(max_length=schemas.MAX_BYTES)]
 Choices = Annotated[list[str], Field(min_length=1, max_length=4096)]
@@ -126,6 +127,9 @@ def _regex(value: Any, param: str) -> OutputFormat:
 
 
 def _choice(value: Any, param: str) -> OutputFormat:
+    if (count := sum(map(len, value))) > MAX_REGEX_CHARACTERS:
+        limit = f"the limit is {MAX_REGEX_CHARACTERS:,}"
+        raise InvalidRequest(f"{param} has {count:,} characters in all; {limit}.", param)
     return _regex("|".join(text.translate(REGEX_ESCAPES) for text in value), param)
 
 

@@ -342,6 +342,7 @@ def test_old_thinking_is_cleared_on_request(keep, kept):
 DAMAGED = {"type": "thinking", "thinking": "", "signature": "beamsplit.1.?"}
 NOT_AN_IMAGE = {"type": "image", "source": {"type": "base64", "data": "bm8="}}
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
+LOOKS_AHEAD = {"type": "json_schema", "schema": {"type": "string", "pattern": "^(?!a)"}}
 BRACE = [*HI, turn("assistant", text("{"))]
 
 
@@ -368,6 +369,7 @@ BRACE = [*HI, turn("assistant", text("{"))]
             {"messages": BRACE, "output_format": {"type": "json_schema", "schema": {}}},
             "output_format",
         ),
+        ({"output_config": {"format": LOOKS_AHEAD}}, "cannot be enforced"),
         ({"tools": [TIDE, TIDE]}, "tools[1]"),
         ({"tools": [{"name": "tide"}]}, "tools[0].input_schema"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),

@@ -436,6 +436,7 @@ PICTURE = asking("What?", image_part(scene(1, (56, 56))))
             "structured_outputs.structural_tag",
             "send tools",
         ),
+        ({"guided_choice": ["a" * 9000] * 2}, "guided_choice", "18,000 characters in all"),
         ({"guided_json": "{"}, "guided_json", "not JSON"),
         ({"guided_json": "[]"}, "guided_json", "an object"),
         ({"ebnf": "root ::= missing"}, "ebnf", "cannot be enforced"),
