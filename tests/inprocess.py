@@ -77,7 +77,8 @@ def cancelled_on_hang_up(app):
 
     async def wrapped(scope, receive, send):
         if scope["type"] != "http":
-            return await app(scope, receive, send)
+            await app(scope, receive, send)
+            return
         messages = asyncio.Queue()
         request = asyncio.create_task(app(scope, messages.get, send))
 

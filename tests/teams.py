@@ -4,9 +4,10 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from beamsplit.pipeline.places import Queue
+from beamsplit.pipeline.backend import Queue
 from beamsplit.store.backend import StoreDown
 from beamsplit.store.shared import SharedObjects
+from beamsplit.telemetry.request_log import record_replica
 from tests.inprocess import LocalBackend
 from tests.servers import Endpoint
 
@@ -50,7 +51,8 @@ class SteeredBackend(LocalBackend):
 
     async def _steer(self, model):
         self.asked.append(model)
-        while model in self.held:
+        record_replica("replica")
+        while model in self.held:  # noqa: ASYNC110 (the test sets it from another thread)
             await asyncio.sleep(0.005)
         if fault := self.faults.get(model):
             raise fault
@@ -68,9 +70,9 @@ class SteeredBackend(LocalBackend):
         return await super().states() | self.reported
 
 
-def small_queues(held_back):
+def small_queues(held_back, draining=()):
     """`held_back` gets each change in the count that the autoscaler would be told."""
-    return lambda model: Queue(0, QUEUE, SLOTS, held_back.append)
+    return lambda model: Queue(0, QUEUE, SLOTS, held_back.append, lambda _: model not in draining)
 
 
 def with_key(server, key):

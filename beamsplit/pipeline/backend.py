@@ -1,8 +1,8 @@
 """What the pipeline needs from the other deployments. `deployments.transport` supplies it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from beamsplit.generation import (
     Delta,
@@ -41,6 +41,23 @@ class ModelState:
         if fault := self.failed_adapters.get(name):
             return replace(shared, state="failed", replicas=0, detail=fault)
         return shared
+
+
+class Queue(NamedTuple):
+    """A model's queue at this ingress."""
+
+    waiting: int
+    limit: int
+    slots: int
+    """How many replies the model's replicas make at once."""
+    count_held: Callable[[int], None] = lambda change: None
+    """Tells the autoscaler of requests that start or stop waiting outside this queue."""
+    routes_to_any: Callable[[Sequence[str]], bool] = lambda replicas: True
+    """Whether any of these replicas still takes requests."""
+
+
+QueueOf = Callable[[str], Queue | None]
+"""None for a model whose queue is not known yet."""
 
 
 class Backend(Protocol):

@@ -13,7 +13,7 @@ from beamsplit.generation import Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline import sampling
-from beamsplit.pipeline.backend import Backend, ModelState
+from beamsplit.pipeline.backend import Backend, ModelState, QueueOf
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.inputs import (
@@ -24,7 +24,7 @@ from beamsplit.pipeline.inputs import (
     with_media_ids,
 )
 from beamsplit.pipeline.limits import limited
-from beamsplit.pipeline.places import Places, QueueOf
+from beamsplit.pipeline.places import Places
 from beamsplit.pipeline.preparation.builder import PromptBuilder
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.preparation.media import MediaTier, model_for

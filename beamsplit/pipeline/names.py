@@ -78,10 +78,11 @@ class Names:
     def hide_in(self, error: ApiError, about: str) -> None:
         if isinstance(error, Unavailable | Overloaded):
             error.message = self.redacted(error.message, about)
-            return
-        for adapter in dict.fromkeys([about, *self.adapters]):
-            if (base := self._bases.get(adapter)) in self._hidden:
-                error.message = error.message.replace(f"odel {base!r}", f"odel {adapter!r}")
+        elif not isinstance(error, NotFound):
+            # An adapter's refusals are its base's. A 404 quotes the client, and must stay as it is.
+            for adapter in dict.fromkeys([about, *self.adapters]):
+                if (base := self._bases.get(adapter)) in self._hidden:
+                    error.message = error.message.replace(f"odel {base!r}", f"odel {adapter!r}")
 
     def _table(self, seen: set[str]) -> dict[str, str]:
         models = [model for model in self._settings.models if model.name in seen]

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
 from beamsplit.errors import Overloaded
 from beamsplit.metrics import Metrics
-from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.backend import ModelState, Queue, QueueOf
 from beamsplit.pipeline.catalogue import Catalogue
 from beamsplit.pipeline.request import Exchange
 from beamsplit.pipeline.tickets import Ticket
@@ -17,21 +16,6 @@ from beamsplit.store.shared import Shared
 from beamsplit.teams.claims import Terms
 from beamsplit.teams.directory import Directory
 from beamsplit.teams.link import Link
-
-
-class Queue(NamedTuple):
-    """A model's queue at this ingress."""
-
-    waiting: int
-    limit: int
-    slots: int
-    """How many replies the model's replicas make at once."""
-    count_held: Callable[[int], None] = lambda change: None
-    """Tells the autoscaler of requests that start or stop waiting outside this queue."""
-
-
-QueueOf = Callable[[str], Queue | None]
-"""None for a model whose queue is not known yet."""
 
 
 class Places:
@@ -88,7 +72,7 @@ class Places:
             exchange,
             self._settings,
             self._metrics,
-            queue.count_held if queue else lambda change: None,
+            queue or Queue(0, 0, 0),
             partial(self._state_of, model),
         )
         held.callback(ticket.close)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from beamsplit.errors import ApiError, InvalidRequest, RateLimited, Unavailable
 from beamsplit.metrics import Metrics
-from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.backend import ModelState, Queue
 from beamsplit.pipeline.request import Exchange, Request
 from beamsplit.settings import Settings
 from beamsplit.teams.claims import Claim, Limit, Standing, Terms
@@ -31,12 +31,12 @@ class Ticket:
         exchange: Exchange,
         settings: Settings,
         metrics: Metrics,
-        count_waiting: Callable[[int], None],
+        queue: Queue,
         read_state: Callable[[], Awaitable[ModelState]],
     ) -> None:
         self._link, self._terms, self._model = link, terms, model
         self._exchange, self._settings, self._metrics = exchange, settings, metrics
-        self._count_waiting, self._read_state = count_waiting, read_state
+        self._queue, self._read_state = queue, read_state
         self._check: Limit | None = None
         self._standing: asyncio.Future[Standing] | None = None
         self._prompt = self._most = self._ahead = 0
@@ -129,6 +129,8 @@ class Ticket:
         written = self._exchange.completion_tokens
         # Until there is output, the model may yet fail, and then the prompt is not charged.
         read = self._prompt if written or (is_over and self._is_read) else 0
+        # The slots of a replica that is draining are no longer among the model's.
+        is_draining = (taken := self._exchange.replicas) and not self._queue.routes_to_any(taken)
         return Claim(
             self._terms,
             self._model,
@@ -139,7 +141,7 @@ class Ticket:
             written=written,
             asked=self._asked,
             granted=self._granted,
-            freed=self._freed,
+            freed=self._granted if is_draining else self._freed,
             is_over=is_over,
         )
 
@@ -156,7 +158,7 @@ class Ticket:
         self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         self._asked += 1
         self._link.changed(self._number)
-        self._count_waiting(1)
+        self._queue.count_held(1)
         try:
             await self._wait_for(waiter)
         except BaseException:
@@ -167,7 +169,7 @@ class Ticket:
             self._link.changed(self._number)
             raise
         finally:
-            self._count_waiting(-1)
+            self._queue.count_held(-1)
         waited_s = time.monotonic() - began
         self._exchange.fair_wait_s = self._exchange.fair_wait_s or waited_s
         self._metrics.team_queue.observe(waited_s, self._tags())

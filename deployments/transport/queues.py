@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 
-from beamsplit.pipeline.places import Queue
+from beamsplit.pipeline.backend import Queue
 from deployments.ray_internals import count_held_calls, router_load
 from deployments.transport.handles import Handle
 

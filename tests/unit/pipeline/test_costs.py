@@ -10,8 +10,8 @@ import pytest
 from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
 from beamsplit.errors import InvalidRequest, Overloaded, TooLarge
 from beamsplit.generation import MediaPart
+from beamsplit.pipeline.backend import Queue
 from beamsplit.pipeline.gateway import Gateway
-from beamsplit.pipeline.places import Queue
 from beamsplit.pipeline.preparation import compiler
 from beamsplit.pipeline.request import Exchange, Request
 from beamsplit.prompts.grammar.repeats import repeat_error

@@ -182,6 +182,20 @@ def test_requests_go_on_without_the_ledger_which_is_rebuilt_when_it_returns(pair
     eventually(lambda: ask(pair.b, "two").status == 200, 5)
 
 
+def test_replies_on_a_draining_replica_leave_the_new_ones_slots_free(pair, streams):
+    args, draining = pair.args | {"models": [scripted_model("m")]}, set()
+    with serving(
+        args, SteeredBackend, hang_ups=True, queue_of=small_queues([], draining)
+    ) as server:
+        server.backend.held.add("m")
+        for _ in range(SLOTS + 1):
+            streams(server, "flood", "m")
+        assert len(server.backend.asked) == SLOTS
+        draining.add("m")
+        eventually(lambda: len(server.backend.asked) == SLOTS + 1, 5)
+        streams.close()
+
+
 def test_a_wait_for_a_slot_ends_unless_a_replica_is_on_its_way(pair, streams):
     ingress = pair.args["ingress"] | {"replica_wait_s": 0.2}
     args = {"models": [scripted_model("m")], "ingress": ingress}
