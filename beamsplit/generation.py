@@ -253,18 +253,6 @@ class Delta:
     prompt_logprobs: tuple[Logprob, ...] = ()
     """On a reply's first delta, if asked for: one for each token of the prompt but the first."""
 
-    def __reduce__(self) -> tuple[type["Delta"], tuple[object, ...]]:
-        # A frozen dataclass's own way looks up its fields anew for every message.
-        return Delta, (
-            self.text,
-            self.token_ids,
-            self.logprobs,
-            self.finish_reason,
-            self.cached_tokens,
-            self.stop_string,
-            self.prompt_logprobs,
-        )
-
 
 def merge_deltas(deltas: Sequence[Delta]) -> Delta:
     if len(deltas) == 1:

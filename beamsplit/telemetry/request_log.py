@@ -37,7 +37,7 @@ def record_replica(replica: str, queue_s: float | None = None) -> None:
         if replica not in exchange.replicas:
             exchange.replicas.append(replica)
         if exchange.queue_s is None:
-            exchange.queue_s = queue_s
+            exchange.queue_s = queue_s and queue_s + exchange.fair_wait_s
 
 
 def summary(exchange: Exchange) -> dict[str, object]:

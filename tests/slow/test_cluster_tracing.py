@@ -23,7 +23,7 @@ def endpoint(collector):
             "exporter_import_path": "deployments.tracing:otlp",
             "sampling_ratio": 0,
         }
-        cluster.add_model(model | {"engine_args": {"device": "cpu"}}, 1)
+        cluster.add_model(model | {"resources": {"gpus": 0}}, 1)
         cluster.wait_until_serving()
         yield cluster.endpoint
 

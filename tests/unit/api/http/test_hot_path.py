@@ -1,7 +1,6 @@
 """The shortcuts that every request takes change the order of work, and never its result."""
 
 import asyncio
-import pickle
 from dataclasses import fields
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from beamsplit.api.http.admission import AdmissionMiddleware
 from beamsplit.api.http.body import parsed
 from beamsplit.generation import Delta, Logprob
+from deployments.transport.channel import decode_frame, encode_frame
 
 POST = {"type": "http", "method": "POST"}
 
@@ -82,4 +82,4 @@ def test_a_delta_crosses_the_hop_with_every_field():
     logprobs = (Logprob(1, -0.5, ((1, -0.5),)),)
     delta = Delta("Hi", (1, 2), logprobs, "stop", 3, "END", logprobs)
     assert all(getattr(delta, field.name) != field.default for field in fields(Delta))
-    assert pickle.loads(pickle.dumps(delta)) == delta
+    assert decode_frame(encode_frame([(1, delta)])) == [(1, delta)]
