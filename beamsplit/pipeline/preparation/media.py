@@ -11,6 +11,7 @@ from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest, TooLarge, Unsuitable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.metrics import Metrics
+from beamsplit.offload import offload
 from beamsplit.pipeline.backend import Backend
 from beamsplit.pipeline.catalogue import Catalogue, Model
 from beamsplit.pipeline.failover import Failover
@@ -21,6 +22,8 @@ from beamsplit.pipeline.together import together
 from beamsplit.settings import DocumentSettings, ImageHistory
 
 T = TypeVar("T")
+# About how long it takes to put one page or image in its place.
+FIT_PART_S = 2e-5
 
 
 async def model_for(catalogue: Catalogue, requested: str, parts: list[MediaPart]) -> Model:
@@ -57,10 +60,18 @@ class MediaTier:
         self, conversation: Conversation, request: Request, limits: DocumentSettings
     ) -> Conversation:
         """The conversation as this model takes it: with its files read and its images thinned."""
+        self._history = history_for(request.image_history, self._model.checkpoint.settings.media)
+        parts = documents.documents_in(conversation)
+        read = await self._read(parts, limits) if parts else []
+        count = len(conversation.media_parts) + sum(len(document.pages) for document in read)
+        return await offload(FIT_PART_S * count, self._fitted, conversation, parts, read)
+
+    def _fitted(
+        self, conversation: Conversation, parts: Sequence[MediaPart], read: Sequence[Document]
+    ) -> Conversation:
         model = self._model
-        self._history = history_for(request.image_history, model.checkpoint.settings.media)
-        if parts := documents.documents_in(conversation):
-            read, sees = await self._read(parts, limits), model.media_limits["image"] > 0
+        if parts:
+            sees = model.media_limits["image"] > 0
             conversation = documents.with_contents(conversation, read, sees)
             if not sees:
                 self.edits = MediaEdits(

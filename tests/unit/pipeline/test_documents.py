@@ -1,10 +1,12 @@
 """Files, long sessions and a nearly full context, through the HTTP application."""
 
+import threading
 from itertools import pairwise
 
 import pytest
 
 from beamsplit.errors import ConfigError
+from beamsplit.pipeline.preparation import documents
 from beamsplit.pipeline.preparation.image_history import history_for
 from beamsplit.settings import ImageHistory, MediaBudget, parse_settings
 from tests.inprocess import serving
@@ -234,3 +236,16 @@ def test_a_photo_gets_the_room_that_small_images_leave(server):
     icons = [image_part(scene(seed, (56, 56))) for seed in range(11)]
     answer = read(server, *icons, image_part(scene(0, (1600, 1200)), "JPEG"))
     assert answer.json["media_tokens"][-1] > 900
+
+
+def test_many_pages_are_put_in_place_off_the_event_loop(server, monkeypatch):
+    threads, with_contents = [], documents.with_contents
+
+    def watched(*arguments):
+        threads.append(threading.current_thread())
+        return with_contents(*arguments)
+
+    monkeypatch.setattr(documents, "with_contents", watched)
+    read(server, file_part(pdf("a")))
+    assert "300 of them are pages" in read(server, file_part(pdf(*"a" * 300))).error["message"]
+    assert threads[0] is not threads[1]
