@@ -65,9 +65,11 @@ def recording_metrics(records):
             self.name = name
 
         def inc(self, value, tags):
-            records[self.name].append((value, tags))
+            assert value > 0, "Ray's counters raise"
+            self.observe(value, tags)
 
-        observe = inc
+        def observe(self, value, tags):
+            records[self.name].append((value, tags))
 
     return Metrics(Recorder, Recorder)
 

@@ -34,8 +34,10 @@ async def measured(
                 last, tokens, chunks = now, tokens + len(delta.token_ids), chunks + 1
                 yield delta
     finally:
-        if chunks:
+        # Ray's counters refuse to count 0.
+        if chunks and prompt_tokens:
             metrics.prompt_tokens.inc(prompt_tokens, tags)
+        if tokens:
             metrics.completion_tokens.inc(tokens, tags)
 
 

@@ -143,7 +143,8 @@ async def _pool(
     if not np.isfinite(vectors).all():
         raise ApiError(f"Model {model.name!r} overflowed; serve it with a wider engine_args.dtype.")
     exchange.prompt_tokens = tokens
-    gateway.metrics.prompt_tokens.inc(tokens, {"model": model.name})
+    if tokens:
+        gateway.metrics.prompt_tokens.inc(tokens, {"model": model.name})
     return vectors, tokens
 
 
