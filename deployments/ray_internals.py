@@ -3,6 +3,7 @@
 tests/unit/deployments/test_ray_internals.py fails when an upgrade of Ray removes one.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
@@ -49,6 +50,12 @@ def router_load(handle: DeploymentHandle[Any]) -> tuple[Any, int, int]:
     return metrics._deployment_config, metrics.num_queued_requests, replicas
 
 
+def routes_to_any(handle: DeploymentHandle[Any], replicas: Container[str]) -> bool:
+    """Whether any of these replicas still takes calls, as one that is draining does not."""
+    chooser = vars(handle._init_router())["_asyncio_router"]._request_router
+    return bool(chooser) and any(each.unique_id in replicas for each in chooser.curr_replicas)
+
+
 class _LoadWithHeldCalls(InMemoryMetricsStore):
     held = 0
 
@@ -64,7 +71,7 @@ def count_held_calls(handle: DeploymentHandle[Any], change: int) -> None:
     Serve's public custom metrics come only from a deployment's own replicas."""
     metrics = vars(handle._init_router())["_asyncio_router"]._metrics_manager
     if not isinstance(metrics.metrics_store, _LoadWithHeldCalls):
-        metrics.metrics_store = _LoadWithHeldCalls()
+        metrics.metrics_store = _LoadWithHeldCalls()  # type: ignore[no-untyped-call]
     metrics.metrics_store.held += change
 
 
