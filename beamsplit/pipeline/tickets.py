@@ -20,6 +20,7 @@ SHARE_AHEAD = 0.1
 # One with no ceiling either reserves no more than this.
 TOKENS_AHEAD = 1024
 STATE_LAG_S = 1.5
+REPORT_LAG_S = 0.1
 
 
 class Ticket:
@@ -48,7 +49,9 @@ class Ticket:
         self._number = link.add(self)
 
     async def enter(self) -> None:
-        if self._terms.max_concurrent:
+        if self._terms.max_concurrent and (await self._ask("max_concurrent")).retry_s is not None:
+            # The client's last request may have just ended, at an ingress that has yet to say so.
+            await asyncio.sleep(REPORT_LAG_S)
             await self._pass("max_concurrent")
 
     def room(self, prompt: int, choices: int, limit: tuple[str, int | None]) -> float:
@@ -113,9 +116,8 @@ class Ticket:
         return self._last_claim or self._claim(is_over=False)
 
     def on_standing(self, standing: Standing) -> None:
-        self._check = None
-        if standing.retry_s is not None:
-            self.close()
+        if standing.retry_s is None:
+            self._check = None
         if self._standing and not self._standing.done():
             self._standing.set_result(standing)
 
@@ -145,11 +147,14 @@ class Ticket:
             is_over=is_over,
         )
 
-    async def _pass(self, limit: Limit) -> None:
+    async def _ask(self, limit: Limit) -> Standing:
         self._check, self._standing = limit, asyncio.get_running_loop().create_future()
         self._link.changed(self._number)
-        standing = self._exchange.standing = await self._standing
-        if standing.retry_s is not None:
+        self._exchange.standing = await self._standing
+        return self._exchange.standing
+
+    async def _pass(self, limit: Limit) -> None:
+        if (standing := await self._ask(limit)).retry_s is not None:
             self._count_refusal(limit)
             raise self._refusal(limit, standing.tokens_left, math.ceil(standing.retry_s))
 

@@ -59,7 +59,8 @@ class Ledger:
             for number in ingress.entries.keys() - report.claims.keys():
                 self._remove(ingress.entries[number])
         standings = {}
-        for number, claim in report.claims.items():
+        # The oldest first, and before them those that ended, which make room.
+        for number, claim in sorted(report.claims.items(), key=lambda c: (not c[1].is_over, c[0])):
             if standing := self._update(ingress, number, claim, now):
                 standings[number] = standing
         self._grant()

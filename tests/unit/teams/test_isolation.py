@@ -114,6 +114,7 @@ def test_every_route_shows_a_team_nothing_of_another(server):
     )
     hidden = [f"{MARK}-{kind}" for kind in ("chat", "alias", "lora", "route", "embed", "rank")]
     hidden.append(f"{server.folder}/{MARK}-files")
+    eventually(lambda: f'"{MARK}s"' in server.send("/console/data").text, 10)
     seen, probes = [], []
     for method, path in routes_of(server):
         if method == "POST":

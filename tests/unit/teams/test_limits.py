@@ -90,6 +90,12 @@ def test_concurrency_is_limited_over_keys_and_ingresses_until_a_hang_up(pair, st
     eventually(lambda: ask(pair.b, "two").status == 200, 5)
 
 
+def test_clients_that_keep_to_the_limit_are_never_refused(pair):
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda server: ask(server, "two"), [pair.a, pair.b, pair.b] * 15)
+    assert {answer.status for answer in answers} == {200}
+
+
 def test_a_token_limit_holds_over_two_ingresses(pair):
     with ThreadPoolExecutor(4) as pool:
         servers = [pair.a, pair.b] * 15
