@@ -44,13 +44,17 @@ class Outcome:
 
 
 @contextmanager
-def two_ingresses() -> Iterator[Cluster]:
+def two_ingresses(with_fallback: bool = False) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder:
         (teams := Path(folder) / "teams.yaml").write_text(TEAMS)
-        with local_cluster(gpus=[2], BEAMSPLIT_API_KEYS=KEY) as cluster:
+        with local_cluster(gpus=[3], BEAMSPLIT_API_KEYS=KEY) as cluster:
             model = {"name": "clock", "source": str(hub.small_files(SMOLLM)), "engine": ENGINE}
             cluster.add_model(model | {"engine_args": {"max_num_seqs": SLOTS}}, 1)
             cluster.application["args"]["ingress"]["teams_file"] = str(teams)
+            if with_fallback:
+                cluster.add_model(model | {"name": "spare"}, 1)
+                route = {"name": "safe", "targets": [{"model": "clock"}], "fallbacks": ["spare"]}
+                cluster.application["args"]["routes"] = [route]
             cluster.set_scaling("ingress", 2)
             cluster.wait_until_serving()
             cluster.wait_for("ingress", 2)

@@ -17,7 +17,8 @@ LONG = request("clock", max_tokens=8000)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with teams.two_ingresses() as cluster:
+    with teams.two_ingresses(with_fallback=True) as cluster:
+        cluster.wait_for("spare", 1)
         yield cluster
 
 
@@ -66,6 +67,24 @@ def test_a_concurrency_limit_outlives_the_ledger_and_hang_ups_free_it(cluster):
         assert as_team(cluster, "quiet").chat(**request("clock")).status == 200
         eventually(lambda: statuses() == {429: 6}, 30)
     eventually(lambda: statuses() == {200: 6}, 30)
+
+
+def test_a_route_falls_back_while_its_target_is_full_or_dead(cluster):
+    def answering():
+        return {quiet.chat(**request("safe")).json.get("model") for _ in range(4)}
+
+    quiet = as_team(cluster, "quiet")
+    assert answering() == {"clock"}
+    with ExitStack() as streams:
+        for _ in range(teams.SLOTS):
+            streams.enter_context(quiet.open(CHAT, LONG | {"stream": True}))
+        assert answering() == {"spare"}
+    eventually(lambda: answering() == {"clock"}, 10)
+    (pid,) = cluster.replicas("clock")
+    psutil.Process(pid).kill()
+    assert quiet.chat(**request("safe")).json.get("model") == "spare"
+    cluster.wait_for("clock", 1, without={pid})
+    eventually(lambda: answering() == {"clock"}, 10)
 
 
 def test_requests_in_the_fair_queue_scale_the_model_up(cluster):
