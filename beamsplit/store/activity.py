@@ -2,6 +2,7 @@
 
 Teams and models come from the config, and everything else has a cap, so its size is bounded."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -94,20 +95,24 @@ class Activity:
             for model, count in replicas.items():
                 bucket.replicas[model] = max(count, bucket.replicas.get(model, 0))
 
-    async def report(self, span: str, team: str | None, replicas: Mapping[str, int]) -> Report:
-        """`replicas` counts those of each model that the reader may see. An operator's team is
-        None, and its usage and failures also cover names that are no longer served."""
+    async def report(
+        self, span: str, team: str | None, replicas: Mapping[str, int], routes: Collection[str] = ()
+    ) -> Report:
+        """`replicas` and `routes` name what the reader may see. An operator's team is None, and
+        its usage and failures also cover names that are no longer served."""
         await self.count_replicas(replicas)
-        now = self._clock()
+        now, names = self._clock(), {"", *replicas, *routes}
 
         def is_visible(own_team: str, model: str) -> bool:
-            return team is None or (own_team == team and (not model or model in replicas))
+            return team is None or (own_team == team and model in names)
 
         totals: defaultdict[Account, Tally] = defaultdict(Tally)
         for bucket in self._buckets(span, now):
             for (own_team, model), tally in bucket.tallies.items():
                 if own_team is not None and is_visible(own_team, model):
                     totals[own_team, model].add(tally)
+            # Requests wait on this actor for their turn, so a long report must let them by.
+            await asyncio.sleep(0)
         failures = (each for each in self._failures if is_visible(each.team, each.model))
         return Report(
             now,

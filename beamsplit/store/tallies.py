@@ -12,7 +12,8 @@ FAILURES_OF_A_KIND = 20
 BIN_RATIO = 1.05
 
 Account = tuple[str, str]
-"""A team and a model. The team is empty for operators, and the model until one is picked."""
+"""A team and a model. The team is empty for operators. The model is empty until one is picked,
+and is a route's name if none of the route's models answered."""
 
 
 class Load(NamedTuple):

@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from beamsplit.metrics import Metrics
 from tests.monitoring import ALERTS, alert_rules, panel_queries, promtool, series_in
 from tests.servers import ROOT
 
@@ -29,6 +30,17 @@ def test_the_rules_use_only_the_vllm_series_that_are_checked_on_real_vllm():
     of_vllm = {(name, label) for name, label in used if "vllm" in name}
     assert ("ray_vllm_kv_cache_usage_perc", "model_name") in of_vllm
     assert of_vllm <= series_in(panel_queries("beamsplit"))
+
+
+def test_the_dashboards_show_every_metric_that_the_ingress_keeps():
+    names = set()
+
+    def declare(name, *_, **__):
+        names.add(f"ray_{name}")
+
+    Metrics(declare, declare)
+    series = series_in([*panel_queries("beamsplit"), *panel_queries("teams")])
+    assert {name.rpartition("_")[0] for name, _ in series if "beamsplit" in name} == names
 
 
 @pytest.mark.parametrize("dashboard", ["beamsplit", "teams"])

@@ -51,13 +51,21 @@ class ErrorRow(BaseModel):
     message: str | None = Field(description="Null if it may quote someone else's request.")
 
 
+class Limits(BaseModel):
+    max_concurrent: int | None
+    tokens_per_minute: int | None
+    priority: float
+
+
 class Overview(BaseModel):
     team: str = Field(description="Empty for an operator, who sees every team.")
     time: float | None = Field(description="Null, as the figures are, while their store is down.")
     step_s: int = Field(description="The time between two values of a series.")
     models: list[ModelRow]
     usage: list[Usage]
+    limits: dict[str, Limits] = Field(description="Those of each team in `usage`.")
     errors: list[ErrorRow]
+    teams_problem: str | None = Field(description="Why the teams file's last edit was refused.")
 
 
 @router.get("/console", response_class=HTMLResponse)
@@ -76,25 +84,28 @@ async def console_data(
     """Give what the console shows: the whole cluster to an operator, and to a team its own part."""
     response.headers["Cache-Control"] = "no-store"
     states = await gateway.states_for(exchange)
-    report = await _report(gateway, span, exchange.team or None, states)
-    figures = report.figures if report else {}
+    report = await _report(gateway, exchange, span, states)
+    figures, usage = (report.figures, report.usage) if report else ({}, [])
     return Overview(
         team=exchange.team,
         time=report.time if report else None,
         step_s=STEPS_S[span],
         models=[_model(gateway, name, state, figures.get(name)) for name, state in states.items()],
-        usage=report.usage if report else [],
+        usage=usage,
+        limits={row.team: Limits(**dict(gateway.teams.get(row.team))) for row in usage if row.team},
         errors=[_error(failure, exchange) for failure in report.failures] if report else [],
+        teams_problem=None if exchange.team else gateway.teams.problem or None,
     )
 
 
 async def _report(
-    gateway: Gateway, span: str, team: str | None, states: dict[str, ModelState]
+    gateway: Gateway, reader: Exchange, span: str, states: dict[str, ModelState]
 ) -> Report | None:
     replicas = {name: state.replicas for name, state in states.items()}
+    query = span, reader.team or None, replicas, list(gateway.catalogue_for(reader).names.routes)
     try:
         async with asyncio.timeout(REPORT_WAIT_S):
-            report: Report = await gateway.shared.call(Activity, "report", span, team, replicas)
+            report: Report = await gateway.shared.call(Activity, "report", *query)
     except (StoreDown, TimeoutError):
         return None
     return report

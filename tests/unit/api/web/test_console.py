@@ -18,6 +18,11 @@ from tests.responses import byte_model
 from tests.scripted import say
 
 OPERATOR, OTHER_OPERATOR = "operator-1", "operator-2"
+TEAMS = """
+teams:
+  - {name: red, keys: [red-1, red-2], models: [front], max_concurrent: 1}
+  - {name: blue, keys: [blue-1], tokens_per_minute: 987654}
+"""
 
 
 class Store(SharedObjects):
@@ -84,7 +89,7 @@ class Cluster:
 
 
 def senders():
-    return [task for task in asyncio.all_tasks() if "Recorder" in task.get_coro().__qualname__]
+    return [task for task in asyncio.all_tasks() if "Recorder._send_all" in repr(task.get_coro())]
 
 
 @pytest.fixture
@@ -92,8 +97,10 @@ async def cluster(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "PERIOD_S", 0.02)
     (keys := tmp_path / "keys").write_text(f"{OPERATOR} {OTHER_OPERATOR}")
     models = [byte_model(name="chat"), byte_model(name="hush", aliases=["hush-alias"])]
-    ingress = {"api_keys_file": str(keys)}
-    made = Cluster(parse_settings({"models": models, "ingress": ingress}))
+    (teams := tmp_path / "teams.yaml").write_text(TEAMS)
+    ingress = {"api_keys_file": str(keys), "teams_file": str(teams)}
+    routes = [{"name": "front", "targets": [{"model": "chat"}]}]
+    made = Cluster(parse_settings({"models": models, "ingress": ingress, "routes": routes}))
     async with AsyncExitStack() as stack:
         for client in made.ingresses:
             await stack.enter_async_context(client)
@@ -154,6 +161,56 @@ async def test_a_message_that_may_quote_a_request_is_shown_only_to_its_sender(cl
     assert rows == [("stranger", 401, True), ("lost", 503, True), ("quoting", 400, False)]
     assert "owner" not in own["errors"][0]
     assert sum(row["requests"] for row in own["usage"]) == 2
+
+
+async def test_a_team_finds_no_trace_of_the_others(cluster):
+    for key in ("blue-1", OPERATOR):
+        for model in ("chat", "hush"):
+            await cluster.chat(key, model=model, stream=True)
+            await cluster.chat(key, model=model, id="hush-id", messages=say("POISON"))
+    await cluster.chat("wrong")
+    red = await cluster.overview("red-1")
+    assert not [word for word in ("blue", "hush", "987654") if word in str(red)]
+    assert (red["team"], red["usage"], red["errors"]) == ("red", [], [])
+    (chat,) = red["models"]
+    assert (chat["figures"]["first_token_p50_s"], chat["figures"]["tokens_per_s"]) == (None, 0)
+    whole = await cluster.overview()
+    accounts = [(row["team"], row["model"]) for row in whole["usage"]]
+    assert accounts == [("", "chat"), ("", "hush"), ("blue", "chat"), ("blue", "hush")]
+    assert whole["limits"]["blue"]["tokens_per_minute"] == 987654
+
+
+async def test_a_team_reads_its_own_errors_and_an_operator_reads_no_quotation(cluster):
+    await cluster.chat("red-1", id="hidden", model="hush")
+    await cluster.chat("red-1", id="routed", model="front", messages=say("POISON"))
+    red, whole = [await cluster.overview(key) for key in ("red-2", OPERATOR)]
+    rows = [(row["request_id"], row["model"], row["status"]) for row in red["errors"]]
+    assert rows == [("routed", "front", 503), ("hidden", "", 404)]
+    assert "'hush' does not exist" in red["errors"][1]["message"]
+    assert [row["message"] is None for row in whole["errors"]] == [False, True]
+
+
+async def test_a_teams_refusals_are_counted_apart_from_its_errors(cluster):
+    cluster.backend.finish.clear()
+    first = asyncio.create_task(cluster.chat("red-1", stream=True))
+    await cluster.until(running=1)
+    assert (await cluster.chat("red-2", ingress=1)).status_code == 429
+    cluster.backend.finish.set()
+    await first
+    usage = (await cluster.overview("red-1"))["usage"]
+    totals = [sum(row[kind] for row in usage) for kind in ("requests", "refused", "failed")]
+    assert totals == [2, 1, 0]
+
+
+async def test_only_an_operator_is_told_of_a_bad_edit(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("beamsplit.teams.directory.REREAD_AFTER_S", 0.05)
+    assert (await cluster.overview())["teams_problem"] is None
+    (tmp_path / "teams.yaml").write_text(TEAMS + "  - {name: green, priority: high}")
+    async with asyncio.timeout(60):
+        while not (problem := (await cluster.overview())["teams_problem"]):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    assert "line 5" in problem
+    assert (await cluster.overview("red-1"))["teams_problem"] is None
 
 
 async def test_what_a_client_chooses_is_cut_short(cluster):

@@ -69,7 +69,7 @@ function chartsOf(model, { time, step_s }) {
     const peak = Math.max(0, ...values);
     readings.push(`${title} ${value}`);
     return h("div", { class: "chart" },
-      h("div", { class: "label" }, h("span", {}, title), peak > 0 && h("span", { title: "The peak" }, `↑ ${write(peak)}`)),
+      h("div", { class: "label" }, h("span", {}, title), peak > 0 && h("span", {}, `max ${write(peak)}`)),
       h("div", { class: "reading" }, h("b", {}, value), note && h("span", {}, note)),
       plot(values, stepped, cursor));
   });

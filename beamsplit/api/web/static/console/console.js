@@ -30,7 +30,7 @@ function warn(text) {
 
 function problemsOf({ time, teams_problem }) {
   const noFigures = "Traffic figures are not available, since the cluster's shared store does not answer.";
-  return [!time && noFigures, teams_problem].filter(Boolean).join("\n");
+  return [!time && noFigures, teams_problem && `The teams file's last edit is not in use: ${teams_problem}`].filter(Boolean).join("\n");
 }
 
 function stop() {

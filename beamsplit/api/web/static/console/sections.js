@@ -52,7 +52,16 @@ function modelsOf(overview) {
     causesOf(model) && h("p", { class: "cause" }, causesOf(model))));
 }
 
-function usageOf({ time, usage }) {
+function limitsOf({ max_concurrent, tokens_per_minute, priority = 1 } = {}) {
+  const limits = [
+    max_concurrent && `${amount(max_concurrent)} at once`,
+    tokens_per_minute && `${amount(tokens_per_minute)} tokens/min`,
+    priority !== 1 && `priority ${priority}`,
+  ].filter(Boolean);
+  return limits.length && h("small", {}, limits.join(" · "));
+}
+
+function usageOf({ time, usage, limits }) {
   if (!usage.length) return nothing(time ? "No requests in this period." : "Not available.");
   const tokensOf = (rows) => sumOf(rows, "prompt_tokens") + sumOf(rows, "completion_tokens");
   const teams = [...Map.groupBy(usage, ({ team }) => team)];
@@ -68,7 +77,7 @@ function usageOf({ time, usage }) {
       h("th", { scope: "col", class: "share" }, "Share of tokens"),
       titles.map((title) => h("th", { scope: "col" }, title)))),
     teams.map(([team, rows]) => h("tbody", { key: `team ${team}` },
-      row(team || h("i", {}, "Operators"), rows),
+      row(team ? [team, limitsOf(limits[team])] : h("i", {}, "Operators"), rows),
       rows.map((each) => row(each.model || h("i", {}, "no model"), [each], duration(each.first_token_p50_s))))))];
 }
 
