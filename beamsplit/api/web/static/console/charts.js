@@ -20,6 +20,7 @@ const CHARTS = [
     title: "First token",
     series: "first_token_series",
     write: duration,
+    hint: "median",
     now: ({ figures }) => [duration(figures?.first_token_p50_s), figures?.first_token_p95_s && `p95 ${duration(figures.first_token_p95_s)}`],
   },
   {
@@ -63,13 +64,13 @@ function chartsOf(model, { time, step_s }) {
   const last = (model.figures?.waiting_series.length ?? 1) - 1;
   const when = cursor === undefined ? "" : moment((Math.floor(time / step_s) - last + cursor) * step_s);
   const readings = [];
-  const charts = CHARTS.map(({ title, series, write, stepped, now }) => {
+  const charts = CHARTS.map(({ title, series, write, stepped, hint, now }) => {
     const values = model.figures?.[series] ?? [];
     const [value, note] = when ? [write(values[cursor]), when] : now(model);
     const peak = Math.max(0, ...values);
     readings.push(`${title} ${value}`);
     return h("div", { class: "chart" },
-      h("div", { class: "label" }, h("span", {}, title), peak > 0 && h("span", {}, `max ${write(peak)}`)),
+      h("div", { class: "label" }, h("span", {}, title), peak > 0 && h("span", {}, hint ?? `max ${write(peak)}`)),
       h("div", { class: "reading" }, h("b", {}, value), note && h("span", {}, note)),
       plot(values, stepped, cursor));
   });
