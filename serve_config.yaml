@@ -30,9 +30,18 @@ applications:
     route_prefix: /
     import_path: graphs.app:build
 
-    # A change under `args` replaces every replica.
+    # A model whose min_replicas is 0 gives up its GPU when another model needs it.
+    autoscaling_policy:
+      policy_function: deployments.sharing.policy:GpuSharingPolicy
+      policy_kwargs: {idle_s: 3, turn_s: 60}
+
+    # A change under `args` restarts the ingress, and only those models whose settings changed.
+    # `beamsplit check --config FILE --against OLD_FILE` says which.
     args:
       longest_stream_s: 600
+      # How long a changed model waits for a spare GPU before its old replica makes way.
+      # Where an autoscaler adds GPU nodes, give it time to.
+      spare_gpu_wait_s: 20
       ingress:
         resources:
           cpus: 1
@@ -62,8 +71,7 @@ applications:
     # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
     # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
     # The policy also grows a model whose prompts queue up or whose KV cache fills.
-    # With a surge, an update starts a model's new replica before it stops the old, and waits for
-    # a spare GPU to do so. Where none will come, set max_surge_percent to 0.
+    # With a surge, an update starts a model's new replica before it stops the old.
     deployments:
       - name: ingress
         autoscaling_config:

@@ -51,10 +51,10 @@ class IngressReplica:
     async def __serve_build_asgi_app__(self) -> FastAPI:
         # Imported here, so that building the graph loads no tokenizer library.
         from beamsplit.api.app import create_app
-        from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
+        from beamsplit.api.http.keys import DEFAULT_VARIABLE, is_open
         from beamsplit.pipeline.gateway import Gateway
 
-        if not read_keys(self._settings.ingress):
+        if is_open(self._settings.ingress):
             logging.getLogger(__name__).warning(
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
             )
@@ -65,7 +65,8 @@ class IngressReplica:
         )
         self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
         app = create_app(gateway)
-        await gateway.catalogue.warm()
+        await gateway.warm()
+        await self._backend.status.take_over()
         collect_garbage_seldom()
         # A large body sets off a full collection, which would go through every library's objects.
         gc.collect()

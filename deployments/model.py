@@ -21,11 +21,14 @@ from deployments.transport.channel import ReplyAddress
 from deployments.transport.outbox import ChannelClosed, Outboxes
 from deployments.transport.pixels import HeldPixels
 from deployments.transport.prefixes import RecentPrompts
+from deployments.updates.departure import Departure
+from deployments.updates.versions import interface_of
 
 logger = logging.getLogger(__name__)
 
 QUEUED_PER_SLOT = 4
 SHORTEST_QUEUE = 64
+SURGE_PERCENT = 25
 # Nobody reads a whole reply until it ends. This only shows the ingress that the replica lives.
 WHOLE_REPLY_GAP_S = 10.0
 
@@ -48,6 +51,12 @@ class ModelReplica:
         queue = max(SHORTEST_QUEUE, QUEUED_PER_SLOT * capacity)
         options = worker_options(settings, model.resources, capacity, queue)
         options["request_router_config"] |= MODEL_ROUTER
+        # This is where the replicas and ingresses of an earlier config learn of the new one.
+        options["request_router_config"]["request_router_kwargs"] = {
+            "interface": interface_of(model)
+        }
+        # Ray cannot tell whether there is memory for a second copy of a model that has no GPU.
+        options["max_surge_percent"] = SURGE_PERCENT if model.gpus else 0
         options["ray_actor_options"]["num_gpus"] = model.gpus
         if accelerator := model.resources.accelerator_type:
             options["ray_actor_options"]["accelerator_type"] = accelerator
@@ -60,6 +69,8 @@ class ModelReplica:
         self._prompts = RecentPrompts()
         self._outboxes = Outboxes()
         self._pixels = HeldPixels(model.media.cache_bytes)
+        self._interface = interface_of(model)
+        self._departure = Departure(self._interface)
         collect_garbage_seldom()
 
     async def reply(
@@ -114,8 +125,11 @@ class ModelReplica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take()
 
-    async def record_routing_stats(self) -> dict[str, list[int]]:
-        return self._prompts.routing_stats()
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return {**self._prompts.routing_stats(), "is_leaving": self._departure.is_leaving}
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {"interface": self._interface}
 
     async def check_health(self) -> None:
         try:

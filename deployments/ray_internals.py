@@ -3,12 +3,20 @@
 tests/unit/deployments/test_ray_internals.py fails when an upgrade of Ray removes one.
 """
 
-from collections.abc import Container
+import secrets
+from collections.abc import Awaitable, Callable, Container
 from typing import Any
 
+import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.experimental import internal_kv
-from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY, RAY_SERVE_USE_GRPC_BY_DEFAULT
+from ray.serve import Deployment
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.constants import (
+    RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S,
+    RAY_SERVE_ENABLE_HA_PROXY,
+    RAY_SERVE_USE_GRPC_BY_DEFAULT,
+)
 from ray.serve._private.metrics_utils import QUEUED_REQUESTS_KEY, InMemoryMetricsStore
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
@@ -18,6 +26,9 @@ from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstance
 # Serve derives its mode from several variables, and has no public way to ask for the result.
 USES_GRPC: bool = RAY_SERVE_USE_GRPC_BY_DEFAULT
 USES_HAPROXY: bool = RAY_SERVE_ENABLE_HA_PROXY
+
+# An ingress replica that is stopping takes new requests for this long.
+INGRESS_LINGERS_S: float = RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
 
 # gRPC calls are limited to 4 MiB. This handle option sends a call through the object store.
 BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
@@ -33,10 +44,53 @@ def deploy_config(config: ServeDeploySchema) -> None:
     _client().deploy_apps(config)
 
 
+class _OwnVersion(DeploymentConfig):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "version":
+            super().__setattr__(name, value)
+
+
+def with_version(deployment: Deployment, version: str) -> Deployment:
+    """Serve gives every deployment one version, a hash of all the `args`, and has no other way."""
+    fields = vars(deployment._deployment_config) | {"version": version}
+    # After a build, Serve forgets how to scale each deployment until it sees its config change.
+    # This changes the config, in a field that restarts nothing.
+    names = {*fields.pop("user_configured_option_names"), f"build {secrets.token_hex(8)}"}
+    deployment._deployment_config = _OwnVersion(**fields, user_configured_option_names=names)
+    return deployment
+
+
+def before_draining(wait: Callable[[], Awaitable[None]]) -> None:
+    """Has this process's replica go on taking calls, once Serve stops it, until `wait` returns.
+
+    Serve's only public hook, `__del__`, runs after the replica has stopped taking them."""
+    from ray.serve._private.replica import Replica
+
+    drain = Replica._drain_ongoing_requests
+
+    async def wait_and_drain(*arguments: Any, **keywords: Any) -> None:
+        await wait()
+        await drain(*arguments, **keywords)
+
+    Replica._drain_ongoing_requests = wait_and_drain  # type: ignore[method-assign]
+
+
+async def drain_this_replica() -> None:
+    """As Serve's controller does. It has no public way to stop a chosen replica."""
+    await ray.get_runtime_context().current_actor.perform_graceful_shutdown.remote()
+
+
 def deployment_details(application: str) -> dict[str, DeploymentDetails]:
     """`serve.status()` counts replicas, but omits their ids, nodes and resources."""
     details = ServeInstanceDetails(**_client().get_serve_details())
     return details.applications[application].deployments
+
+
+def remote_details(dashboard: str) -> dict[str, Any]:
+    """The client behind `serve status`, which finds Ray's token as that command does."""
+    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+
+    return ServeSubmissionClient(dashboard).get_serve_details()
 
 
 def router_load(handle: DeploymentHandle[Any]) -> tuple[Any, int, int]:

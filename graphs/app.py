@@ -15,7 +15,9 @@ from deployments.media import MediaReplica
 from deployments.model import ModelReplica
 from deployments.pooling import PoolingReplica
 from deployments.qwen2_vl import Qwen2VLModel
+from deployments.ray_internals import with_version
 from deployments.text import TextModel
+from deployments.updates.versions import for_replica, versions
 
 REPLICAS = {
     families.TEXT.name: TextModel,
@@ -28,14 +30,20 @@ REPLICAS = {
 
 def build(args: dict[str, Any] | Settings) -> Application:
     settings = parse_settings(args)
+    version_of = versions(settings)
+
+    def bind(replica: type, options: dict[str, Any], *arguments: object) -> Application:
+        deployment = serve.deployment(replica, **options)
+        return with_version(deployment, version_of[deployment.name]).bind(*arguments)
+
     with ThreadPoolExecutor() as pool:
         replicas = pool.map(replica_class, settings.models)
     models = {
-        model.name: _bind(replica, replica.options(settings, model), model)
+        model.name: bind(replica, replica.options(settings, model), for_replica(model))
         for model, replica in zip(settings.models, replicas, strict=True)
     }
-    media = _bind(MediaReplica, MediaReplica.options(settings), settings)
-    return _bind(IngressReplica, IngressReplica.options(settings), settings, media, models)
+    media = bind(MediaReplica, MediaReplica.options(settings), settings)
+    return bind(IngressReplica, IngressReplica.options(settings), settings, media, models)
 
 
 def replica_class(model: ModelSettings) -> type[ModelReplica]:
@@ -47,7 +55,3 @@ def replica_class(model: ModelSettings) -> type[ModelReplica]:
     if checkpoint.task != "generate":
         return PoolingReplica
     return REPLICAS.get(checkpoint.family.name, ModelReplica)
-
-
-def _bind(replica: type, options: dict[str, Any], *arguments: object) -> Application:
-    return serve.deployment(replica, **options).bind(*arguments)

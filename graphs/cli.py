@@ -28,10 +28,12 @@ LOCAL_RAY = {
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for name, value in {**LOCAL_RAY, "RAY_AUTH_TOKEN": secrets.token_hex(32)}.items():
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # `check` may read a cluster, whose token can be in a file.
+    token = {} if arguments[:1] == ["check"] else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    for name, value in (LOCAL_RAY | token).items():
         os.environ.setdefault(name, value)
     try:
-        arguments = sys.argv[1:] if arguments is None else arguments
         flags = _parser(arguments).parse_args(arguments)
         flags.run(flags)
     except (ConfigError, HubOutage) as error:
@@ -65,6 +67,12 @@ def _add_graph_commands(subparsers: "argparse._SubParsersAction[argparse.Argumen
     serve = subparsers.choices["serve"]
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: the config's, or 8000")
+    subparsers.choices["check"].add_argument(
+        "--against",
+        metavar="FILE_OR_URL",
+        help="say what deploying the config would restart, given the old config or the address of "
+        "a cluster's dashboard",
+    )
 
 
 if __name__ == "__main__":

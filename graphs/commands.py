@@ -9,7 +9,7 @@ import socket
 import sys
 from contextlib import ExitStack
 
-from beamsplit.api.http.keys import DEFAULT_VARIABLE, read_keys
+from beamsplit.api.http.keys import DEFAULT_VARIABLE, is_open, read_keys
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.protocol import require_installed
@@ -17,6 +17,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.pipeline.catalogue import PURPOSES
 from beamsplit.settings import Settings
 from graphs import dialects, local
+from graphs.changes import compare
 from graphs.plan import plan, table
 from graphs.preflight import mistakes, unfit_adapters
 from graphs.selection import select
@@ -39,7 +40,7 @@ def serve(flags: argparse.Namespace) -> None:
     for model in settings.models:
         require_installed(model.engine)
     keys = read_keys(settings.ingress)
-    if not _claim(host, port).is_loopback and not keys:
+    if not _claim(host, port).is_loopback and is_open(settings.ingress):
         _warn(f"anyone who can reach {host} can use this server; set {DEFAULT_VARIABLE}")
 
     with local.cluster() as logs, ExitStack() as servers:
@@ -50,7 +51,7 @@ def serve(flags: argparse.Namespace) -> None:
                 servers.enter_context(pkgutil.resolve_name(server)(model, _warn))
         print(f"Loading the models. Logs are in {logs}")
         url = local.deploy(config, host, port, keys)
-        print(_welcome(url, settings, bool(keys)), flush=True)
+        print(_welcome(url, settings, not is_open(settings.ingress)), flush=True)
         local.wait()
 
 
@@ -69,6 +70,11 @@ def check(flags: argparse.Namespace) -> None:
         raise ConfigError("\n".join(found))
     for model in config.settings.models:
         print("", *dialects.describe(model), sep="\n")
+    if against := getattr(flags, "against", None):
+        changes, warnings = compare(against, config)
+        print(f"\n{changes}")
+        for warning in warnings:
+            _warn(warning)
 
 
 def _fetch(settings: Settings) -> None:

@@ -19,6 +19,8 @@ from ray.serve.schema import (
 from beamsplit.errors import ConfigError
 from beamsplit.settings import Settings, describe, parse_settings, suggestion
 from deployments.autoscaling import POLICY, Targets
+from deployments.sharing.policy import SHARING_POLICY
+from deployments.sharing.turns import Timing
 
 IMPORT_PATH = "graphs.app:build"
 DEFAULT_CONFIG = Path(str(files("graphs") / "default.yaml"))
@@ -41,6 +43,12 @@ class Config:
         """What the file sets for each deployment, by name."""
         blocks = self.application.deployments
         return {block.name: block.model_dump(exclude_unset=True) for block in blocks}
+
+    @property
+    def could_share_gpus(self) -> bool:
+        blocks = [self.overrides.get(m.name, {}) for m in self.settings.models if m.gpus]
+        fewest = [(block.get("autoscaling_config") or {}).get("min_replicas") for block in blocks]
+        return len(fewest) > 1 and 0 in fewest
 
     def traps(self) -> Iterator[str]:
         """Settings that Serve accepts, and then does something else with than was meant."""
@@ -71,6 +79,12 @@ class Config:
 
     def advice(self) -> Iterator[str]:
         """Settings that work as they read, where a better one exists."""
+        if self.could_share_gpus and not self.application.autoscaling_policy:
+            yield (
+                "a model that sleeps keeps its GPU until its downscale delay ends, even if another "
+                "waits. To share GPUs, add this to the application: "
+                f"autoscaling_policy: {{policy_function: '{SHARING_POLICY}'}}"
+            )
         for model in self.settings.models:
             block = self.overrides.get(model.name, {}).get("autoscaling_config")
             scaling = AutoscalingConfig(**block or {})
@@ -121,6 +135,8 @@ def application_of(document: Yaml) -> Yaml:
 def parse_config(document: Yaml) -> Config:
     application = application_of(document)
     settings = parse_settings(application.get("args") or {})
+    if (policy := application.get("autoscaling_policy")) is not None:
+        _check_application_policy(policy)
     try:
         config = Config(ServeDeploySchema.model_validate(document), settings)
     except ValidationError as error:
@@ -145,23 +161,42 @@ def _check_deployment(block: Yaml, names: list[str]) -> None:
     place, scaling = f"deployments.{name}.autoscaling_config", block.get("autoscaling_config")
     _known_keys(scaling, AutoscalingConfig, place)
     if isinstance(scaling, dict) and "policy" in scaling:
-        _check_policy(scaling["policy"], f"{place}.policy")
+        _check_policy(scaling["policy"], f"{place}.policy", POLICY, Targets)
+        if scaling["policy"]["policy_function"] == SHARING_POLICY:
+            raise ConfigError(
+                f"{place}.policy: set this one as the application's autoscaling_policy"
+            )
     try:
         AutoscalingConfig(**(scaling or {}))
     except ValidationError as error:
         raise ConfigError(describe(error, place)) from None
 
 
-def _check_policy(block: object, place: str) -> None:
+def _check_application_policy(block: Any) -> None:
+    place = "autoscaling_policy"
+    _check_policy(block, place, SHARING_POLICY, Timing)
+    if block["policy_function"] == POLICY:
+        raise ConfigError(f"{place}: {POLICY} is for one deployment; use {SHARING_POLICY} here")
+    try:
+        AutoscalingPolicy(**block)
+    except ValidationError as error:
+        raise ConfigError(describe(error, place)) from None
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(
+            f"{place}.policy_function cannot be imported: {error}. Beamsplit's is {SHARING_POLICY}"
+        ) from None
+
+
+def _check_policy(block: object, place: str, ours: str, arguments: type[BaseModel]) -> None:
     """Serve would ignore a misspelt key, and meet a bad argument only in its controller."""
     _known_keys(block, AutoscalingPolicy, place)
     if not isinstance(block, dict) or "policy_function" not in block:
-        raise ConfigError(f"{place} must be a mapping that has policy_function, such as {POLICY}")
-    if block["policy_function"] == POLICY:
-        targets = block.get("policy_kwargs", {})
-        _known_keys(targets, Targets, f"{place}.policy_kwargs")
+        raise ConfigError(f"{place} must be a mapping that has policy_function, such as {ours}")
+    if block["policy_function"] == ours:
+        given = block.get("policy_kwargs", {})
+        _known_keys(given, arguments, f"{place}.policy_kwargs")
         try:
-            Targets.model_validate(targets)
+            arguments.model_validate(given)
         except ValidationError as error:
             raise ConfigError(describe(error, f"{place}.policy_kwargs")) from None
 

@@ -21,6 +21,7 @@ from ray.serve.config import HTTPOptions
 from beamsplit.errors import ConfigError
 from deployments.monitoring.placement import gpu_shortage
 from deployments.ray_internals import deploy_config
+from deployments.sharing.policy import SHARING_POLICY
 from deployments.status import cause
 from graphs.config import Config
 from graphs.plan import Tier, needs
@@ -68,6 +69,8 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     application = config.application
     variables = {"HOME": str(Path.home()), **application.runtime_env.get("env_vars", {})}
     application.runtime_env = {**application.runtime_env, "env_vars": variables}
+    if config.could_share_gpus and not application.autoscaling_policy:
+        application.autoscaling_policy = {"policy_function": SHARING_POLICY}
     deploy_config(config.schema)
     while not _running(application.name):
         time.sleep(0.25)
@@ -76,7 +79,8 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
     scheme = "https" if options.get("ssl_certfile") else "http"
     url = f"{scheme}://{address}{application.route_prefix}".rstrip("/")
-    if scheme == "http":
+    # A team's key may be hashed, and would show only that team's models.
+    if scheme == "http" and (keys or not config.settings.ingress.teams_file):
         _require_served(url, keys)
     return url
 

@@ -21,28 +21,29 @@ class Tier:
     scaling: AutoscalingConfig
 
 
-def plan(config: Config) -> list[Tier]:
+def serve_options(config: Config) -> dict[str, dict[str, Any]]:
+    """Each deployment's options, with what the file overrides."""
     settings = config.settings
+    built = [
+        IngressReplica.options(settings),
+        MediaReplica.options(settings),
+        *(replica_class(model).options(settings, model) for model in settings.models),
+    ]
+    return {each["name"]: each | config.overrides.get(each["name"], {}) for each in built}
 
-    def tier(options: dict[str, Any], runs: str = "") -> Tier:
-        options = options | config.overrides.get(options["name"], {})
-        actor = options["ray_actor_options"]
-        return Tier(
-            options["name"],
-            runs,
-            actor.get("num_cpus", 1),
-            actor.get("num_gpus", 0),
+
+def plan(config: Config) -> list[Tier]:
+    runs = {model.name: f"{model.source} on {model.engine}" for model in config.settings.models}
+    return [
+        Tier(
+            name,
+            runs.get(name, ""),
+            options["ray_actor_options"].get("num_cpus", 1),
+            options["ray_actor_options"].get("num_gpus", 0),
             options["max_ongoing_requests"],
             AutoscalingConfig(**options["autoscaling_config"] or {}),
         )
-
-    return [
-        tier(IngressReplica.options(settings)),
-        tier(MediaReplica.options(settings)),
-        *(
-            tier(replica_class(model).options(settings, model), f"{model.source} on {model.engine}")
-            for model in settings.models
-        ),
+        for name, options in serve_options(config).items()
     ]
 
 
@@ -61,5 +62,9 @@ def table(tiers: list[Tier]) -> str:
         for kind in ("cpus", "gpus")
     ]
     rows.append(["in all", "", *totals, "", ""])
+    return columns(rows)
+
+
+def columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from beamsplit import hub
-from beamsplit.api.http.keys import read_key_file
+from beamsplit.api.http.keys import read_key_file, team_mistakes
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import CONFIG, Adapters
 from beamsplit.errors import ConfigError
@@ -25,6 +25,7 @@ def mistakes(settings: Settings) -> Iterator[str]:
                 yield f"ingress.api_keys_file: {path} holds no API key; put one there"
         except ConfigError as error:
             yield str(error)
+    yield from team_mistakes(settings)
 
 
 def unfit_adapters(settings: Settings) -> Iterator[str]:

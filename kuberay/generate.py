@@ -16,6 +16,8 @@ REDIS_PATCH = "kuberay/redis-store/serve-config.yaml"
 REDIS_URL = "redis://beamsplit-store:6379"
 # Ray needs a moment to stop after its drain, before Kubernetes kills the pod.
 EXIT_S = 30
+# The cluster autoscales, so a changed model waits for a new GPU pod, and perhaps a new node.
+SPARE_GPU_WAIT_S = 600
 
 SERVICE = """\
 # Written by `make manifests`. Edit serve_config.yaml or ../raycluster/raycluster.yaml instead.
@@ -49,12 +51,13 @@ def generated(root: Path = ROOT) -> dict[str, str]:
         name: _with_drain((root / name).read_text("utf-8"), drain_s)
         for name in (source.name, "Dockerfile", "cluster.yaml", RAY_CLUSTER)
     }
+    config = re.sub(r"(spare_gpu_wait_s): 20\b", rf"\1: {SPARE_GPU_WAIT_S}", files[source.name])
     files[RAY_SERVICE] = SERVICE.format(
         drain_s=drain_s,
-        serve_config=indent(files[source.name], "    "),
+        serve_config=indent(config, "    "),
         cluster=indent(files[RAY_CLUSTER].partition("\nspec:\n")[2], "  "),
     )
-    files[REDIS_PATCH] = PATCH.format(serve_config=indent(_with_redis(files[source.name]), "    "))
+    files[REDIS_PATCH] = PATCH.format(serve_config=indent(_with_redis(config), "    "))
     return files
 
 

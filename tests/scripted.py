@@ -2,13 +2,14 @@
 
 A message holding `SAY(text)END` makes it write that text. Any other reply counts upwards for as
 long as it is allowed. `engine_args.delay_s` slows it, and `engine_args.running` names a folder
-that holds one file for each reply in progress.
+that holds one file for each reply in progress. `engine_args.load_s` slows its start.
 """
 
 import asyncio
 import itertools
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class ScriptedEngine:
         self.tokenizer = checkpoint.tokenizer
         self.detokenizer = Detokenizer(self.tokenizer)
         self.args = checkpoint.settings.engine_args
+        time.sleep(self.args.get("load_s", 0))
 
     async def generate(self, generation):
         prompt = self.tokenizer.decode(list(generation.token_ids))

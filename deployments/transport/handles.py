@@ -33,8 +33,10 @@ from beamsplit.settings import Settings
 from beamsplit.telemetry.request_log import record_replica
 from deployments.ray_internals import BY_REFERENCE
 from deployments.status import ClusterStatus
+from deployments.transport import matching
 from deployments.transport.inbox import Inbox, Mailbox
 from deployments.transport.pixels import PixelsNotHeld, is_named
+from deployments.updates.versions import for_replica
 
 Handle = DeploymentHandle[Any]
 
@@ -64,7 +66,10 @@ class RemoteBackend:
         self._pixel_sources: WeakKeyDictionary[Media, Callable[[], Awaitable[Media]]] = (
             WeakKeyDictionary()
         )
+        # Each call to the media tier carries these, so that it need not restart when they change.
+        self._settings = {model.name: for_replica(model) for model in settings.models}
         self.status = ClusterStatus(settings)
+        matching.interfaces.update(self.status.interfaces)
         # This starts each handle's router, so replicas are watched before their first request.
         for handle in (media, *models.values()):
             handle.options()
@@ -88,7 +93,8 @@ class RemoteBackend:
         self, model: str, pages: Sequence[MediaPart], rooms: Sequence[int], image_count: int
     ) -> Sequence[Media]:
         # The pages share one string for their source, which is pickled once.
-        ask = partial(self._ask_media, "render", pages[0], model, pages, rooms, image_count)
+        settings = self._settings[model]
+        ask = partial(self._ask_media, "render", pages[0], settings, pages, rooms, image_count)
         again: SingleFlight[list[Media]] = SingleFlight()
 
         async def with_pixels(index: int) -> Media:
@@ -104,7 +110,7 @@ class RemoteBackend:
         self, model: str, part: MediaPart, room: int, image_count: int, may_name: bool = False
     ) -> Media:
         media: Media = await self._ask_media(
-            "prepare", part, model, part, room, image_count, may_name
+            "prepare", part, self._settings[model], part, room, image_count, may_name
         )
         return media
 
@@ -121,19 +127,20 @@ class RemoteBackend:
     async def generate(
         self, model: str, generation: Generation, *, stream: bool, affinity: str
     ) -> AsyncGenerator[Delta]:
-        try:
-            mailbox = await self._place(model, generation, stream, affinity)
-        except PixelsNotHeld:
-            media = await asyncio.gather(*map(self._with_pixels, generation.media))
-            generation = replace(generation, media=tuple(media))
-            mailbox = await self._place(model, generation, stream, affinity)
-        try:
-            while not mailbox.is_finished:
-                yield await mailbox.take()
-        except NOT_SERVED as error:
-            raise await self._fault(error, model, taken=True) from None
-        finally:
-            self._inbox.close(mailbox)
+        with self.status.calls.to(model):
+            try:
+                mailbox = await self._place(model, generation, stream, affinity)
+            except PixelsNotHeld:
+                media = await asyncio.gather(*map(self._with_pixels, generation.media))
+                generation = replace(generation, media=tuple(media))
+                mailbox = await self._place(model, generation, stream, affinity)
+            try:
+                while not mailbox.is_finished:
+                    yield await mailbox.take()
+            except NOT_SERVED as error:
+                raise await self._fault(error, model, taken=True) from None
+            finally:
+                self._inbox.close(mailbox)
 
     async def _place(
         self, model: str, generation: Generation, stream: bool, affinity: str
@@ -184,8 +191,9 @@ class RemoteBackend:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
         transport = BY_REFERENCE if is_bulky else PICKLED
         handle = self._models[model].options(method_name="pool", stream=True, **transport)
-        async with self._calling(model, handle, batch, request_id) as call:
-            results: list[Vectors | ApiError] = [result async for result in call]
+        with self.status.calls.to(model):
+            async with self._calling(model, handle, batch, request_id) as call:
+                results: list[Vectors | ApiError] = [result async for result in call]
         if isinstance(results[0], ApiError):
             raise results[0]
         return results[0]
@@ -221,6 +229,11 @@ class RemoteBackend:
         if isinstance(error, BackPressureError):
             return Overloaded(f"{who} is at capacity and its queue is full.", code="overloaded")
         state = (await self.status.states())[name]
+        if name in self.status.stranded:
+            return Unavailable(
+                f"{who} was changed or removed as this request came; send it again.",
+                code="model_changed",
+            )
         if isinstance(error, DeploymentUnavailableError) or state.state == "failed":
             return Unavailable(f"{who} failed to start: {state.detail}", code="model_failed")
         why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."

@@ -54,8 +54,8 @@ class PrefixRouter(AffinityRouter):
         self._states: defaultdict[ReplicaID, ReplicaState] = defaultdict(ReplicaState)
         self._matched: deque[int | None] = deque(maxlen=RECENT_REQUESTS)
 
-    def update_replicas(self, replicas: list[RunningReplica]) -> None:
-        super().update_replicas(replicas)
+    def use_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().use_replicas(replicas)
         for gone in self._states.keys() - self.curr_replicas.keys():
             del self._states[gone]
         for replica in replicas:

@@ -1,11 +1,13 @@
 """Sends equal keys to the same replica, for its caches, unless that replica is overloaded."""
 
 import hashlib
+from typing import Any
 
 from ray.serve.request_router import PendingRequest, RunningReplica
 
 from deployments.ray_internals import PerRequestRouter
 from deployments.transport.liveness import is_silent, record_destination, start_watching
+from deployments.transport.matching import Matcher
 
 # How far ahead of the idlest replica, as a share of its capacity, a favourite may get.
 LEAD = 0.25
@@ -15,7 +17,14 @@ class AffinityRouter(PerRequestRouter):
     """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
     when one request makes several at once, as it does for its images."""
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        self._matcher = Matcher(self.use_replicas)
+
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        self._matcher.update(replicas)
+
+    def use_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
         for replica in replicas:
             start_watching(replica, self.on_replica_actor_died)

@@ -19,8 +19,12 @@
     - name: beamsplit
       route_prefix: /
       import_path: graphs.app:build
+      autoscaling_policy:
+        policy_function: deployments.sharing.policy:GpuSharingPolicy
+        policy_kwargs: {idle_s: 3, turn_s: 60}
       args:
         longest_stream_s: 600
+        spare_gpu_wait_s: 600
         ingress:
           resources:
             cpus: 1

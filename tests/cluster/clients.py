@@ -39,13 +39,14 @@ class Stream(threading.Thread):
 
     def __init__(self, endpoint, body):
         super().__init__(daemon=True)
-        self.endpoint, self.events = endpoint, []
+        self.endpoint, self.events, self.keep_alives = endpoint, [], 0
         self.body = body | {"stream": True, "stream_options": {"include_usage": True}}
         self.start()
 
     def run(self):
         with self.endpoint.open(CHAT, self.body) as response:
             for line in response:
+                self.keep_alives += line.startswith(b":")
                 refusal = [line.decode()] if response.status != 200 else []
                 self.events += refusal or Answer(200, {}, line.decode()).events
 

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -130,10 +131,11 @@ class Cluster:
         self._launcher.communicate()
         self._answers.close()
 
-    def add_node(self, gpus=0):
+    def add_node(self, gpus=0, accelerator=None):
         """GPU nodes have the most CPUs, to tempt replicas that should stay off them."""
         labels = {"beamsplit/node": "gpu"} if gpus else {}
-        self._add(num_cpus=16 if gpus else 8, num_gpus=gpus, labels=labels)
+        resources = {f"accelerator_type:{accelerator}": 1} if accelerator else {}
+        self._add(num_cpus=16 if gpus else 8, num_gpus=gpus, labels=labels, resources=resources)
 
     def _add(self, **arguments):
         ports = ("WORKER_PROXY_HTTP", "HAPROXY_STATS", "HAPROXY_METRICS")
@@ -152,17 +154,33 @@ class Cluster:
         self.application["deployments"].append(self._model_block | {"name": model["name"]})
         self.set_scaling(model["name"], *replicas, **scaling)
 
+    def model(self, name):
+        """Its block under `args`, to edit."""
+        return next(model for model in self.application["args"]["models"] if model["name"] == name)
+
+    def remove_model(self, name):
+        for blocks in (self.application["args"]["models"], self.application["deployments"]):
+            blocks[:] = [block for block in blocks if block["name"] != name]
+
     def set_scaling(self, name, fewest, most=None, **scaling):
         (block,) = (block for block in self.application["deployments"] if block["name"] == name)
         bounds = {"min_replicas": fewest, "max_replicas": most or max(fewest, 1)}
         block["autoscaling_config"] = block["autoscaling_config"] | QUICK_SCALING | bounds | scaling
 
-    def deploy(self):
+    def save(self):
         path = self.folder / "serve_config.yaml"
         path.write_text(yaml.safe_dump(self.config))
-        command = [self.programs / "serve", "deploy", path, "--address", self.dashboard.url]
+        return path
+
+    def deploy(self):
+        self.run("serve", "deploy", self.save(), "--address")
+
+    def run(self, program, *arguments):
+        """The dashboard's address follows the arguments."""
+        command = [self.programs / program, *arguments, self.dashboard.url]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+        return done.stderr + done.stdout
 
     def scale(self, name, replicas):
         self.set_scaling(name, replicas)
@@ -184,6 +202,17 @@ class Cluster:
             return [pids] if len(pids) == count and pids.isdisjoint(without) else None
 
         return eventually(met, 240, f"{count} replicas of {name}", pause_s=0.5)[0]
+
+    def update(self):
+        """Deploy the config, and wait until only its replicas are left."""
+        self.deploy()
+
+        def is_done():
+            application = self.details()["applications"]["beamsplit"]
+            assert application["status"] != "DEPLOY_FAILED", application
+            return application["status"] == "RUNNING"
+
+        eventually(is_done, 240, "the update", pause_s=1)
 
     def wait_until_serving(self):
         self.deploy()
@@ -249,7 +278,8 @@ def haproxy_on_loopback(folder, flags):
 def local_cluster(gpus, programs=BIN, image=True, **variables):
     """A head, an unlabelled CPU node, and a labelled node for each count in `gpus`.
 
-    With `image`, the nodes have the image's flags; otherwise only serve_config.yaml sets any."""
+    With `image`, the nodes have the image's flags; otherwise only serve_config.yaml sets any.
+    Serve's logs are copied to the folder that BEAMSPLIT_KEEP_LOGS names, if it is set."""
     # pytest's own temporary folders are too deep for Unix sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cluster = Cluster(Path(folder), programs, image, variables)
@@ -260,3 +290,5 @@ def local_cluster(gpus, programs=BIN, image=True, **variables):
             yield cluster
         finally:
             cluster.stop()
+            if kept := os.environ.get("BEAMSPLIT_KEEP_LOGS"):
+                shutil.copytree(f"{folder}/ray/session_latest/logs/serve", kept, dirs_exist_ok=True)

@@ -52,11 +52,12 @@ def long_stream(cluster):
 
 @pytest.fixture(scope="module")
 def answers_during_changes(cluster, long_stream, running):
-    """The ingress grows, which reloads HAProxy; then a new model replaces every replica."""
+    """The ingress grows, which reloads HAProxy; then one model is changed and one added."""
     quick = {"delay_s": 0.01, "max_model_len": 4096, "running": str(running)}
     with steady_load(lambda: cluster.endpoint.chat(**request("slow")), clients=2) as answers:
         cluster.scale("ingress", 2)
-        old = {name: cluster.replicas(name) for name in ("ingress", "media", "slow")}
+        old = {name: cluster.replicas(name) for name in ("ingress", "slow")}
+        cluster.model("slow")["engine_args"]["max_model_len"] = 4096
         cluster.set_scaling("ingress", 1)
         cluster.add_model(scripted("quick", tiny_checkpoint("qwen2-vl"), **quick), 1)
         cluster.deploy()

@@ -20,7 +20,7 @@ from beamsplit.metrics import Metrics
 from deployments.ingress import IngressReplica
 from deployments.model import ModelReplica
 from graphs.config import parse_config
-from kuberay.generate import RAY_CLUSTER, RAY_SERVICE, generated
+from kuberay.generate import RAY_CLUSTER, RAY_SERVICE, SPARE_GPU_WAIT_S, generated
 from tests.cluster.files import dashboard_series, image_flags, ray_flags, shipped
 from tests.servers import ROOT
 
@@ -70,7 +70,9 @@ def test_the_generated_files_have_not_drifted():
 
 
 def test_the_rayservice_embeds_the_serve_config_and_the_raycluster():
-    assert yaml.safe_load(SERVICE["serveConfigV2"]) == shipped("serve_config.yaml")
+    config = shipped("serve_config.yaml")
+    config["applications"][0]["args"]["spare_gpu_wait_s"] = SPARE_GPU_WAIT_S
+    assert yaml.safe_load(SERVICE["serveConfigV2"]) == config
     assert SERVICE["rayClusterConfig"] == shipped(RAY_CLUSTER)["spec"]
 
 

@@ -1,11 +1,16 @@
 """Each fails when an upgrade of Ray removes a private name that we use."""
 
 import inspect
+from unittest import mock
 
 import pytest
+from ray import serve
+from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 from ray.experimental import internal_kv
 from ray.serve._private import router
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_deploy_args
+from ray.serve._private.replica import Replica, ReplicaActor
 from ray.serve._private.router import AsyncioRouter
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, RequestRouter
@@ -67,3 +72,38 @@ def test_every_call_gets_its_replica_from_the_method_that_tells_us_of_it():
 def test_a_replica_that_its_own_request_no_longer_needs_goes_to_the_oldest_one():
     """RequestRouter's own method would leave that request waiting for good."""
     assert AffinityRouter._fulfill_next_pending_request is FIFOMixin._fulfill_next_pending_request
+
+
+def as_the_controller_gets_it(version):
+    deployment = ray_internals.with_version(serve.deployment(name="a")(lambda: None), version)
+    bound = deployment.bind()._bound_deployment
+    with mock.patch("ray.get_runtime_context"):
+        arguments = get_deploy_args(
+            "a", bound._replica_config, deployment_config=bound._deployment_config, version="app"
+        )
+    return deploy_args_to_deployment_info(**arguments, app_name="app")
+
+
+def test_a_deployment_keeps_its_own_version_and_each_build_differs():
+    first, second = as_the_controller_gets_it("ours"), as_the_controller_gets_it("ours")
+    assert first.version == second.version == "ours"
+    assert first.deployment_config != second.deployment_config
+
+
+async def test_a_replica_that_is_stopped_waits_for_us_and_then_drains(monkeypatch):
+    name, steps = "_drain_ongoing_requests", mock.AsyncMock()
+    source = inspect.getsource(Replica._perform_graceful_shutdown)
+    assert source.index(f"self.{name}(") < source.index("self._quiescing = True")
+    monkeypatch.setattr(Replica, name, steps.drain)
+    ray_internals.before_draining(steps.wait)
+    await getattr(Replica, name)("replica", 0)
+    assert steps.mock_calls == [mock.call.wait(), mock.call.drain("replica", 0)]
+
+
+def test_a_replica_can_be_asked_to_drain():
+    assert inspect.iscoroutinefunction(ReplicaActor.perform_graceful_shutdown)
+    assert ray_internals.INGRESS_LINGERS_S > 0
+
+
+def test_a_dashboard_can_be_asked_for_serves_details():
+    assert callable(ServeSubmissionClient.get_serve_details)

@@ -1,0 +1,1 @@
+"""How more models than GPUs take turns on them."""

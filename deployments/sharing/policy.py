@@ -1,0 +1,123 @@
+"""The application's autoscaling policy: each deployment's own, within what the GPUs allow."""
+
+import inspect
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ray.serve.config import AutoscalingContext, AutoscalingPolicy
+
+from deployments.monitoring.reports import Records
+from deployments.monitoring.survey import NotBuilt, Surveyor
+from deployments.sharing.demand import Demand, Turns, Use, combined
+from deployments.sharing.turns import Plan, Planner, Timing
+
+logger = logging.getLogger("ray.serve")
+
+SHARING_POLICY = "deployments.sharing.policy:GpuSharingPolicy"
+PLAN_S = 0.5
+QUIET_PLAN_S = 10
+# Serve applies these to whatever a policy returns.
+AT_ONCE = {"downscale_delay_s": 0, "downscale_to_zero_delay_s": 0, "downscaling_factor": 1}
+
+Id = TypeVar("Id")
+Decision = tuple[float, dict[str, Any]]
+
+
+class GpuSharingPolicy:
+    """Serve's controller calls this ten times a second. Planning blocks, so it has a thread."""
+
+    def __init__(self, **timing: float) -> None:
+        self._planner = Planner(Timing(**timing))
+        self._policies: dict[tuple[str, AutoscalingPolicy], Callable[..., Decision]] = {}
+        self._thread = ThreadPoolExecutor(1, "gpu-sharing")
+        self._readers: tuple[Surveyor, Records[Demand]] | None = None
+        self._planning: Future[None] | None = None
+        self._planned_at = -math.inf
+        self._plan = Plan()
+
+    def __call__(
+        self, contexts: dict[Id, AutoscalingContext]
+    ) -> tuple[dict[Id, float], dict[Id, dict[str, Any]]]:
+        self._keep_planning(list(contexts.values()))
+        plan = self._plan
+        decisions = {key: self._decide(context, plan) for key, context in contexts.items()}
+        return (
+            {key: replicas for key, (replicas, _) in decisions.items()},
+            {key: state for key, (_, state) in decisions.items()},
+        )
+
+    def _decide(self, context: AutoscalingContext, plan: Plan) -> Decision:
+        name, target = context.deployment_name, context.target_num_replicas
+        wanted, state = self._own_policy(context)(context)
+        limit = 0 if name in plan.asleep and not target else plan.limits.get(name)
+        if limit is None:
+            return wanted, state
+        if max(limit, context.capacity_adjusted_min_replicas) < target:
+            logger.info("%r is giving up replicas, for a model that waits for a GPU.", name)
+            context.config = _config(context).model_copy(update=AT_ONCE)
+            wanted = limit
+        if not context.current_num_replicas:
+            # Or Serve would start a replica whatever the policy says.
+            context.total_num_requests = 0
+        return min(wanted, limit), state
+
+    def _own_policy(self, context: AutoscalingContext) -> Callable[..., Decision]:
+        """Serve ignores a deployment's policy when the application has one."""
+        policy = _config(context).policy
+        if (key := (context.deployment_name, policy)) not in self._policies:
+            found: Any = policy.get_policy()
+            is_class = inspect.isclass(found)
+            self._policies[key] = found(**policy.policy_kwargs) if is_class else found
+        return self._policies[key]
+
+    def _keep_planning(self, contexts: list[AutoscalingContext]) -> None:
+        if not contexts or (self._planning and not self._planning.done()):
+            return
+        elapsed_s = time.monotonic() - self._planned_at
+        if elapsed_s < PLAN_S:
+            return
+        down = [context for context in contexts if not context.current_num_replicas]
+        # Serve's count stays up for this long after the last request.
+        asked = {
+            context.deployment_name: _config(context).look_back_period_s
+            + 2 * _config(context).metrics_interval_s
+            for context in down
+            if context.total_num_requests
+        }
+        is_urgent = asked or self._plan.limits or any(c.target_num_replicas for c in down)
+        if is_urgent or self._plan.notes or elapsed_s >= QUIET_PLAN_S:
+            self._planned_at = time.monotonic()
+            self._planning = self._thread.submit(self._replan, str(contexts[0].app_name), asked)
+
+    def _replan(self, application: str, asked: dict[str, float]) -> None:
+        last = self._plan
+        try:
+            self._plan = plan = self._new_plan(application, asked)
+            if plan.notes or last.notes:
+                turns = Turns(notes=plan.notes, written_at=time.time())
+                Records(application, Turns).write("policy", turns)
+        except NotBuilt:
+            return
+        except Exception:
+            # Without a plan, each deployment scales as it would with no sharing.
+            self._plan = Plan()
+            logger.exception("GPUs cannot be shared out.")
+
+    def _new_plan(self, application: str, asked: dict[str, float]) -> Plan:
+        self._readers = self._readers or (Surveyor(application), Records(application, Demand))
+        surveyor, demands = self._readers
+        survey, now = surveyor.read(), time.time()
+        uses = combined(demands.read(r.id for r in survey["ingress"].replicas).values())
+        for name, memory_s in asked.items():
+            # No ingress explains these requests, so they are new, or came through another handle.
+            use = uses.setdefault(name, Use())
+            use.is_awaited |= not use.is_busy and now - use.last_used > memory_s
+        return self._planner.plan(survey, uses, now)
+
+
+def _config(context: AutoscalingContext) -> Any:
+    return context.config

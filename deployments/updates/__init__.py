@@ -1,0 +1,1 @@
+"""How a change of config restarts only what it changed, and fails no request."""

@@ -1,0 +1,58 @@
+"""A survey reads Serve's details as its controller writes them for our graph."""
+
+from unittest import mock
+
+import pytest
+from ray.serve._private.build_app import build_app
+from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_deploy_args
+from ray.serve.schema import DeploymentDetails, _deployment_info_to_schema
+
+from beamsplit.settings import parse_settings
+from deployments.monitoring import reports, survey
+from deployments.updates.versions import interface_of
+from graphs.app import build
+from tests.scripted import scripted_model
+
+SETTINGS = parse_settings({"models": [scripted_model(resources={"gpus": 0.5})]})
+REPLICA = {"replica_id": "r", "state": "RUNNING", "start_time_s": 1, "node_id": "n", "version": "1"}
+
+
+def details(deployment):
+    with mock.patch("ray.get_runtime_context"):
+        arguments = get_deploy_args(
+            deployment.name,
+            deployment._replica_config,
+            deployment_config=deployment._deployment_config,
+        )
+    info = deploy_args_to_deployment_info(**arguments, app_name="app")
+    made = DeploymentDetails(
+        name=deployment.name,
+        status="UPDATING",
+        status_trigger="CONFIG_UPDATE_STARTED",
+        message="",
+        deployment_config=_deployment_info_to_schema(deployment.name, info),
+        target_num_replicas=1,
+        required_resources={},
+        target_version="2",
+        replicas=[REPLICA],
+    )
+    return DeploymentDetails(**made.model_dump(exclude_unset=True))
+
+
+def test_a_survey_joins_serves_details_to_the_reports_and_keeps_those_during_a_build(monkeypatch):
+    stored = {"app/Report/r": reports.Report(gpus={"0": 0.5}).model_dump_json()}
+    listed = {each.name: details(each) for each in build_app(build(SETTINGS), name="a").deployments}
+    monkeypatch.setattr(reports, "store_get", stored.get)
+    monkeypatch.setattr(reports, "store_delete", stored.pop)
+    monkeypatch.setattr(survey, "deployment_details", lambda _: listed)
+    monkeypatch.setattr(survey.ray, "nodes", list)
+    surveyor = survey.Surveyor("app")
+    model = surveyor.read()["scripted"]
+    assert (model.gpus, model.min_replicas, model.drain_s) == (0.5, 1, 600)
+    assert model.interface == interface_of(SETTINGS.models[0])
+    (replica,) = model.replicas
+    assert replica.is_outdated and replica.is_serving and replica.report.gpus == {"0": 0.5}
+    listed.clear()
+    with pytest.raises(survey.NotBuilt):
+        surveyor.read()
+    assert stored
