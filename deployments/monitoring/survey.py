@@ -117,6 +117,12 @@ def _deployment(details: DeploymentDetails, reports: Mapping[str, Report]) -> De
         )
         for replica in details.replicas
     ]
+    # A rollback returns to a version whose earlier replicas are among the dead, and did not fail.
+    replaced = [
+        *details.recent_dead_replicas,
+        *(r for r in details.replicas if r.version != version),
+    ]
+    latest = max(replaced, key=lambda replica: replica.start_time_s, default=None)
     scaling = config.get("autoscaling_config")
     return Deployment(
         details.name,
@@ -128,6 +134,6 @@ def _deployment(details: DeploymentDetails, reports: Mapping[str, Report]) -> De
         details.status.value,
         details.message,
         has_had_replicas=bool(details.recent_dead_replicas),
-        has_lost_new_replica=any(r.version == version for r in details.recent_dead_replicas),
+        has_lost_new_replica=latest is not None and latest.version == version,
         drain_s=config["graceful_shutdown_timeout_s"],
     )

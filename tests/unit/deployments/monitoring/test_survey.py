@@ -17,7 +17,7 @@ SETTINGS = parse_settings({"models": [scripted_model(resources={"gpus": 0.5})]})
 REPLICA = {"replica_id": "r", "state": "RUNNING", "start_time_s": 1, "node_id": "n", "version": "1"}
 
 
-def details(deployment):
+def details(deployment, **fields):
     with mock.patch("ray.get_runtime_context"):
         arguments = get_deploy_args(
             deployment.name,
@@ -35,6 +35,7 @@ def details(deployment):
         required_resources={},
         target_version="2",
         replicas=[REPLICA],
+        **fields,
     )
     return DeploymentDetails(**made.model_dump(exclude_unset=True))
 
@@ -56,3 +57,12 @@ def test_a_survey_joins_serves_details_to_the_reports_and_keeps_those_during_a_b
     with pytest.raises(survey.NotBuilt):
         surveyor.read()
     assert stored
+
+
+@pytest.mark.parametrize(("started_at", "has_failed"), [(0, False), (2, True)])
+def test_a_rollback_is_not_taken_for_a_failed_update(started_at, has_failed):
+    dead = REPLICA | {"state": "STOPPED", "version": "2", "start_time_s": started_at}
+    listed = details(
+        build_app(build(SETTINGS), name="a").deployments[0], recent_dead_replicas=[dead]
+    )
+    assert survey._deployment(listed, {}).has_lost_new_replica == has_failed
