@@ -15,9 +15,9 @@ from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import Settings
 from deployments.monitoring.placement import gpu_shortage as gpu_shortage
 from deployments.monitoring.reports import LastFailure, Records
+from deployments.monitoring.states import REPLACING, state_of
 from deployments.monitoring.states import cause as cause
 from deployments.monitoring.states import model_state as model_state
-from deployments.monitoring.states import state_of
 from deployments.monitoring.survey import NotBuilt, Survey, Surveyor
 from deployments.sharing.demand import Calls, Demand, Turns
 from deployments.transport.liveness import Destination, current_destination
@@ -143,7 +143,8 @@ class ClusterStatus:
         while True:
             for name, state in (await self.states()).items():
                 if state.phase == "waiting_for_resources":
-                    level = logging.INFO if name in self._on_their_way else logging.ERROR
+                    is_expected = name in self._on_their_way or state.detail == REPLACING
+                    level = logging.INFO if is_expected else logging.ERROR
                     logger.log(level, "%r is waiting. %s", name, state.detail)
             await asyncio.sleep(WATCH_S)
 

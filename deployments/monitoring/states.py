@@ -8,6 +8,7 @@ from typing import Any
 from ray.serve.schema import DeploymentStatusOverview
 
 from beamsplit.pipeline.backend import ModelState, Phase
+from deployments.monitoring.gpus import GpuMap
 from deployments.monitoring.placement import gpu_shortage, unmet_need
 from deployments.monitoring.survey import Deployment, Replica, Survey
 from deployments.transport.liveness import is_silent
@@ -89,7 +90,8 @@ def _shortage(survey: Survey, deployment: Deployment) -> str:
     causes = [unmet_need(deployment.actor, survey.nodes)]
     if not any(causes) and any(r.is_outdated and r.is_leaving for r in deployment.replicas):
         return REPLACING
-    if deployment.gpus:
+    leaving = {replica.id for replica in survey.replicas if replica.is_leaving}
+    if deployment.gpus and not GpuMap(survey).room_for(deployment, leaving):
         needed = sum(survey[r.deployment].gpus for r in survey.replicas if r.state != "STOPPING")
         present = sum(node["Resources"].get("GPU", 0) for node in survey.nodes)
         causes.insert(0, gpu_shortage(needed, present))
