@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from vllm.config.lora import MaxLoRARanks
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -20,10 +21,12 @@ def lora_arguments(adapters: Adapters, stated: dict[str, Any]) -> dict[str, Any]
     if not (count := len(adapters.usable)):
         return {}
     rank = max(adapter.rank for adapter in adapters.usable.values())
+    # On a CPU, vLLM 0.32 applies its last slot to the base's requests, so that slot stays empty.
+    slots = count + 1 if current_platform.is_cpu() else min(count, ADAPTERS_IN_A_BATCH)
     return {
         "enable_lora": True,
-        "max_loras": min(count, ADAPTERS_IN_A_BATCH, stated.get("max_cpu_loras", count)),
-        "max_cpu_loras": max(count, stated.get("max_loras", 0)),
+        "max_loras": min(slots, stated.get("max_cpu_loras", slots)),
+        "max_cpu_loras": max(count, stated.get("max_loras", slots)),
         "max_lora_rank": min(size for size in get_args(MaxLoRARanks) if size >= rank),
     }
 
