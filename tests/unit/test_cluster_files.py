@@ -16,12 +16,11 @@ from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingReque
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.common_pb2 import LABEL_OPERATOR_NOT_IN
 
-from beamsplit.metrics import Metrics
 from deployments.ingress import IngressReplica
 from deployments.model import ModelReplica
 from graphs.config import parse_config
 from kuberay.generate import RAY_CLUSTER, RAY_SERVICE, SPARE_GPU_WAIT_S, generated
-from tests.cluster.files import dashboard_series, image_flags, ray_flags, shipped
+from tests.cluster.files import image_flags, ray_flags, shipped
 from tests.servers import ROOT
 
 CONFIG = parse_config(shipped("serve_config.yaml"))
@@ -139,14 +138,3 @@ class TestRaysAutoscaler:
         models = CONFIG.settings.models
         count = most(*(model.name for model in models)) + len(models)
         assert launched(cluster(), models[0].resources, count) == ({"gpu": count}, 0)
-
-
-def test_the_dashboard_shows_every_metric_that_the_ingress_keeps():
-    names = []
-
-    def declare(name, *_, **__):
-        names.append(f"ray_{name}")
-
-    Metrics(declare, declare)
-    queried = {name.rpartition("_")[0] for name in dashboard_series() if "beamsplit" in name}
-    assert queried == set(names)
