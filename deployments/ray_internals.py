@@ -21,7 +21,7 @@ from ray.serve._private.metrics_utils import QUEUED_REQUESTS_KEY, InMemoryMetric
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
-from ray.serve.schema import DeploymentDetails, ServeDeploySchema, ServeInstanceDetails
+from ray.serve.schema import ServeDeploySchema
 
 # Serve derives its mode from several variables, and has no public way to ask for the result.
 USES_GRPC: bool = RAY_SERVE_USE_GRPC_BY_DEFAULT
@@ -80,10 +80,13 @@ async def drain_this_replica() -> None:
     await ray.get_runtime_context().current_actor.perform_graceful_shutdown.remote()
 
 
-def deployment_details(application: str) -> dict[str, DeploymentDetails]:
-    """`serve.status()` counts replicas, but omits their ids, nodes and resources."""
-    details = ServeInstanceDetails(**_client().get_serve_details())
-    return details.applications[application].deployments
+def deployment_details(application: str) -> dict[str, dict[str, Any]]:
+    """`serve.status()` counts replicas, but omits their ids, nodes and resources.
+
+    Each is a `DeploymentDetails`, left as a dict. Validating one changes cloudpickle's global
+    registry, which from a thread in the controller can fail a `serve deploy`."""
+    deployments = _client().get_serve_details()["applications"][application]["deployments"]
+    return dict(deployments)
 
 
 def remote_details(dashboard: str) -> dict[str, Any]:

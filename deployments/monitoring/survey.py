@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.serve.schema import DeploymentDetails
 
 from deployments.monitoring.placement import Node
 from deployments.monitoring.reports import Records, Report
@@ -97,43 +96,40 @@ class Surveyor:
         if not (details := deployment_details(self.application)):
             raise NotBuilt
         models = (each for name, each in details.items() if name not in ("ingress", "media"))
-        reports = self.reports.read(r.replica_id for each in models for r in each.replicas)
+        reports = self.reports.read(r["replica_id"] for each in models for r in each["replicas"])
         deployments = {name: _deployment(each, reports) for name, each in details.items()}
         return Survey(deployments, [node for node in ray.nodes() if node["Alive"]])
 
 
-def _deployment(details: DeploymentDetails, reports: Mapping[str, Report]) -> Deployment:
-    config = details.deployment_config.model_dump(exclude_unset=True)
-    version = details.target_version
+def _deployment(details: Mapping[str, Any], reports: Mapping[str, Report]) -> Deployment:
+    config, version = details["deployment_config"], details["target_version"]
     replicas = [
         Replica(
-            replica.replica_id,
-            details.name,
-            replica.state.value,
-            replica.node_id,
-            replica.start_time_s,
-            replica.version != version,
-            reports.get(replica.replica_id) or Report(),
+            replica["replica_id"],
+            details["name"],
+            replica["state"],
+            replica.get("node_id"),
+            replica["start_time_s"],
+            replica.get("version") != version,
+            reports.get(replica["replica_id"]) or Report(),
         )
-        for replica in details.replicas
+        for replica in details["replicas"]
     ]
+    dead = details.get("recent_dead_replicas", [])
     # A rollback returns to a version whose earlier replicas are among the dead, and did not fail.
-    replaced = [
-        *details.recent_dead_replicas,
-        *(r for r in details.replicas if r.version != version),
-    ]
-    latest = max(replaced, key=lambda replica: replica.start_time_s, default=None)
-    scaling = config.get("autoscaling_config")
+    replaced = [*dead, *(r for r in details["replicas"] if r.get("version") != version)]
+    latest = max(replaced, key=lambda replica: replica["start_time_s"], default={})
+    target, scaling = details["target_num_replicas"], config.get("autoscaling_config")
     return Deployment(
-        details.name,
+        details["name"],
         replicas,
-        details.target_num_replicas,
-        scaling["min_replicas"] if scaling else details.target_num_replicas,
+        target,
+        scaling["min_replicas"] if scaling else target,
         config["ray_actor_options"],
         config["request_router_config"].get("request_router_kwargs", {}).get("interface"),
-        details.status.value,
-        details.message,
-        has_had_replicas=bool(details.recent_dead_replicas),
-        has_lost_new_replica=latest is not None and latest.version == version,
+        details["status"],
+        details["message"],
+        has_had_replicas=bool(dead),
+        has_lost_new_replica=latest.get("version") == version,
         drain_s=config["graceful_shutdown_timeout_s"],
     )

@@ -8,6 +8,7 @@ from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_
 from ray.serve.schema import DeploymentDetails, _deployment_info_to_schema
 
 from beamsplit.settings import parse_settings
+from deployments import ray_internals
 from deployments.monitoring import reports, survey
 from deployments.updates.versions import interface_of
 from graphs.app import build
@@ -37,7 +38,7 @@ def details(deployment, **fields):
         replicas=[REPLICA],
         **fields,
     )
-    return DeploymentDetails(**made.model_dump(exclude_unset=True))
+    return made.model_dump(exclude_unset=True)
 
 
 def test_a_survey_joins_serves_details_to_the_reports_and_keeps_those_during_a_build(monkeypatch):
@@ -66,3 +67,16 @@ def test_a_rollback_is_not_taken_for_a_failed_update(started_at, has_failed):
         build_app(build(SETTINGS), name="a").deployments[0], recent_dead_replicas=[dead]
     )
     assert survey._deployment(listed, {}).has_lost_new_replica == has_failed
+
+
+def test_a_survey_leaves_cloudpickles_registry_alone(monkeypatch):
+    """The sharing policy surveys from a thread of the controller, which uses the registry too."""
+    listed = {each.name: details(each) for each in build_app(build(SETTINGS), name="a").deployments}
+    client = mock.Mock()
+    client.get_serve_details.return_value = {"applications": {"app": {"deployments": listed}}}
+    monkeypatch.setattr(ray_internals, "_client", lambda: client)
+    monkeypatch.setattr(reports, "store_get", {}.get)
+    monkeypatch.setattr(survey.ray, "nodes", list)
+    with mock.patch("ray.cloudpickle.register_pickle_by_value") as register:
+        assert survey.Surveyor("app").read().deployments.keys() == listed.keys()
+    register.assert_not_called()
