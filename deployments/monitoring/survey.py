@@ -118,7 +118,7 @@ def _deployment(details: Mapping[str, Any], reports: Mapping[str, Report]) -> De
     dead = details.get("recent_dead_replicas", [])
     # A rollback returns to a version whose earlier replicas are among the dead, and did not fail.
     replaced = [*dead, *(r for r in details["replicas"] if r.get("version") != version)]
-    latest = max(replaced, key=lambda replica: replica["start_time_s"], default={})
+    latest = max(replaced, key=lambda replica: replica["start_time_s"], default=None)
     target, scaling = details["target_num_replicas"], config.get("autoscaling_config")
     return Deployment(
         details["name"],
@@ -130,6 +130,6 @@ def _deployment(details: Mapping[str, Any], reports: Mapping[str, Report]) -> De
         details["status"],
         details["message"],
         has_had_replicas=bool(dead),
-        has_lost_new_replica=latest.get("version") == version,
+        has_lost_new_replica=latest is not None and latest.get("version") == version,
         drain_s=config["graceful_shutdown_timeout_s"],
     )
