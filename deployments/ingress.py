@@ -24,6 +24,9 @@ from deployments.uvicorn_internals import ignore_upgrade_offers
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
 TARGET_STREAMS = 128
+# Behind Serve's own proxy, a health check queues with the requests. To replace an ingress for being
+# behind would end every stream that it has admitted.
+HEALTH_CHECK_TIMEOUT_S = 120
 
 
 @serve.ingress()
@@ -37,6 +40,7 @@ class IngressReplica:
             "backpressure_config": {"status_code": 429, "retry_after_s": 1},
             # On an update the new replica starts first, so that the port is never unanswered.
             "max_surge_percent": 100,
+            "health_check_timeout_s": HEALTH_CHECK_TIMEOUT_S,
         }
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:

@@ -1,6 +1,7 @@
 """Three models share one declared GPU, and three more share another by halves.
 
-Serve runs in its default mode here, and on its fast path in test_cluster_updates.py.
+Serve runs in its default mode here, and on its fast path in test_cluster_updates.py. The caller is
+a team here, so its requests wait in the fair queue.
 """
 
 import itertools
@@ -30,7 +31,9 @@ SLOW_SCALING = {"metrics_interval_s": 10, "look_back_period_s": 30, "downscale_d
 
 @pytest.fixture(scope="module")
 def cluster():
-    with local_cluster(gpus=[], image=False, BEAMSPLIT_API_KEYS=KEY) as cluster:
+    with local_cluster(gpus=[], image=False) as cluster:
+        (teams := cluster.folder / "teams.yaml").write_text(f"teams: [{{name: t, keys: [{KEY}]}}]")
+        cluster.application["args"]["ingress"]["teams_file"] = str(teams)
         del cluster.config["controller_options"]
         cluster.config["proxy_location"] = "HeadOnly"
         cluster.add_node(gpus=1, accelerator="H100")

@@ -75,7 +75,8 @@ async def test_a_truncated_file_names_its_part(prepare, format):
 
 @pytest.mark.parametrize("format", ["EPS", "PPM", "ICO", "PDF"])
 async def test_other_formats_never_reach_a_decoder(prepare, format):
-    with pytest.raises(InvalidRequest, match="not a readable image"):
+    problem = "it is a PDF, not an image" if format == "PDF" else "not a readable image"
+    with pytest.raises(InvalidRequest, match=problem):
         await prepare(data_url(encode(scene(), format)))
 
 
