@@ -76,7 +76,7 @@ class Chaos:
     def aim(self, victim, how):
         """Victims are picked while the controller can still name them."""
         if victim == "controller":
-            process = psutil.Process(self.cluster.details()["controller_info"]["pid"])
+            process = next(filter(is_controller, self.cluster.nodes[0].processes()))
             return process.kill if how == "kill" else lambda: pause(process, CONTROLLER_FROZEN_S)
         pids = self.cluster.replicas("media" if victim == "media" else "model")
         self.gone.add(pid := self.random.choice(sorted(pids)))
@@ -92,6 +92,11 @@ class Chaos:
                 return [len(pids) for pids in tiers] == [2, 2]
 
         eventually(is_whole, 240, "two replicas of each tier", pause_s=1)
+
+
+def is_controller(process):
+    with suppress(psutil.Error):
+        return "ServeController" in "".join(process.cmdline()[:1])
 
 
 def pause(process, seconds):
