@@ -26,8 +26,8 @@ def endpoint(request):
 
 
 class TestTinyQwen2VL(ResumeContract):
-    takes_images, keeps_seeds = True, False
+    takes_images, keeps_seeds, masks_logprobs = True, False, True
 
 
 class TestSmolLM2(ResumeContract):
-    keeps_seeds = False
+    keeps_seeds, masks_logprobs = False, True

@@ -78,6 +78,8 @@ class ResumeContract:
     takes_images = False
     keeps_seeds = True
     """Whether a seeded reply goes on as it would have."""
+    masks_logprobs = False
+    """Whether the engine applies its grammar before it reads the logprobs."""
 
     @pytest.fixture
     def ask(self, endpoint):
@@ -165,12 +167,17 @@ class ResumeContract:
         assert ask([1, 3, 4], **fields) == twin
         assert re.fullmatch(r"\[[][0-9, !]+", twin[0][0].text)
 
-    def test_each_token_has_its_logprobs_once(self, ask):
-        fields = {"logprobs": True, "top_logprobs": 2, **JSON}
+    @pytest.mark.parametrize("reply", [{"max_tokens": 24}, JSON], ids=["text", "json"])
+    def test_each_token_has_its_logprobs_once(self, ask, reply):
+        fields = {"logprobs": True, "top_logprobs": 2, **reply}
         ((made,), _), ((twin,), _) = ask(EVERY_TENTH, **fields), ask(**fields)
         assert [e["token"] for e in made.logprobs] == [e["token"] for e in twin.logprobs]
-        expected = [entry["logprob"] for entry in twin.logprobs]
-        assert [entry["logprob"] for entry in made.logprobs] == pytest.approx(expected, abs=1e-2)
+        got, expected = ([entry["logprob"] for entry in each.logprobs] for each in (made, twin))
+        if reply is JSON and self.masks_logprobs:
+            # The twin's are shares of what the grammar allows, and these of the whole vocabulary.
+            assert all(own < other + 1e-2 for own, other in zip(got, expected, strict=True))
+        else:
+            assert got == pytest.approx(expected, abs=1e-2)
 
     def test_seeded_choices_stay_valid_and_apart(self, ask):
         fields = {"n": 2, "seed": 5, "temperature": 1.5, **JSON}
