@@ -44,7 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="beamsplit", description="Text and vision models behind one OpenAI endpoint."
+        prog="beamsplit", description="Text, vision and embedding models behind one endpoint."
     )
     parser.add_argument("--version", action="version", version=version("beamsplit"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
