@@ -66,16 +66,18 @@ def check(flags: argparse.Namespace) -> None:
     print(table(plan(config)))
     for advice in config.advice():
         _warn(advice)
-    # This comes first, since a file that only the cluster has counts as a mistake.
+    found = [*config.traps(), *mistakes(config.settings), *unfit_adapters(config.settings)]
+    if not found:
+        for model in config.settings.models:
+            print("", *dialects.describe(model), sep="\n")
+    # A file that only the cluster has counts as a mistake, and must not hide what would restart.
     if against := getattr(flags, "against", None):
         changes, warnings = compare(against, config)
         print(f"\n{changes}")
         for warning in warnings:
             _warn(warning)
-    if found := [*config.traps(), *mistakes(config.settings), *unfit_adapters(config.settings)]:
+    if found:
         raise ConfigError("\n".join(found))
-    for model in config.settings.models:
-        print("", *dialects.describe(model), sep="\n")
 
 
 def _fetch(settings: Settings) -> None:
