@@ -103,6 +103,7 @@ $(VENV)/node/installed: tests/slow/clients/package.json | $(UV)
 # These two are kept apart, because transformers and Ray import much of what they bring if they find it.
 $(VENV)/harness/installed: requirements/constraints.txt $(VENV)/installed
 	$(INSTALL) --python $(VENV) --target $(@D) --excludes requirements/dev.txt -c $< 'lm-eval[api]' litellm
+	$(UV) pip install --python $(VENV) --target $(@D) colorama  # Excluded above, but pinned only for Windows.
 	touch $@
 
 # Source that mypy and the tests read, but never run.

@@ -10,6 +10,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.hub import HubOutage
 from graphs.verify.command import add_verify_flags, verify
 
+UVICORN = "deployments.uvicorn_internals"
 # Ray reads these as it is imported.
 LOCAL_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's own services listen on loopback
@@ -20,6 +21,7 @@ LOCAL_RAY = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a replica that reserves no GPU still sees them
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it would open ports on every interface
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{UVICORN}.ignore_upgrade_offers",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica would never drain
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     "RAY_worker_niceness": "0",  # or streams pause whenever Ray's own agents want the CPU

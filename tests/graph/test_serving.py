@@ -138,3 +138,16 @@ def test_the_printed_request_works_and_every_model_is_ready(endpoint):
     assert "Paris" in endpoint.chat(**body, temperature=0, max_tokens=12).text
     assert {state["state"] for state in endpoint.states().values()} == {"ready"}
     assert f"{endpoint.url}/playground" in endpoint.process.output
+
+
+def test_a_request_that_offers_an_upgrade_to_h2c_is_answered(endpoint):
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAEAAEAA",
+    }
+    connection = http.client.HTTPConnection(endpoint.url.removeprefix("http://"), timeout=60)
+    body = json.dumps({"model": "scripted", "messages": say("Hello")})
+    connection.request("POST", "/v1/chat/completions", body, HEADERS | offer)
+    assert json.load(connection.getresponse())["choices"][0]["message"]["content"] == "Hello"
+    connection.close()
