@@ -6,7 +6,6 @@ import sys
 import pytest
 import yaml
 
-from tests.servers import SMOLLM
 from tests.slow.clients.programs import output_of
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
@@ -58,9 +57,10 @@ def evaluate(tmp_path, harness):
 
 
 def test_a_multiple_choice_task_scores_as_it_does_on_transformers(endpoint, evaluate):
-    arguments = f"model=text,tokenizer={SMOLLM},base_url={endpoint.url}/v1/completions"
+    source = endpoint.send("/v1/models/text").json["root"]
+    arguments = f"model=text,tokenizer={source},base_url={endpoint.url}/v1/completions"
     accuracy, scores, greedy = evaluate("local-completions", arguments, OPENAI_API_KEY=endpoint.key)
-    own_accuracy, own_scores, own_greedy = evaluate("hf", f"pretrained={SMOLLM},dtype=float32")
+    own_accuracy, own_scores, own_greedy = evaluate("hf", f"pretrained={source},dtype=float32")
     gap = max(abs(ours - own) for ours, own in zip(scores, own_scores, strict=True))
     print(f"accuracy {accuracy:.3f} and {own_accuracy:.3f}; {len(scores)} scores within {gap:.1e}")
     assert (accuracy, greedy) == (own_accuracy, own_greedy)
