@@ -148,6 +148,7 @@ MOVED: dict[str, list[str]] = {
     ],
     "deployments.remote": ["deployments.transport.handles"],
     "deployments.router": ["deployments.transport.router"],
+    "deployments.wakeups": ["deployments.transport.grpc_internals"],
 }
 
 # Released constants that no longer tune anything.

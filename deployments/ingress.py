@@ -17,6 +17,7 @@ from deployments.monitoring.serve_mode import log_serve_mode, serve_mode
 from deployments.options import common_options
 from deployments.process import collect_garbage_seldom, reuse_large_buffers
 from deployments.store import SharedActor
+from deployments.transport.grpc_internals import keep_grpc_flowing
 from deployments.transport.handles import Handle, RemoteBackend
 from deployments.transport.queues import queue_of
 from deployments.uvicorn_internals import ignore_upgrade_offers
@@ -58,6 +59,7 @@ class IngressReplica:
         from beamsplit.api.http.keys import DEFAULT_VARIABLE, is_open
         from beamsplit.pipeline.gateway import Gateway
 
+        keep_grpc_flowing()
         if is_open(self._settings.ingress):
             logging.getLogger(__name__).warning(
                 "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE

@@ -18,6 +18,7 @@ from deployments.options import MODEL_ROUTER, worker_options
 from deployments.process import collect_garbage_seldom
 from deployments.startup import start_engine
 from deployments.transport.channel import ReplyAddress
+from deployments.transport.grpc_internals import keep_grpc_flowing
 from deployments.transport.outbox import ChannelClosed, Outboxes
 from deployments.transport.pixels import HeldPixels
 from deployments.transport.prefixes import RecentPrompts
@@ -64,6 +65,7 @@ class ModelReplica:
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         log_through_serve()
+        keep_grpc_flowing()
         self._engine = await asyncio.to_thread(start_engine, model, self.capacity_for(model))
         self._load = LoadAverage(self._engine)
         self._prompts = RecentPrompts()
