@@ -42,12 +42,12 @@ class TracingContract:
         assert collector.services == {"beamsplit"}
 
     def test_a_span_names_an_error_but_quotes_no_request(self, endpoint, collector):
-        answer, trace_id, _ = traced_chat(endpoint, model="xyzzy")
+        answer, trace_id, _ = traced_chat(endpoint, temperature="xyzzy")
         assert "xyzzy" in answer.error["message"]
         (request,) = eventually(
             lambda: [span for span in collector.trace(trace_id) if span.name == "request"], 30
         )
-        assert attributes(request)["error.type"] == "model_not_found"
+        assert attributes(request)["error.type"] == "invalid_request"
         sent = b"".join(span.SerializeToString() for span in collector.spans)
         assert b"xyzzy" not in sent
         assert KEY.encode() not in sent
