@@ -99,12 +99,13 @@ def cancelled_on_hang_up(app):
 
 @contextmanager
 def serving(args, backend=LocalBackend, hang_ups=False, **wiring):
-    """Yields an `Endpoint` that also has `backend` and `metrics`, for the given config `args`.
+    """Yields an `Endpoint` that also has `backend`, `metrics` and `settings`, given config `args`.
 
     `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica."""
     settings, port = parse_settings(args), free_port()
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
+    endpoint.settings = settings
     metrics = recording_metrics(endpoint.metrics)
     app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring))
     app = cancelled_on_hang_up(app) if hang_ups else app

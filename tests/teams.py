@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
 from beamsplit.pipeline.backend import Queue
 from beamsplit.store.backend import StoreDown
@@ -73,6 +74,13 @@ class SteeredBackend(LocalBackend):
 def small_queues(held_back, draining=()):
     """`held_back` gets each change in the count that the autoscaler would be told."""
     return lambda model: Queue(0, QUEUE, SLOTS, held_back.append, lambda _: model not in draining)
+
+
+def early_keep_alives(server):
+    """A stream that is opened in this context gets its headers soon, even if it has to wait.
+
+    Elsewhere a refusal must have its own status, however slow the machine."""
+    return mock.patch.dict(vars(server.settings.ingress), keep_alive_s=0.2)
 
 
 def with_key(server, key):

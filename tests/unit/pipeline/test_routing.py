@@ -17,7 +17,7 @@ from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import say, scripted_model
 from tests.servers import Answer, eventually
-from tests.teams import SLOTS, SteeredBackend, small_queues
+from tests.teams import SLOTS, SteeredBackend, early_keep_alives, small_queues
 from tests.tiny import tiny_checkpoint
 from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
@@ -52,7 +52,6 @@ def server(tmp_path_factory):
             route("embed", "e2", e1=1),
             route("rank", "r2", r1=1),
         ],
-        "ingress": {"keep_alive_s": 0.3},
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(routing, "FRESH_S", 0.001)
@@ -155,7 +154,8 @@ def test_the_reply_names_the_model_that_answered(server, path, stream):
 
 def opened(server, path):
     server.backend.held.add("old")
-    response = server.open(path, PROTOCOLS[path] | {"model": "safe", "stream": True})
+    with early_keep_alives(server):
+        response = server.open(path, PROTOCOLS[path] | {"model": "safe", "stream": True})
     assert (response.status, response.readline()) == (200, b": keep-alive\n")
     return response
 
@@ -190,24 +190,30 @@ def test_a_target_that_is_down_is_passed_over_but_one_that_sleeps_is_woken(serve
 
 
 def test_a_full_target_spills_over_only_on_a_route_with_fallbacks(server):
-    own = server.chat(**request("canary")).json["model"]
+    own, asked = server.chat(**request("canary")).json["model"], server.backend.asked
+
+    def start(streams, model):
+        with early_keep_alives(server):
+            streams.enter_context(server.open(CHAT, request(model, stream=True)))
+
+    def fill(streams, name, count):
+        asked.clear()
+        for started in range(1, count + 1):
+            start(streams, name)
+            eventually(lambda started=started: len(asked) == started)
+
     server.backend.held |= {"old", "new"}
     with ExitStack() as streams:
-
-        def asked(model):
-            server.backend.asked.clear()
-            streams.enter_context(server.open(CHAT, request(model, stream=True)))
-            return server.backend.asked[:]
-
-        assert [asked("safe") for _ in range(2 * SLOTS)] == [["old"]] * SLOTS + [["new"]] * SLOTS
+        fill(streams, "safe", 2 * SLOTS)
+        assert asked == ["old"] * SLOTS + ["new"] * SLOTS
     eventually(
         lambda: server.backend.held.clear() or server.chat(**request("safe")).json["model"] == "old"
     )
     server.backend.held.add(own)
     with ExitStack() as streams:
-        for _ in range(SLOTS):
-            asked(own)
-        assert asked("canary") == []
+        fill(streams, own, SLOTS)
+        start(streams, "canary")
+        assert asked == [own] * SLOTS
 
 
 def test_a_request_goes_to_a_model_that_can_take_it(server):

@@ -15,7 +15,15 @@ from tests.cluster.clients import CHAT, request
 from tests.inprocess import serving
 from tests.scripted import say, scripted_model
 from tests.servers import eventually
-from tests.teams import QUEUE, SLOTS, SteeredBackend, shared_thread, small_queues, with_key
+from tests.teams import (
+    QUEUE,
+    SLOTS,
+    SteeredBackend,
+    early_keep_alives,
+    shared_thread,
+    small_queues,
+    with_key,
+)
 from tests.tiny_retrieval import on_transformers, tiny_embedder
 
 TEAMS = """
@@ -41,7 +49,7 @@ def pair(tmp_path_factory):
     slow = scripted_model("slow", engine_args={"delay_s": 0.01})
     args = {
         "models": [scripted_model("m"), slow, on_transformers("e", tiny_embedder(folder / "e"))],
-        "ingress": {"teams_file": folder / "teams.yaml", "keep_alive_s": 0.05},
+        "ingress": {"teams_file": folder / "teams.yaml"},
     }
     with shared_thread() as shared, ExitStack() as servers:
         wiring = {"hang_ups": True, "shared": shared, "queue_of": small_queues(held_back)}
@@ -64,7 +72,8 @@ def streams():
 
         def stream(server, key, model="slow", content="Count.", max_tokens=5000):
             body = request(model, content, max_tokens, stream=True)
-            return stack.enter_context(with_key(server, key).open(CHAT, body))
+            with early_keep_alives(server):
+                return stack.enter_context(with_key(server, key).open(CHAT, body))
 
         stream.close = stack.close
         yield stream
@@ -162,7 +171,7 @@ def test_a_flood_fills_only_its_own_queue_and_the_quiet_team_goes_next(pair, str
     running = [streams(pair.a, "flood") for _ in range(SLOTS)]
     for server in [pair.a] * QUEUE + [pair.b] * QUEUE:
         assert streams(server, "flood").status == 200
-    assert streams(pair.a, "flood").status == 429
+    assert with_key(pair.a, "flood").chat(**request("slow", stream=True)).status == 429
     assert streams(pair.b, "quiet", content="Mine.").status == 200
     assert (began(pair.a), began(pair.b), sum(pair.held_back)) == (SLOTS, 0, 2 * QUEUE + 1)
     running[0].close()

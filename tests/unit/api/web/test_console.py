@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack
 
-import httpx
+import httpx2
 import pytest
 
 from beamsplit.api.app import create_app
@@ -60,7 +60,7 @@ class Cluster:
             create_app(Gateway(settings, self.backend, metrics, shared=self.store)) for _ in "ab"
         ]
         self.ingresses = [
-            httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress")
+            httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://ingress")
             for app in apps
         ]
 
