@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
+from beamsplit.errors import Unavailable
 from beamsplit.generation import (
     Delta,
     Document,
@@ -34,6 +35,12 @@ class ModelState:
     """How the model writes tool calls and reasoning."""
     failed_adapters: dict[str, str] = field(default_factory=dict)
     """Why each of the adapters that a replica cannot use was left out."""
+
+    def no_free_replica(self, who: str, wait_s: float) -> Unavailable:
+        why = self.detail or f"It is {'busy' if self.replicas else self.phase or 'starting'}."
+        if self.last_failure:
+            why += f" Its last start failed: {self.last_failure}"
+        return Unavailable(f"{who} had no free replica for {wait_s:g} s. {why}")
 
     def of_adapter(self, name: str) -> "ModelState":
         """An adapter is served by its base's replicas, and so has their state."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from beamsplit.errors import ApiError, InvalidRequest, RateLimited, Unavailable
+from beamsplit.errors import ApiError, InvalidRequest, RateLimited
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState, Queue
 from beamsplit.pipeline.request import Exchange, Request
@@ -192,10 +192,7 @@ class Ticket:
                 state = await self._read_state()
         # With still no replica, the slot is free only because those ahead have given up.
         if not (grant.done() and state.replicas):
-            why = (
-                state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
-            )
-            raise Unavailable(f"Model {self._model!r} had no free replica for {wait_s:g} s. {why}")
+            raise state.no_free_replica(f"Model {self._model!r}", wait_s)
 
     def _refusal(self, limit: Limit, tokens_left: int, retry_s: int) -> RateLimited:
         terms = self._terms

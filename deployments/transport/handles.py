@@ -31,10 +31,12 @@ from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import Settings
 from beamsplit.telemetry.request_log import record_replica
-from deployments.ray_internals import BY_REFERENCE
+from deployments.ray_internals import BY_REFERENCE, count_held_calls
 from deployments.status import ClusterStatus
 from deployments.transport import matching
+from deployments.transport.batching import Batcher, Pooled
 from deployments.transport.inbox import Inbox, Mailbox
+from deployments.transport.liveness import Destination
 from deployments.transport.pixels import PixelsNotHeld, is_named
 from deployments.updates.versions import for_replica
 
@@ -68,6 +70,14 @@ class RemoteBackend:
         )
         # Each call to the media tier carries these, so that it need not restart when they change.
         self._settings = {model.name: for_replica(model) for model in settings.models}
+        self._batchers = {
+            name: Batcher(
+                partial(self._pool, name),
+                partial(matching.callable_replicas, name),
+                partial(count_held_calls, handle),
+            )
+            for name, handle in models.items()
+        }
         self.status = ClusterStatus(settings)
         matching.interfaces.update(self.status.interfaces)
         # This starts each handle's router, so replicas are watched before their first request.
@@ -118,7 +128,7 @@ class RemoteBackend:
         handle = self._media.options(
             method_name=method, session_id=source_key(about), **BY_REFERENCE
         )
-        async with self._calling("media", handle, *arguments) as call:
+        async with self._calling("media", handle, *arguments) as (call, _):
             result = await call
         if isinstance(result, ApiError):
             raise result
@@ -188,25 +198,30 @@ class RemoteBackend:
             replace(item, image=await self._with_pixels(item.image)) if item.image else item
             for item in inputs
         ]
+        vectors, replica = await self._batchers[model].pool(batch, request_id)
+        record_replica(replica)
+        return vectors
+
+    async def _pool(self, model: str, batch: Sequence[PoolingInput], request_id: str) -> Pooled:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
         transport = BY_REFERENCE if is_bulky else PICKLED
         handle = self._models[model].options(method_name="pool", stream=True, **transport)
         with self.status.calls.to(model):
-            async with self._calling(model, handle, batch, request_id) as call:
+            async with self._calling(model, handle, batch, request_id) as (call, destination):
                 results: list[Vectors | ApiError] = [result async for result in call]
         if isinstance(results[0], ApiError):
             raise results[0]
-        return results[0]
+        return Pooled(results[0], destination.replica)
 
     @asynccontextmanager
-    async def _calling(self, name: str, handle: Handle, *arguments: object) -> AsyncIterator[Any]:
+    async def _calling(
+        self, name: str, handle: Handle, *arguments: object
+    ) -> AsyncIterator[tuple[Any, Destination]]:
         """A Serve call to await inside. It is cancelled if it fails or is given up."""
         response: Any = None
         try:
             async with self.status.waiting_for(name, self._wait_s) as destination:
-                yield (response := handle.remote(*arguments))
-            if name != "media":
-                record_replica(destination.replica)
+                yield (response := handle.remote(*arguments)), destination
         except BaseException as error:
             if response is not None:
                 response.cancel()
@@ -236,10 +251,7 @@ class RemoteBackend:
             )
         if isinstance(error, DeploymentUnavailableError) or state.state == "failed":
             return Unavailable(f"{who} failed to start: {state.detail}", code="model_failed")
-        why = state.detail or f"It is {'busy' if state.replicas else state.phase or 'starting'}."
-        if state.last_failure:
-            why += f" Its last start failed: {state.last_failure}"
-        return Unavailable(f"{who} had no free replica for {self._wait_s:g} s. {why}")
+        return state.no_free_replica(who, self._wait_s)
 
 
 async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
