@@ -27,6 +27,10 @@ class ApiError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def any_code(self) -> str:
+        return self.code or self.general_code
+
 
 class InvalidRequest(ApiError):
     status = 400

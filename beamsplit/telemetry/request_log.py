@@ -55,7 +55,7 @@ def summary(exchange: Exchange) -> dict[str, object]:
         "first_token_s": _rounded(exchange.first_token_s),
         "total_s": _rounded(time.monotonic() - exchange.arrived),
         "status": exchange.status,
-        "error": error and (error.code or error.general_code),
+        "error": error and error.any_code,
         "trace_id": trace.format_trace_id(span.trace_id) if span.trace_flags.sampled else None,
     }
 

@@ -41,7 +41,7 @@ def _describe(span: trace.Span, exchange: Exchange, started_ns: int) -> None:
     if exchange.first_token_s is not None:
         span.add_event("first token", timestamp=started_ns + int(exchange.first_token_s * 1e9))
     if error := exchange.error:
-        span.set_attribute("error.type", error.code or error.general_code)
+        span.set_attribute("error.type", error.any_code)
         # By the conventions, a client's mistake is not the server's error.
         if error.status >= 500:
             span.set_status(trace.StatusCode.ERROR)

@@ -84,7 +84,7 @@ class EventStream(Response):
             if not (self._has_headers or self._keeping_alive):
                 raise
             fault = fault_for(error, scope)
-            fault.code = fault.code or fault.general_code
+            fault.code = fault.any_code
             exchange.error, exchange.status, ending = fault, fault.status, self._on_error(fault)
         except asyncio.CancelledError:
             if self._keeping_alive:

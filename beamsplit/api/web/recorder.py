@@ -144,7 +144,7 @@ def _failure(exchange: Exchange, status: int) -> Failure:
         model=exchange.model,
         route=_cut(exchange.route, LONGEST_LABEL),
         status=status,
-        code=(error.code or error.general_code) if error else "",
+        code=error.any_code if error else "",
         message=_cut(error.message, LONGEST_MESSAGE) if error else "",
     )
 
