@@ -21,7 +21,7 @@ LOOSE_DELTAS = 256
 # After a round of chunks that took this long, the loop is left to other work for as long again.
 # The rest grows with the square of the round, so a crowded ingress spends less of its time writing.
 EVEN_ROUND_S = 0.005
-LONGEST_REST_S = 0.1
+LONGEST_REST_S = 0.05
 SWEEP_S = 1
 
 

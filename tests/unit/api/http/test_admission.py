@@ -11,7 +11,7 @@ from beamsplit.errors import Overloaded
 POST, GET = {"method": "POST"}, {"method": "GET"}
 
 
-async def test_nobody_enters_while_turns_are_long_and_those_who_wait_are_refused(monkeypatch):
+async def test_one_group_enters_while_turns_are_long_and_those_who_wait_are_refused(monkeypatch):
     clock, served = SimpleNamespace(now=0.0, step=2 * admission.LONG_TURN_S), []
     monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
@@ -25,18 +25,20 @@ async def test_nobody_enters_while_turns_are_long_and_those_who_wait_are_refused
 
     door = admission.AdmissionMiddleware(app, wait_s=0.02)
     writing = asyncio.create_task(streams())
-    await door(POST, None, None)
+    group = [POST] * admission.REQUESTS_IN_A_TURN
+    for scope in group:
+        await door(scope, None, None)
     with pytest.raises(Overloaded, match=r"0\.02 s .*\(ingress\.admission_wait_s\)"):
         await door(POST, None, None)
     # The next is refused before it first waits, and a health check does not wait at all.
     with pytest.raises(Overloaded):
         door(POST, None, None).send(None)
     await door(GET, None, None)
-    assert served == [POST, GET]
+    assert served == [*group, GET]
 
     clock.step = 0
     for _ in range(3):
         await asyncio.sleep(0)
     await door(POST, None, None)
-    assert served == [POST, GET, POST]
+    assert served == [*group, GET, POST]
     writing.cancel()
