@@ -27,10 +27,16 @@ MAIN, VLLM, PEERS = (ROOT / name / "bin/python" for name in (".venv", ".venv-vll
 
 FAST_PATH = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
 SHIPPED = image_flags()
-DEFAULTS = dict.fromkeys(FAST_PATH, "0") | {"RAY_worker_niceness": "15"}
+# With Ray's own values.
+TUNING = {
+    "RAY_worker_niceness": "15",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.1",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "100",
+}
+DEFAULTS = dict.fromkeys(FAST_PATH, "0") | TUNING
 DIRECT_STREAMING = FAST_PATH | {
     "RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1",
-    "RAY_worker_niceness": SHIPPED["RAY_worker_niceness"],
+    **{name: SHIPPED[name] for name in TUNING},
 }
 
 NO_CPUS = {"resources": {"cpus": 0}}

@@ -24,6 +24,8 @@ LOCAL_RAY = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{UVICORN}.ignore_upgrade_offers",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica would never drain
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # these two spare an idle graph's CPU
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_worker_niceness": "0",  # or streams pause whenever Ray's own agents want the CPU
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",  # someone is waiting to hear what went wrong
 }

@@ -14,7 +14,8 @@
             no option splice-response
 
             ', RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: '1', RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: '1',
-          RAY_SERVE_LOG_TO_STDERR: '1', RAY_worker_niceness: '0'}
+          RAY_SERVE_LOG_TO_STDERR: '1', RAY_SERVE_CONTROL_LOOP_INTERVAL_S: '0.25', RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: '1000',
+          RAY_worker_niceness: '0'}
     applications:
     - name: beamsplit
       route_prefix: /
