@@ -34,6 +34,7 @@ from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
 from beamsplit.pipeline.routing import Router, candidates
 from beamsplit.pipeline.tickets import Ticket
+from beamsplit.pipeline.token_ids import check_read_alike, token_ids_in
 from beamsplit.pipeline.usage import measured
 from beamsplit.settings import Settings
 from beamsplit.store.memory import SharedBackend
@@ -88,6 +89,9 @@ class Gateway:
         A route is the exception: its model is known only once that has begun to reply."""
         is_routed = self.is_route(request.model, exchange)
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+        if is_routed:
+            catalogue = self.catalogue_for(exchange)
+            await check_read_alike(catalogue, request.model, token_ids_in(request))
 
         async def attempt(name: str, held: ExitStack) -> tuple[Model, Reply]:
             model, reply = await self._answer(name, request, exchange, held)
@@ -113,6 +117,15 @@ class Gateway:
         if ticket:
             await ticket.reserve()
         return model, reply
+
+    async def preview(
+        self, conversation: Conversation, request: Request, exchange: Exchange
+    ) -> tuple[Model, Input]:
+        """What the model would read. Only the media tier is asked, and only if there is media."""
+        model = await self.pick(request.model, conversation.media_parts, exchange, conversation)
+        if conversation.media_parts:
+            await self.places.count_as_open(model.deployment, exchange)
+        return model, await self.prepare(model, conversation, request)
 
     def catalogue_for(self, exchange: Exchange) -> Catalogue:
         """With only the models that the caller may see."""

@@ -35,6 +35,8 @@ class Places:
         self._metrics, self._queue_of, self._state_of = metrics, queue_of, state_of
         self._held = Counter[tuple[str, str]]()
         """By model and team."""
+        self._entering = Counter[str]()
+        """By model, those of the held places that a team's limit may yet refuse."""
         self._link = Link(shared, self._slots_of)
         # To spill over, a route must know when all ingresses together have filled a model.
         spilling = (name for route in settings.routes if route.fallbacks for name in route.models)
@@ -65,6 +67,18 @@ class Places:
         held.callback(self._held.subtract, {line: count})
         if not is_shared:
             return None
+        self._entering[model] += count
+        try:
+            return await self._ticket(model, exchange, held)
+        finally:
+            self._entering[model] -= count
+
+    async def count_as_open(self, model: str, exchange: Exchange) -> None:
+        """Holds a request that needs no slot to its team's `max_concurrent`."""
+        if self._terms_of(exchange.team).max_concurrent:
+            await self._ticket(model, exchange, exchange.held)
+
+    async def _ticket(self, model: str, exchange: Exchange, held: ExitStack) -> Ticket:
         ticket = Ticket(
             self._link,
             self._terms_of(exchange.team),
@@ -72,7 +86,7 @@ class Places:
             exchange,
             self._settings,
             self._metrics,
-            queue or Queue(0, 0, 0),
+            self._queue_of(model) or Queue(0, 0, 0),
             partial(self._state_of, model),
         )
         held.callback(ticket.close)
@@ -88,7 +102,7 @@ class Places:
             held[model] += count
         models = {name: self._deployment_of(name) for name in names}
         for model in set(models.values()):
-            if (slots := self._slots_of(model)) and held[model] >= slots:
+            if (slots := self._slots_of(model)) and held[model] - self._entering[model] >= slots:
                 full.add(model)
         return {name for name, model in models.items() if model in full}
 

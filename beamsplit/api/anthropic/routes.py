@@ -60,9 +60,8 @@ async def count_tokens(
     """Count the tokens of a conversation's prompt, images included, without waking the model."""
     exchange.spellings = SPELLINGS
     conversation = await offload(exchange.walk_s, request.conversation)
-    model = await gateway.pick(request.model, conversation.media_parts, exchange, conversation)
     neutral = Request(conversation, request.model, image_history=request.image_history)
-    prepared = await gateway.prepare(model, conversation, neutral)
+    _, prepared = await gateway.preview(conversation, neutral, exchange)
     return TokenCount(input_tokens=prepared.tokens)
 
 

@@ -9,6 +9,7 @@ from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.openai.wire import TokenId, Wire
 from beamsplit.pipeline.sampling import check_token_ids
+from beamsplit.pipeline.token_ids import check_read_alike
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -28,5 +29,7 @@ async def detokenize(
 ) -> Detokenized:
     """Turn token ids into text, with special tokens spelt out, without waking the model."""
     model = await gateway.pick(request.model, [], exchange)
+    catalogue = gateway.catalogue_for(exchange)
+    await check_read_alike(catalogue, request.model, {"tokens": request.tokens})
     check_token_ids(request.tokens, model, "tokens")
     return Detokenized(prompt=await asyncio.to_thread(model.prompter.decode, request.tokens))

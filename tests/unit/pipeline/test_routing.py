@@ -216,6 +216,24 @@ def test_a_full_target_spills_over_only_on_a_route_with_fallbacks(server):
         assert asked == [own] * SLOTS
 
 
+@pytest.mark.parametrize(
+    ("path", "param", "spelt"),
+    [
+        ("/detokenize", "tokens", lambda n: {"tokens": [n]}),
+        ("/v1/completions", "prompt[0]", lambda n: {"prompt": [[n]], "max_tokens": 1}),
+        (CHAT, "logit_bias", lambda n: request("safe", logit_bias={n: 5})),
+        (CHAT, "stop_token_ids", lambda n: request("safe", stop_token_ids=[n], stream=True)),
+    ],
+)
+def test_token_ids_need_models_that_read_them_alike(server, path, param, spelt):
+    own = server.backend.checkpoint("eyes").placeholder_id("image")
+    refusal = server.send(path, spelt(own) | {"model": "safe"})
+    assert (refusal.status, refusal.error["param"], server.backend.asked) == (400, param, [])
+    assert f"id {own:,}" in refusal.error["message"]
+    assert refusal.error["message"].endswith("by name: old, new, eyes.")
+    assert server.send(path, spelt(300) | {"model": "safe"}).status == 200
+
+
 def test_a_request_goes_to_a_model_that_can_take_it(server):
     picture = [image_part(scene(0, (56, 56)))]
     assert server.chat(**request("safe", picture)).json["model"] == "eyes"

@@ -68,8 +68,8 @@ async def tokenize(
         prepared = await gateway.read_raw(model, raw, request.neutral((raw,)))
     else:
         conversation = await offload(exchange.walk_s, request.conversation)
-        model = await gateway.pick(request.model, conversation.media_parts, exchange, conversation)
-        prepared = await gateway.prepare(model, conversation, request.neutral(conversation))
+        neutral = request.neutral(conversation)
+        model, prepared = await gateway.preview(conversation, neutral, exchange)
     tokenized = {
         "count": prepared.tokens,
         "max_model_len": gateway.catalogue.max_model_len(model),
