@@ -69,7 +69,9 @@ class IngressReplica:
         gateway = Gateway(
             self._settings, self._backend, self._metrics, serve_mode(), shared, self._queue_of
         )
-        self._watch = asyncio.gather(self._backend.status.watch(), gateway.follow_contexts())
+        self._watch = asyncio.gather(
+            self._backend.status.watch(), gateway.follow_contexts(), gateway.teams.follow()
+        )
         app = create_app(gateway)
         await gateway.warm()
         await self._backend.status.take_over()

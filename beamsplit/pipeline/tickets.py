@@ -44,7 +44,8 @@ class Ticket:
         self._asked = self._granted = self._freed = 0
         self._waiters: deque[asyncio.Future[None]] = deque()
         self._is_read = False
-        """Whether the model has read the prompt."""
+        """Whether the model has been sent the prompt."""
+        self._has_failed = False
         self._last_claim: Claim | None = None
         self._number = link.add(self)
 
@@ -94,11 +95,11 @@ class Ticket:
 
         # A client that stops reading must not keep a slot that its replica has long since freed.
         timer = loop.call_later(self._settings.longest_stream_s, free)
-        was_read, self._is_read = self._is_read, True
+        self._is_read = True
         try:
             yield
         except ApiError:
-            self._is_read = was_read or self._exchange.completion_tokens > 0
+            self._has_failed = True
             raise
         finally:
             timer.cancel()
@@ -130,7 +131,8 @@ class Ticket:
     def _claim(self, is_over: bool) -> Claim:
         written = self._exchange.completion_tokens
         # Until there is output, the model may yet fail, and then the prompt is not charged.
-        read = self._prompt if written or (is_over and self._is_read) else 0
+        is_charged = written or (is_over and self._is_read and not self._has_failed)
+        read = self._prompt if is_charged else 0
         # The slots of a replica that is draining are no longer among the model's.
         is_draining = (taken := self._exchange.replicas) and not self._queue.routes_to_any(taken)
         return Claim(

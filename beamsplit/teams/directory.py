@@ -54,6 +54,12 @@ class Directory:
         if not self._reading.done() and (wait_s := self._read_at + REREAD_AFTER_S - now) > 0:
             await asyncio.wait([self._reading], timeout=wait_s)
 
+    async def follow(self) -> None:
+        """An idle ingress must see each edit too, or a later bad one would leave it older keys."""
+        while self.path:
+            await asyncio.sleep(REREAD_AFTER_S)
+            await self.refresh()
+
     async def _reread(self, path: Path) -> None:
         try:
             if (data := await asyncio.to_thread(read_bytes, path)) != self._data:

@@ -1,18 +1,24 @@
 """Limits and fair shares, over two ingresses that share one ledger."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import openai
 import pytest
 
 from beamsplit.errors import Unavailable
+from beamsplit.pipeline import tickets
 from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.places import Places
 from beamsplit.store.shared import SharedObjects
+from beamsplit.teams import ledger, link
 from tests.cluster.clients import CHAT, request
 from tests.inprocess import serving
+from tests.pictures import image_part, scene
 from tests.scripted import say, scripted_model
 from tests.servers import eventually
 from tests.teams import (
@@ -24,6 +30,7 @@ from tests.teams import (
     small_queues,
     with_key,
 )
+from tests.tiny import tiny_checkpoint
 from tests.tiny_retrieval import on_transformers, tiny_embedder
 
 TEAMS = """
@@ -48,10 +55,19 @@ def pair(tmp_path_factory):
     (folder / "teams.yaml").write_text(TEAMS)
     slow = scripted_model("slow", engine_args={"delay_s": 0.01})
     args = {
-        "models": [scripted_model("m"), slow, on_transformers("e", tiny_embedder(folder / "e"))],
+        "models": [
+            scripted_model("m"),
+            slow,
+            scripted_model("eyes", source=str(tiny_checkpoint("qwen2-vl"))),
+            on_transformers("e", tiny_embedder(folder / "e")),
+        ],
+        "routes": [{"name": "spill", "targets": [{"model": "m"}], "fallbacks": ["eyes"]}],
         "ingress": {"teams_file": folder / "teams.yaml"},
     }
-    with shared_thread() as shared, ExitStack() as servers:
+    with shared_thread() as shared, ExitStack() as servers, pytest.MonkeyPatch.context() as patch:
+        # These servers load their engines on the event loop, which must not pass for an outage.
+        patch.setattr(link, "ANSWER_S", 60)
+        patch.setattr(ledger, "SILENT_S", 60)
         wiring = {"hang_ups": True, "shared": shared, "queue_of": small_queues(held_back)}
         a, b = (servers.enter_context(serving(args, SteeredBackend, **wiring)) for _ in "ab")
         yield SimpleNamespace(a=a, b=b, shared=shared, held_back=held_back, args=args)
@@ -99,7 +115,35 @@ def test_concurrency_is_limited_over_keys_and_ingresses_until_a_hang_up(pair, st
     eventually(lambda: ask(pair.b, "two").status == 200, 5)
 
 
-def test_clients_that_keep_to_the_limit_are_never_refused(pair):
+def test_counting_tokens_is_limited_only_if_it_needs_the_media_tier(pair, streams):
+    def count(content):
+        body = {"model": "eyes", "messages": [{"role": "user", "content": content}]}
+        return with_key(pair.a, "two").send("/tokenize", body).status
+
+    picture = [image_part(scene(0, (56, 56)))]
+    assert count(picture) == 200
+    streams(pair.a, "two"), streams(pair.a, "two")
+    assert (count("Hi"), count(picture)) == (200, 429)
+
+
+def test_requests_that_a_limit_refuses_do_not_make_the_model_look_full(pair, streams, monkeypatch):
+    """Each waits for the ledger before it is refused."""
+    monkeypatch.setattr(tickets, "REPORT_LAG_S", 60)
+    streams(pair.a, "two"), streams(pair.a, "two")
+    asked, take = [], Places.take
+    monkeypatch.setattr(Places, "take", lambda *call: asked.append(1) or take(*call))
+    with ExitStack() as refused:
+        for _ in range(SLOTS):
+            client = HTTPConnection(pair.a.url.removeprefix("http://"))
+            refused.callback(client.close)
+            headers = {"x-api-key": "two", "content-type": "application/json"}
+            client.request("POST", CHAT, json.dumps(request("m")), headers)
+        eventually(lambda: len(asked) == SLOTS)
+        assert with_key(pair.a, "quiet").chat(**request("spill")).json["model"] == "m"
+
+
+def test_clients_that_keep_to_the_limit_are_never_refused(pair, monkeypatch):
+    monkeypatch.setattr(tickets, "REPORT_LAG_S", 2)
     with ThreadPoolExecutor(2) as pool:
         answers = pool.map(lambda server: ask(server, "two"), [pair.a, pair.b, pair.b] * 15)
     assert {answer.status for answer in answers} == {200}
@@ -133,6 +177,12 @@ def tokens_left(server):
 def test_only_what_was_used_is_charged(pair):
     pair.a.backend.faults["m"] = Unavailable("It is down.")
     assert ask(pair.a, "metered", max_tokens=900).status == 503
+    pair.a.backend.held.add("m")
+    with ThreadPoolExecutor() as pool:
+        two_choices = pool.submit(ask, pair.a, "metered", max_tokens=400, n=2)
+        eventually(lambda: len(pair.a.backend.asked) == 3)
+        pair.a.backend.held.clear()
+        assert two_choices.result().status == 503
     pair.a.backend.faults.clear()
     reply = ask(pair.a, "metered", content="SAY(Hi)END", max_tokens=900)
     vectors = with_key(pair.a, "metered").send("/v1/embeddings", {"input": ["a b", "c"] * 40})
@@ -198,7 +248,7 @@ def test_requests_go_on_without_the_ledger_which_is_rebuilt_when_it_returns(pair
 
 
 def test_replies_on_a_draining_replica_leave_the_new_ones_slots_free(pair, streams):
-    args, draining = pair.args | {"models": [scripted_model("m")]}, set()
+    args, draining = pair.args | {"models": [scripted_model("m")], "routes": []}, set()
     with serving(
         args, SteeredBackend, hang_ups=True, queue_of=small_queues([], draining)
     ) as server:
@@ -214,7 +264,8 @@ def test_replies_on_a_draining_replica_leave_the_new_ones_slots_free(pair, strea
 def test_a_wait_for_a_slot_ends_unless_a_replica_is_on_its_way(pair, streams):
     ingress = pair.args["ingress"] | {"replica_wait_s": 0.2}
     args = {"models": [scripted_model("m")], "ingress": ingress}
-    with serving(args, SteeredBackend, hang_ups=True, queue_of=small_queues([])) as server:
+    held_back = []
+    with serving(args, SteeredBackend, hang_ups=True, queue_of=small_queues(held_back)) as server:
         server.backend.held.add("m")
         for _ in range(SLOTS):
             streams(server, "flood", "m", max_tokens=1)
@@ -222,6 +273,7 @@ def test_a_wait_for_a_slot_ends_unless_a_replica_is_on_its_way(pair, streams):
         server.backend.reported["m"] = ModelState("starting")
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(ask, server, "quiet")
+            eventually(lambda: sum(held_back) == 1)
             time.sleep(0.5)
             server.backend.reset()
             assert waiting.result().status == 200

@@ -1,5 +1,6 @@
 """The teams file, as people save it and as they get it wrong."""
 
+import asyncio
 import hashlib
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from beamsplit.store.shared import SharedObjects
 from beamsplit.teams.directory import Directory
 from beamsplit.teams.file import Team, digest_of, parse_teams
 from tests.scripted import scripted_model
+from tests.servers import eventually
 
 HASH = hashlib.sha256(b"hashed-secret").hexdigest()
 CLEAN = f"""\
@@ -128,6 +130,19 @@ async def test_an_ingress_that_starts_during_a_bad_edit_gets_the_last_good_file(
     assert late.team_of(digest_of(b"secret-1")) == "search"
     assert late.get("search") == parsed(CLEAN).teams["search"]
     assert "line 1" in late.problem
+
+
+async def test_an_idle_ingress_sees_a_key_revoked_before_a_bad_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr("beamsplit.teams.directory.REREAD_AFTER_S", 0.01)
+    (file := tmp_path / "teams.yaml").write_text(CLEAN)
+    await (idle := Directory(file, SharedObjects())).load()
+    following = asyncio.create_task(idle.follow())
+    file.write_text(CLEAN.replace("secret-1", "secret-9"))
+    await asyncio.to_thread(eventually, lambda: idle.team_of(digest_of(b"secret-9")))
+    file.write_text("teams: [")
+    await asyncio.to_thread(eventually, lambda: idle.problem)
+    following.cancel()
+    assert [idle.team_of(digest_of(key)) for key in (b"secret-1", b"secret-9")] == [None, "search"]
 
 
 def test_check_finds_an_unknown_model_and_an_operators_key(tmp_path, monkeypatch):
