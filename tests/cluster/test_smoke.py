@@ -211,7 +211,7 @@ def test_media_work_outlives_its_replica(cluster, pair):
 
 
 def test_replies_outlive_their_replica(cluster, pair, running):
-    body = request("model", max_tokens=100)
+    body = request("model", max_tokens=250)
     with ThreadPoolExecutor() as pool:
         resumable = Stream(cluster.endpoint, body).wait_until_flowing()
         penalised = Stream(cluster.endpoint, body | {"presence_penalty": 1}).wait_until_flowing()
@@ -222,7 +222,7 @@ def test_replies_outlive_their_replica(cluster, pair, running):
 
     text, tokens = resumable.finished()
     assert counts_upwards(text)
-    assert tokens == 100
+    assert tokens == 250
     assert whole.result().json["choices"][0]["message"]["content"] == text
     assert penalised.finished() == (text, tokens)
 

@@ -31,6 +31,12 @@ async def main():
         await asyncio.sleep(pause_s)
         loads[moment] = dataclasses.astuple(engine.load)
 
+    async def note_when_idle(moment):
+        for _ in range(300):
+            await note(moment, 0.1)
+            if not any(loads[moment]):
+                break
+
     await note("idle")
     running, waiting = reply(100, 5000), reply(101, 1)
     await anext(running)
@@ -39,9 +45,9 @@ async def main():
     first_token.cancel()
     await note("the waiting one hung up", 0.05)
     await running.aclose()
-    await note("both hung up", 2)
+    await note_when_idle("both hung up")
     [delta async for delta in reply(102, 4)]
-    await note("finished", 2)
+    await note_when_idle("finished")
     print("LOADS", json.dumps(loads), flush=True)
 
 asyncio.run(main())

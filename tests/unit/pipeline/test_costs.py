@@ -176,6 +176,7 @@ async def test_slow_grammars_let_a_quick_one_pass_and_stop_when_their_clients_le
     slow = [asyncio.create_task(ask(gateway, matching(SLOW + end))) for end in "xy"]
     await until(lambda: len(compiled) == 2)
     running, stopped = (call[0] for call in compiled)
+    monkeypatch.setattr(compiler, "QUICK_S", 60)  # The slow ones have read it already.
     assert (await ask(gateway, matching("yes|no"))).grammar.regex == "yes|no"
     await until(lambda: not stopped.is_alive)
     assert running.is_alive

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import pytest
 
-from beamsplit.api.http.admission import AdmissionMiddleware
+from beamsplit.api.http.admission import REQUESTS_IN_A_TURN, AdmissionMiddleware
 from beamsplit.api.http.body import parsed
 from beamsplit.generation import Delta, Logprob
 from deployments.transport.channel import decode_frame, encode_frame
@@ -13,7 +13,7 @@ from deployments.transport.channel import decode_frame, encode_frame
 POST = {"type": "http", "method": "POST"}
 
 
-async def test_a_stream_is_written_between_the_requests_of_a_burst():
+async def test_a_stream_is_written_between_the_groups_of_a_burst():
     steps, end = [], asyncio.Event()
 
     async def app(scope, *_):
@@ -28,10 +28,12 @@ async def test_a_stream_is_written_between_the_requests_of_a_burst():
     end.set()
     await asyncio.gather(*burst)
     assert [step for step in steps if step != "written"] == list(range(50))
-    assert all(steps[steps.index(number) - 1] == "written" for number in range(50))
+    after_a_write = [n for n in range(50) if steps[steps.index(n) - 1] == "written"]
+    assert after_a_write == list(range(0, 50, REQUESTS_IN_A_TURN))
 
 
-async def test_neither_a_hang_up_in_the_queue_nor_a_health_check_holds_anyone_up():
+async def test_neither_a_hang_up_in_the_queue_nor_a_health_check_holds_anyone_up(monkeypatch):
+    monkeypatch.setattr("beamsplit.api.http.admission.REQUESTS_IN_A_TURN", 1)
     served = []
 
     async def app(scope, *_):

@@ -170,7 +170,7 @@ def test_codex_hears_of_an_overflow_in_its_stream(server, fields, headers):
 
 
 def test_a_silent_stream_says_that_it_is_in_progress():
-    models = [byte_model(engine_args={"delay_s": 0.03})]
+    models = [byte_model(engine_args={"delay_s": 0.2})]
     with serving({"models": models, "ingress": {"keep_alive_s": 0.01}}) as server:
         answer = respond(server, "abc", stream=True)
         with server.client.responses.stream(model="auto", input="SAY(ab)END") as stream:
