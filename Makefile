@@ -13,8 +13,10 @@ PACKAGES := --torch-backend $(TORCH_BACKEND) -c requirements/dev.txt --group tes
 else
 PACKAGES := -r requirements/dev.txt
 endif
+UNIT := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+LEGACY := tests/unit/legacy tests/unit/engines/tgi
 
-.PHONY: install run test test-unit test-graph test-cluster test-vllm test-slow lint pins image manifests bench
+.PHONY: install run test test-unit test-graph test-legacy test-cluster test-vllm test-slow lint pins image manifests bench
 
 install: $(VENV)/installed
 
@@ -24,7 +26,10 @@ run: install
 test: test-unit test-graph
 
 test-unit: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile tests/unit $(ARGS)
+	$(UNIT) tests/unit $(addprefix --ignore ,$(LEGACY)) $(ARGS)
+
+test-legacy: install
+	$(UNIT) $(LEGACY) $(ARGS)
 
 test-graph: install
 	$(BIN)/pytest tests/graph $(ARGS)
