@@ -24,17 +24,17 @@ from beamsplit.pipeline.inputs import (
     with_media_ids,
 )
 from beamsplit.pipeline.limits import limited
-from beamsplit.pipeline.places import Places
 from beamsplit.pipeline.preparation.builder import PromptBuilder
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.preparation.media import MediaTier, model_for
 from beamsplit.pipeline.preparation.prompt_fields import adjusted, changes_tokens
 from beamsplit.pipeline.preparation.room import room_for_media
+from beamsplit.pipeline.queueing.places import Places
+from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
-from beamsplit.pipeline.routing import Router, candidates
-from beamsplit.pipeline.tickets import Ticket
-from beamsplit.pipeline.token_ids import check_read_alike, token_ids_in
+from beamsplit.pipeline.routes.routing import Router, candidates
+from beamsplit.pipeline.routes.token_ids import check_read_alike, token_ids_in
 from beamsplit.pipeline.usage import measured
 from beamsplit.settings import Settings
 from beamsplit.store.memory import SharedBackend

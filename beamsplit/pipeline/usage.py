@@ -6,8 +6,8 @@ from contextlib import aclosing, nullcontext
 
 from beamsplit.generation import Delta
 from beamsplit.metrics import Metrics
+from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.request import Exchange
-from beamsplit.pipeline.tickets import Ticket
 
 # Recording a value costs as much as writing a chunk, so one gap in this many is recorded.
 GAP_SAMPLING = 16

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.openai.wire import TokenId, Wire
+from beamsplit.pipeline.routes.token_ids import check_read_alike
 from beamsplit.pipeline.sampling import check_token_ids
-from beamsplit.pipeline.token_ids import check_read_alike
 
 router = APIRouter(route_class=BodyRoute)
 

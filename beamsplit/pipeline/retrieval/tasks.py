@@ -14,11 +14,11 @@ from beamsplit.generation import Media, MediaPart, PoolingInput, Vectors
 from beamsplit.offload import offload
 from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.request import Exchange
 from beamsplit.pipeline.retrieval.inputs import embedding_inputs, rerank_inputs
 from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest
-from beamsplit.pipeline.tickets import Ticket
 from beamsplit.pipeline.together import together
 
 # About how long tokenising takes.

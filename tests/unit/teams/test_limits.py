@@ -11,9 +11,9 @@ import openai
 import pytest
 
 from beamsplit.errors import Unavailable
-from beamsplit.pipeline import tickets
 from beamsplit.pipeline.backend import ModelState
-from beamsplit.pipeline.places import Places
+from beamsplit.pipeline.queueing import tickets
+from beamsplit.pipeline.queueing.places import Places
 from beamsplit.store.shared import SharedObjects
 from beamsplit.teams import ledger, link
 from tests.cluster.clients import CHAT, request

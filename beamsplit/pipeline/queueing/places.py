@@ -9,8 +9,8 @@ from beamsplit.errors import Overloaded
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline.backend import ModelState, Queue, QueueOf
 from beamsplit.pipeline.catalogue import Catalogue
+from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.request import Exchange
-from beamsplit.pipeline.tickets import Ticket
 from beamsplit.settings import Settings
 from beamsplit.store.shared import Shared
 from beamsplit.teams.claims import Terms

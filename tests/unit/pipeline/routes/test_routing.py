@@ -7,10 +7,10 @@ import pytest
 
 from beamsplit.conversation import Conversation, Message
 from beamsplit.errors import ConfigError, Overloaded, ReplicaLost, Unavailable
-from beamsplit.pipeline import routing
 from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.names import Names
 from beamsplit.pipeline.request import Exchange
+from beamsplit.pipeline.routes import routing
 from beamsplit.settings import parse_settings
 from tests.cluster.clients import CHAT, request
 from tests.inprocess import serving

@@ -1,0 +1,1 @@
+"""Routes: one name for several models."""
