@@ -61,13 +61,14 @@ def test_the_longest_idle_model_that_is_on_the_right_gpu_makes_way(cluster):
 
 
 def test_three_models_are_asked_in_turn(cluster):
+    on_the_other_gpu = awake(cluster, HALVES)
     for name in ("b", "c", "a", "b"):
         began = time.monotonic()
         answer = cluster.endpoint.chat(**request(name))
         assert answer.status == 200, answer.text
         assert awake(cluster, WHOLE) == {name}
         print(f"{name} answered after {time.monotonic() - began:.1f} s")
-    assert awake(cluster, HALVES) == {"x", "z"}
+    assert awake(cluster, HALVES) == on_the_other_gpu
 
 
 def test_a_live_stream_finishes_while_the_next_caller_is_told_why_it_waits(cluster):
