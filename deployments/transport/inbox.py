@@ -104,6 +104,7 @@ class Inbox:
         self._mailboxes: dict[int, Mailbox] = {}
         self._unread: list[Mailbox] = []
         self._is_resting = False
+        self._last_round_s = 0.0
         self._listening: asyncio.Task[str] | None = None
 
     async def open(self, first_s: float, next_s: float) -> Mailbox:
@@ -162,10 +163,13 @@ class Inbox:
             mailbox.wake()
         if unread:
             # This runs after the readers that were just woken.
-            asyncio.get_running_loop().call_soon(self._rest, time.monotonic())
+            asyncio.get_running_loop().call_soon(self._rest, time.thread_time())
 
     def _rest(self, began: float) -> None:
-        rest_s = min((time.monotonic() - began) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
+        """A round counts by its CPU time, and only if the last was as long. Otherwise one photo,
+        or a thread that holds the GIL, would make the gap that it causes longer still."""
+        before_s, self._last_round_s = self._last_round_s, time.thread_time() - began
+        rest_s = min(min(before_s, self._last_round_s) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
         asyncio.get_running_loop().call_later(rest_s, self._wake_readers)
 
     def _sweep(self) -> None:

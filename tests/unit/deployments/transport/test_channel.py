@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -110,19 +111,22 @@ async def test_a_client_that_stops_reading_holds_bounded_memory_and_frees_its_sl
         await mailbox.take()
 
 
+async def write(mailbox, cpu, seconds):
+    delta = await mailbox.take()
+    cpu.seconds += seconds
+    return delta
+
+
 async def test_a_busy_ingress_merges_tokens_but_never_holds_a_first_or_last_one(inbox, monkeypatch):
+    cpu = SimpleNamespace(seconds=0.0, monotonic=time.monotonic, thread_time=lambda: cpu.seconds)
+    monkeypatch.setattr(inbox_module, "time", cpu)
+    monkeypatch.setattr(inbox_module, "LONGEST_REST_S", 10**6)
     outboxes = Outboxes()
     (busy, send), (fresh, send_fresh) = await opened(inbox, outboxes), await opened(inbox, outboxes)
-    for _ in range(3):
+    # One slow write earns no rest. Two in a row earn one of hours.
+    for write_s in (0, 0, 10, 0, 10, 10):
         send(WORD)
-        assert await busy.take() == WORD
-
-    await asyncio.sleep(0)  # The last round takes its rest before the settings change.
-    monkeypatch.setattr(inbox_module, "EVEN_ROUND_S", 1e-15)
-    monkeypatch.setattr(inbox_module, "LONGEST_REST_S", 10**6)
-    send(WORD)
-    await busy.take()
-    time.sleep(0.01)  # noqa: ASYNC251  A slow write, which earns a rest of hours.
+        assert await asyncio.wait_for(write(busy, cpu, write_s), 30) == WORD
     held = asyncio.create_task(busy.take())
     for _ in range(3):
         send(WORD)
