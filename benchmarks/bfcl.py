@@ -15,7 +15,8 @@ from benchmarks import servers
 from benchmarks.load import Json
 from benchmarks.results import merged_into
 from benchmarks.servers import VLLM, running
-from tests.servers import ROOT, Answer, Endpoint, downloaded
+from tests.downloads import downloaded
+from tests.servers import ROOT, Answer, Endpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLIENTS = 25

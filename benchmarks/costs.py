@@ -21,7 +21,8 @@ from beamsplit.settings import MIB
 from benchmarks import costly, servers, workloads
 from benchmarks.clock import ENGINE
 from benchmarks.servers import MAIN, NO_CPUS, Server, running
-from tests.servers import SMOLLM, SMOLVLM, beamsplit_serve, downloaded
+from tests.downloads import SMOLLM, SMOLVLM, downloaded
+from tests.servers import beamsplit_serve
 
 CHAT, TOKENIZE = "/v1/chat/completions", "/tokenize"
 JSON = {"Content-Type": "application/json"}

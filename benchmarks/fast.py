@@ -13,7 +13,7 @@ from benchmarks import servers, workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import PEERS, SHIPPED, Server, run_only, running
-from tests.servers import SMOLLM, downloaded
+from tests.downloads import SMOLLM, downloaded
 from tests.templates import real_templates
 
 CLIENTS = 64

@@ -8,7 +8,8 @@ from benchmarks import servers, workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import MAIN, Server
-from tests.servers import SMOLVLM, beamsplit_serve, downloaded
+from tests.downloads import SMOLVLM, downloaded
+from tests.servers import beamsplit_serve
 
 
 def footprint(row: Row) -> None:

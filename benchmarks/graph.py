@@ -8,7 +8,8 @@ from benchmarks.clock import ENGINE, TICK_S
 from benchmarks.load import Json, Run, at_intervals, closed_loop, in_turn, timed
 from benchmarks.results import Row
 from benchmarks.servers import DEFAULTS, MAIN, NO_CPUS, SHIPPED, Server, run_only, running
-from tests.servers import SMOLLM, Endpoint, downloaded
+from tests.downloads import SMOLLM, downloaded
+from tests.servers import Endpoint
 
 TOKENS = 200
 FORCED_CALL = {"tools": [workloads.NOTE], "tool_choice": "required"}

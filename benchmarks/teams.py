@@ -20,7 +20,8 @@ import aiohttp
 from beamsplit import hub
 from benchmarks.clock import ENGINE, TICK_S
 from tests.cluster.nodes import Cluster, local_cluster
-from tests.servers import KEY, SMOLLM
+from tests.downloads import SMOLLM
+from tests.servers import KEY
 
 SLOTS = 8
 REPLY_TOKENS = (50, 150)

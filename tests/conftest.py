@@ -6,9 +6,18 @@ import jsonschema
 import pytest
 from hypothesis import settings
 
+from tests.downloads import SMOLLM, SMOLVLM, SMOLVLM2, downloaded, go_offline
+
 pytest.register_assert_rewrite("tests.suites", "tests.oracle", "tests.direct")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    downloaded(SMOLLM)
+    downloaded(SMOLVLM)
+    downloaded(SMOLVLM2, weights=False)
+    go_offline()
 
 
 @pytest.fixture(scope="session")

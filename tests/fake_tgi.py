@@ -15,7 +15,8 @@ import torch
 import transformers
 
 from tests.conftest import _with_nulls
-from tests.servers import SMOLLM, eventually
+from tests.downloads import SMOLLM
+from tests.servers import eventually
 
 VERSIONS = {"2.0.4": "tgi-openapi-2.0.4.json", "3.3.7": "tgi-openapi.json"}
 STATUSES = {"validation": 422, "overloaded": 429, "generation": 424}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from beamsplit.engines.text import Detokenizer
 from beamsplit.errors import ReplicaLost
-from tests.servers import SMOLLM
+from tests.downloads import SMOLLM
 
 ENGINE = "tests.scripted:ScriptedEngine"
 

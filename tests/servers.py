@@ -22,8 +22,6 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY = "test-key"
 
 VLLM_ON_CPU = {
@@ -57,14 +55,6 @@ def quiet_environment(home, **extra):
         "GLOO_SOCKET_IFNAME": "lo",
         **extra,
     }
-
-
-def downloaded(source):
-    """Servers under test run offline, so their models are fetched first."""
-    from beamsplit import hub
-
-    hub.all_files(source)
-    return source
 
 
 def free_port():

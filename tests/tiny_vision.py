@@ -4,10 +4,10 @@ import transformers as hf
 from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
+from tests.downloads import SMOLVLM2
 from tests.templates import real_templates
 from tests.tiny import POSITIONS, QWEN_TOKENS, TOKENIZER, TOWER, language_config, tokenizer_with
 
-SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 UNTIED = {"tie_word_embeddings": False}
 # With the usual 0.02, a tower's output is too faint to change the reply.
 LOUD = {"initializer_range": 0.2}

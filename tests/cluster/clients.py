@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from beamsplit import hub
+from tests.downloads import SMOLLM
 from tests.scripted import ENGINE
-from tests.servers import SMOLLM, Answer, eventually
+from tests.servers import Answer, eventually
 
 CHAT = "/v1/chat/completions"
 

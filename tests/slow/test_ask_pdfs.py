@@ -5,8 +5,9 @@ import sys
 import pytest
 import yaml
 
+from tests.downloads import downloaded
 from tests.pdfs import pdf, scanned
-from tests.servers import ROOT, beamsplit_serve, downloaded
+from tests.servers import ROOT, beamsplit_serve
 from tests.slow.clients.programs import output_of
 
 EXAMPLE = ROOT / "examples" / "ask_pdfs"

@@ -10,7 +10,8 @@ from tests.cluster.clients import Stream, counts_upwards, failures, request, scr
 from tests.cluster.files import dashboard_series
 from tests.cluster.hosts import Hub, host
 from tests.cluster.nodes import local_cluster
-from tests.servers import ROOT, SMOLLM, VLLM_ON_CPU, eventually
+from tests.downloads import SMOLLM
+from tests.servers import ROOT, VLLM_ON_CPU, eventually
 
 STREAMS = 20
 TOKENS = 12

@@ -13,9 +13,10 @@ import pytest
 from beamsplit import hub
 from tests.cluster.clients import Stream, counts_upwards, request, scripted, steady_load
 from tests.cluster.nodes import local_cluster
+from tests.downloads import SMOLLM
 from tests.pictures import image_part, scene
 from tests.scripted import say
-from tests.servers import KEY, SMOLLM, eventually
+from tests.servers import KEY, eventually
 from tests.tiny import tiny_checkpoint
 
 WORDS = "the cat sat"

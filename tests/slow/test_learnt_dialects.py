@@ -5,8 +5,8 @@ import json
 import jsonschema
 import pytest
 
+from tests.downloads import SMOLLM
 from tests.inprocess import serving
-from tests.servers import SMOLLM
 from tests.templates import real_templates
 
 NAMES = ["qwen3_coder", "olmo3_instruct"]

@@ -3,9 +3,9 @@
 import pytest
 from huggingface_hub import constants
 
+from tests.downloads import downloaded
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
-from tests.servers import downloaded
 from tests.suites.engine import CAPITAL
 from tests.tiny_legacy import namo, original_llava
 

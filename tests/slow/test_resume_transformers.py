@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.servers import SMOLLM
+from tests.downloads import SMOLLM
 from tests.suites.resume import ResumeContract, cutting
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.servers import SMOLLM
+from tests.downloads import SMOLLM
 from tests.slow.test_vision_vllm import ON_CPU, VARIABLES
 from tests.suites.resume import ResumeContract, cutting
 from tests.tiny import tiny_checkpoint

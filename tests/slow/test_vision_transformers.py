@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.downloads import SMOLVLM2, downloaded
 from tests.inprocess import serving
 from tests.suites import families
 from tests.suites.vision import VideoContract, VisionContract, serving_tiny
-from tests.tiny_vision import SMOLVLM2
 
 
 @pytest.fixture(scope="class")
@@ -67,6 +67,6 @@ class TestRealSmolVLM2(families.RealSmolVLM2):
     @pytest.fixture(scope="class")
     @staticmethod
     def endpoint():
-        model = {"name": "video", "source": SMOLVLM2, "engine": "transformers"}
+        model = {"name": "video", "source": downloaded(SMOLVLM2), "engine": "transformers"}
         with serving({"models": [model]}) as server:
             yield server

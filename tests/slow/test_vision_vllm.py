@@ -4,13 +4,13 @@ from types import MappingProxyType
 
 import pytest
 
+from tests.downloads import SMOLVLM2, downloaded
 from tests.inprocess import serving
 from tests.pictures import asking, image_part
 from tests.servers import VLLM_ON_CPU
 from tests.suites import families
 from tests.suites.vision import IMAGES, frames_part
 from tests.tiny import tiny_checkpoint
-from tests.tiny_vision import SMOLVLM2
 
 pytest.importorskip("vllm", reason="`make test-slow` runs this file in .venv-vllm")
 
@@ -29,7 +29,7 @@ VARIABLES = {
 @pytest.fixture(scope="class")
 def endpoint(request):
     kind = request.cls.kind
-    source = SMOLVLM2 if kind == "real" else str(tiny_checkpoint(kind))
+    source = downloaded(SMOLVLM2) if kind == "real" else str(tiny_checkpoint(kind))
     model = {
         "name": kind,
         "source": source,

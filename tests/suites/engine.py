@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import oracle
-from tests.servers import SMOLLM
+from tests.downloads import SMOLLM
 
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests import oracle
-from tests.servers import SMOLLM
+from tests.downloads import SMOLLM
 
 CAPITAL = "The capital of France is"
 PARIS, COMMA, END = 7042, 28, 2

@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from tests.cluster.nodes import haproxy_on_loopback
-from tests.servers import BIN, ROOT, SMOLLM, VLLM_ON_CPU, Endpoint, downloaded, free_port, started
+from tests.downloads import SMOLLM, downloaded
+from tests.servers import BIN, ROOT, VLLM_ON_CPU, Endpoint, free_port, started
 from tests.tiny import tiny_checkpoint
 
 ON_CPU = {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}

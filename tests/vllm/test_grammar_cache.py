@@ -12,7 +12,7 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.structured_output import backend_guidance
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
-from tests.servers import SMOLLM, downloaded
+from tests.downloads import SMOLLM, downloaded
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.downloads import SMOLLM, downloaded
 from tests.responses import THINKING_TEMPLATE, call
-from tests.servers import KEY, SMOLLM, beamsplit_serve, downloaded, free_port, write_config
+from tests.servers import KEY, beamsplit_serve, free_port, write_config
 from tests.slow.agent_clients.engine import agent_model
 from tests.slow.clients.programs import node_folder
 

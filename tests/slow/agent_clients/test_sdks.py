@@ -9,9 +9,10 @@ import openai
 import psutil
 import pytest
 
+from tests.downloads import SMOLLM, downloaded
 from tests.redis_server import PASSWORD, redis_server
 from tests.responses import THINKING_TEMPLATE, call
-from tests.servers import KEY, SMOLLM, beamsplit_serve, downloaded, eventually, write_config
+from tests.servers import KEY, beamsplit_serve, eventually, write_config
 from tests.slow.agent_clients.engine import agent_model
 from tests.slow.clients.programs import node_folder, output_of
 

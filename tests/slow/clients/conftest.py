@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.downloads import SMOLVLM, downloaded
 from tests.scripted import scripted_model
-from tests.servers import KEY, ROOT, SMOLVLM, Endpoint, beamsplit_serve, downloaded, write_config
+from tests.servers import KEY, ROOT, Endpoint, beamsplit_serve, write_config
 from tests.tiny import tiny_checkpoint
 
 PREFIX = "/llm"

@@ -10,10 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from beamsplit.hub import small_files
 from tests.browser import HTML, card, expect, replies, say, sign_in, visiting
+from tests.downloads import SMOLLM
 from tests.monitoring import alert_rules, panel_queries, series_in
 from tests.scripted import say as saying
 from tests.scripted import scripted_model
-from tests.servers import KEY, SMOLLM, Endpoint, beamsplit_serve, eventually, write_config
+from tests.servers import KEY, Endpoint, beamsplit_serve, eventually, write_config
 
 CHAT = "/v1/chat/completions"
 TEAMS = """

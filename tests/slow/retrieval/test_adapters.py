@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.servers import SMOLLM, downloaded
+from tests.downloads import SMOLLM, downloaded
 from tests.slow.retrieval.engines import ENGINES, served
 
 TOKENS = 12

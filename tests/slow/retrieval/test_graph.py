@@ -6,8 +6,9 @@ import pytest
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
 
+from tests.downloads import downloaded
 from tests.pictures import disc, image_part
-from tests.servers import KEY, beamsplit_serve, downloaded, write_config
+from tests.servers import KEY, beamsplit_serve, write_config
 from tests.slow.retrieval.engines import SOURCES
 from tests.suites.verify import TEXT_CHECKS, passed_checks
 from tests.tiny import tiny_checkpoint

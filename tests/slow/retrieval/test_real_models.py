@@ -9,8 +9,8 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModel, AutoProcessor
 
+from tests.downloads import downloaded
 from tests.pictures import data_url, disc, encoded, image_part
-from tests.servers import downloaded
 from tests.slow.retrieval.engines import ENGINES, SOURCES, served
 
 TOLERANCE = 1e-4

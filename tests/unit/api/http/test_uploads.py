@@ -20,9 +20,10 @@ from beamsplit.budget import MemoryBudget
 from beamsplit.errors import InvalidRequest, TooLarge, quoted
 from beamsplit.prompts.tokens import Tokens
 from beamsplit.settings import IngressSettings
+from tests.downloads import SMOLLM, downloaded
 from tests.inprocess import serving
 from tests.scripted import say, scripted_model
-from tests.servers import SMOLLM, downloaded, eventually
+from tests.servers import eventually
 
 CHAT = "/v1/chat/completions"
 LIMITS = {"max_body_bytes": 8_000_000, "body_memory_bytes": 10_000_000}

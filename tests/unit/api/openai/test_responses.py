@@ -9,11 +9,11 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import Overloaded
+from tests.downloads import SMOLVLM
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import data_url, disc, encoded
 from tests.responses import THINKING_TEMPLATE, call, check_event, check_response
 from tests.scripted import say, scripted_model
-from tests.servers import SMOLVLM
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Look at the sky.", "parameters": CITY}

@@ -10,9 +10,10 @@ from beamsplit.api.app import create_app
 from beamsplit.engines.protocol import BUILT_IN
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
+from tests.downloads import SMOLVLM
 from tests.inprocess import recording_metrics, serving
 from tests.scripted import scripted_model
-from tests.servers import KEY, ROOT, SMOLVLM, Endpoint
+from tests.servers import KEY, ROOT, Endpoint
 from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md", "console.md")

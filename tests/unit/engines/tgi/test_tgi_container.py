@@ -6,9 +6,10 @@ from beamsplit.engines.tgi import container as tgi_container
 from beamsplit.engines.tgi.container import tgi_running
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings, parse_settings
+from tests.downloads import SMOLLM
 from tests.fake_docker import ID, fake_docker
 from tests.fake_tgi import fake_tgi, tgi_model
-from tests.servers import SMOLLM, eventually
+from tests.servers import eventually
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Media, MediaPart
 from beamsplit.media.plans import Header, Size
 from beamsplit.media.sizing.sizer import Sizer
+from tests.downloads import SMOLVLM
 from tests.unit.media.inputs import data_url, encode, model, process, scene
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "llava", "llava-next", "llava-onevision"]
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}}}
 
 sides = st.integers(1, 40) | st.integers(41, 1500) | st.integers(1501, 20_000)
