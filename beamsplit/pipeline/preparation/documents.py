@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import Unsuitable
 from beamsplit.generation import Document, MediaPart
 
 Part = str | MediaPart
@@ -63,7 +63,7 @@ def count_unread(parts: Sequence[MediaPart], documents: Sequence[Document], mode
         shown = [page for page in document.pages if page.text or page.is_scan] or document.pages
         scans = [page.number for page in shown if page.is_scan or not page.text]
         if scans and 2 * len(scans) >= len(shown):
-            raise InvalidRequest(
+            raise Unsuitable(
                 f"{part.param}: the PDF is a scan, with no text on {len(scans)} of its "
                 f"{len(document.pages)} page(s), from page {scans[0]}. Model {model!r} takes no "
                 "images; ask a vision model.",

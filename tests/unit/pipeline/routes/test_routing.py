@@ -14,6 +14,7 @@ from beamsplit.pipeline.routes import routing
 from beamsplit.settings import parse_settings
 from tests.cluster.clients import CHAT, request
 from tests.inprocess import serving
+from tests.pdfs import file_part, pdf, scanned
 from tests.pictures import image_part, scene
 from tests.scripted import say, scripted_model
 from tests.servers import Answer, eventually
@@ -232,6 +233,13 @@ def test_token_ids_need_models_that_read_them_alike(server, path, param, spelt):
     assert f"id {own:,}" in refusal.error["message"]
     assert refusal.error["message"].endswith("by name: old, new, eyes.")
     assert server.send(path, spelt(300) | {"model": "safe"}).status == 200
+
+
+def test_a_scanned_pdf_goes_to_the_vision_fallback(server):
+    scan, typed = [file_part(pdf(scanned("OWL")))], [file_part(pdf("Sales rose."))]
+    assert server.chat(**request("safe", scan)).json.get("model") == "eyes"
+    assert server.chat(**request("safe", typed)).json["model"] == "old"
+    assert "is a scan" in server.chat(**request("canary", scan)).error["message"]
 
 
 def test_a_request_goes_to_a_model_that_can_take_it(server):
