@@ -28,7 +28,7 @@ Decision = tuple[float, dict[str, Any]]
 
 
 class GpuSharingPolicy:
-    """Serve's controller calls this ten times a second. Planning blocks, so it has a thread."""
+    """Serve's controller calls this in each of its loops. Planning blocks, so it has a thread."""
 
     def __init__(self, **timing: float) -> None:
         self._planner = Planner(Timing(**timing))
