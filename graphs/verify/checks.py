@@ -52,8 +52,7 @@ async def ask(
         }
     )
     usage = reply.usage
-    if reply.model != card.id:
-        raise Failure(f"the reply came from the model {reply.model!r}")
+    card.require_own(reply.model)
     if usage.completion_tokens > max_tokens:
         raise Failure(f"the reply has {usage.completion_tokens} tokens; the limit was {max_tokens}")
     if usage.total_tokens != usage.prompt_tokens + usage.completion_tokens:
@@ -130,7 +129,8 @@ async def _ask_about(client: Client, card: Card, kind: str, url: str, question: 
         raise Skipped(f"the server does not say whether this model takes {kind}s")
     text = {"type": "text", "text": question}
     reply = await ask(client, card, [{"type": f"{kind}_url", f"{kind}_url": {"url": url}}, text])
-    without = await ask(client, card, [text], max_tokens=1)
+    # A route might send the text alone to another model, with another template.
+    without = await ask(client, Card(id=reply.model), [text], max_tokens=1)
     if reply.usage.prompt_tokens <= without.usage.prompt_tokens:
         raise Failure(f"the {kind} added no tokens to the prompt, so the model did not see it")
     return reply

@@ -39,7 +39,10 @@ class Client:
         self.url = url
         self.timeout_s = timeout_s
         self._session = session
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # One session keeps a route on one target, so that its replies can be compared.
+        self._headers = {"x-session-id": "verify"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
 
     async def cards(self) -> dict[str, Card]:
         async with self._request("/v1/models") as response:

@@ -97,7 +97,7 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
             if isinstance(reply := await check(client, card), str):
                 yield Result(card.id, name, "passed", answer=reply)
             else:
-                yield Result.passed(name, reply)
+                yield Result.passed(card.id, name, reply)
         except Skipped as reason:
             yield Result(card.id, name, "skipped", str(reason))
         except Failure as failure:

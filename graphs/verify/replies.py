@@ -29,6 +29,13 @@ class Card(BaseModel):
     max_model_len: int | None = None
     input_modalities: list[str] | None = None
     task: str | None = None
+    targets: dict[str, float] | None = None
+    fallbacks: list[str] | None = None
+
+    def require_own(self, model: str) -> None:
+        """A route's reply names the model that answered."""
+        if model not in (self.id, *(self.targets or ()), *(self.fallbacks or ())):
+            raise Failure(f"the reply came from the model {model!r}")
 
 
 class Cards(BaseModel):

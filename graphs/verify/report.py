@@ -21,12 +21,10 @@ class Result:
     tokens_per_s: float | None = None
 
     @classmethod
-    def passed(cls, check: str, reply: Reply) -> "Result":
+    def passed(cls, model: str, check: str, reply: Reply) -> "Result":
         calls = "".join(f"{call.name}({call.arguments})" for call in reply.calls)
         answer = calls or reply.text or reply.reasoning
-        return cls(
-            reply.model, check, "passed", None, answer, reply.first_token_s, reply.tokens_per_s
-        )
+        return cls(model, check, "passed", None, answer, reply.first_token_s, reply.tokens_per_s)
 
 
 @dataclass

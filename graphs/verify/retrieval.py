@@ -95,7 +95,6 @@ def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[str]]
 
 
 def _require_one_each(card: Card, model: str, indices: list[int], count: int) -> None:
-    if model != card.id:
-        raise Failure(f"the reply came from the model {model!r}")
+    card.require_own(model)
     if indices != list(range(count)):
         raise Failure(f"{count} inputs got results with the indices {indices}")

@@ -20,6 +20,7 @@ from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, free_port
 from tests.suites.verify import TEXT_CHECKS
 from tests.tiny import tiny_checkpoint
+from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b1m\u202eone\r\ntwo"
 
@@ -126,6 +127,23 @@ def test_random_weights_pass_every_check_that_their_model_takes(server, verify, 
     assert run.results["tool_call"]["answer"].startswith('get_weather({"city":')
     assert run.results["stream"]["first_token_s"] > 0
     assert run.results["stream"]["tokens_per_s"] > 0
+
+
+def test_routes_pass_whichever_of_their_models_answers(verify, tmp_path):
+    kinds = {"text": "text", "eyes": "qwen2-vl"}
+    models = [on_transformers(name, tiny_checkpoint(kind)) for name, kind in kinds.items()]
+    models.append(on_transformers("e", tiny_embedder(tmp_path / "e")))
+    models += [on_transformers(name, tiny_reranker(tmp_path / name)) for name in ("r1", "r2")]
+    routes = [
+        {"name": "chat", "targets": [{"model": "text"}], "fallbacks": ["eyes"]},
+        {"name": "embed", "targets": [{"model": "e"}]},
+        {"name": "rank", "targets": [{"model": "r1"}, {"model": "r2"}]},
+    ]
+    with serving({"models": models, "routes": routes}) as server:
+        run = verify(server.url, *(f"--model={route['name']}" for route in routes), "--json")
+    outcomes = {check: result["outcome"] for check, result in run.results.items()}
+    assert outcomes == dict.fromkeys([*TEXT_CHECKS, "photo", "clip", "embed", "rerank"], "passed")
+    assert run.results["photo"]["model"] == "chat"
 
 
 def test_the_table_has_a_row_for_each_check(server, verify):
