@@ -89,7 +89,7 @@ class Places:
             self._queue_of(model) or Queue(0, 0, 0),
             partial(self._state_of, model),
         )
-        held.callback(ticket.close)
+        held.push(lambda _kind, error, _trace: ticket.close(error))
         await ticket.enter()
         return ticket
 

@@ -105,7 +105,9 @@ class Ticket:
             timer.cancel()
             free()
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        # A route leaves a model that went down by cancelling, which `slot` takes for a hang-up.
+        self._has_failed |= isinstance(error, ApiError)
         self._last_claim = self._last_claim or self._claim(is_over=True)
         self._link.changed(self._number)
 

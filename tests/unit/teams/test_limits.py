@@ -190,6 +190,19 @@ def test_only_what_was_used_is_charged(pair):
     assert tokens_left(pair.a) == 1000 - used
 
 
+def test_a_model_that_a_route_gives_up_on_is_not_charged_for(pair):
+    pair.a.backend.held.add("m")
+    eventually(lambda: with_key(pair.a, "metered").states()["eyes"]["state"] == "ready")
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(with_key(pair.a, "metered").chat, **request("spill", "a " * 600, 1))
+        eventually(lambda: pair.a.backend.asked == ["m"])
+        pair.a.backend.reported["m"] = ModelState("starting")
+        reply = asking.result()
+    assert (reply.status, reply.json.get("model")) == (200, "eyes")
+    pair.a.backend.held.clear()
+    assert tokens_left(pair.a) == 1000 - reply.json["usage"]["total_tokens"]
+
+
 def test_a_stream_holds_its_reservation_and_is_charged_when_it_is_hung_up(pair, streams):
     stream = streams(pair.a, "metered", max_tokens=900)
     for _ in range(100):
