@@ -55,6 +55,9 @@ class Model:
     @property
     def media_limits(self) -> dict[MediaKind, int]:
         """How many of each kind one request may hold."""
+        # Pixels stand in the places of token ids, so an engine that reads text takes none.
+        if not self.engine.takes_token_ids:
+            return {"image": 0, "video": 0}
         family, budget = self.checkpoint.family, self.checkpoint.settings.media
         return {
             "image": budget.max_images if family.images else 0,

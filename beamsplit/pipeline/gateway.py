@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from beamsplit.conversation import Conversation
-from beamsplit.errors import ApiError, InvalidRequest
+from beamsplit.errors import Unsuitable
 from beamsplit.generation import Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
@@ -33,7 +33,7 @@ from beamsplit.pipeline.queueing.places import Places
 from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Exchange, RawPrompt, Request
-from beamsplit.pipeline.routes.routing import Router, candidates
+from beamsplit.pipeline.routes.routing import Router, candidates, first_able
 from beamsplit.pipeline.routes.token_ids import check_read_alike, token_ids_in
 from beamsplit.pipeline.usage import measured
 from beamsplit.settings import Settings
@@ -122,10 +122,15 @@ class Gateway:
         self, conversation: Conversation, request: Request, exchange: Exchange
     ) -> tuple[Model, Input]:
         """What the model would read. Only the media tier is asked, and only if there is media."""
-        model = await self.pick(request.model, conversation.media_parts, exchange, conversation)
-        if conversation.media_parts:
-            await self.places.count_as_open(model.deployment, exchange)
-        return model, await self.prepare(model, conversation, request)
+        if parts := conversation.media_parts:
+            likely = await self.pick(request.model, parts, exchange, conversation)
+            await self.places.count_as_open(likely.deployment, exchange)
+
+        async def attempt(name: str) -> tuple[Model, Input]:
+            model = await self.pick(name, parts, exchange)
+            return model, await self.prepare(model, conversation, request)
+
+        return await first_able(self._candidates(request.model, exchange, conversation), attempt)
 
     def catalogue_for(self, exchange: Exchange) -> Catalogue:
         """With only the models that the caller may see."""
@@ -158,20 +163,12 @@ class Gateway:
         conversation: Conversation | None = None,
     ) -> Model:
         """Of a route, it is the first that can take the parts, whether or not that is up."""
-        catalogue, names = self.catalogue_for(exchange), [requested]
+        catalogue = self.catalogue_for(exchange)
         exchange.model = "" if requested == "auto" else catalogue.name_of(requested)
-        if route := catalogue.names.routes.get(exchange.model):
-            names = candidates(route, catalogue.names, exchange, conversation)
-        faults: list[ApiError] = []
-        for name in names:
-            try:
-                model = await model_for(catalogue, name, parts)
-            except ApiError as fault:
-                faults.append(fault)
-            else:
-                exchange.model = model.name
-                return model
-        raise faults[0]
+        names = self._candidates(requested, exchange, conversation)
+        model = await first_able(names, lambda name: model_for(catalogue, name, parts))
+        exchange.model = model.name
+        return model
 
     async def prepare(
         self, model: Model, conversation: Conversation, request: Request, must_fit: bool = False
@@ -217,7 +214,7 @@ class Gateway:
     def prepare_raw(self, model: Model, raw: RawPrompt, request: Request) -> Input:
         """Take text or token ids as they are, with no template. This blocks."""
         if not isinstance(raw, str) and not model.engine.takes_token_ids:
-            raise InvalidRequest(f"Model {model.name!r} takes a prompt only as text.", "prompt")
+            raise Unsuitable(f"Model {model.name!r} takes a prompt only as text.", "prompt")
         prompt = model.prompter.raw(raw, request.add_special_tokens is not False)
         sampling.check_token_ids(prompt.token_ids, model, "prompt")
         sampling.check_request(request, model, prompt)
@@ -280,6 +277,13 @@ class Gateway:
         while any(m.spec.fits_context and not m.max_model_len for m in self.settings.models):
             await self.states()
             await asyncio.sleep(FOLLOW_CONTEXTS_S)
+
+    def _candidates(
+        self, requested: str, exchange: Exchange, conversation: Conversation | None
+    ) -> list[str]:
+        names = self.catalogue_for(exchange).names
+        route = names.route_of(requested)
+        return candidates(route, names, exchange, conversation) if route else [requested]
 
     async def _state_of(self, model: str) -> ModelState:
         return (await self.backend.states())[model]

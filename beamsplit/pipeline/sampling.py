@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import InvalidRequest, Unsuitable
 from beamsplit.generation import Generation, Sampling
 from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.request import Request
@@ -25,7 +25,7 @@ def check_request(request: Request, model: Model, prompt: Prompt) -> None:
     for field in sorted(model.engine.unsupported):
         if getattr(request, field) != getattr(UNSET, field):
             engine = model.checkpoint.settings.engine
-            raise InvalidRequest(
+            raise Unsuitable(
                 f"{field} is not supported by model {model.name!r}, which runs on {engine}.", field
             )
     for field in TOKEN_FIELDS:
@@ -52,11 +52,8 @@ def check_request(request: Request, model: Model, prompt: Prompt) -> None:
         )
     if request.best_of > 1 and request.stream:
         raise InvalidRequest("best_of compares whole replies, so it cannot be streamed.", "best_of")
-    if prompt.media_parts and not model.engine.takes_token_ids:
-        param = prompt.media_parts[0].param
-        raise InvalidRequest(f"{param}: the engine of model {model.name!r} takes only text.", param)
     if prompt.typed_control_token and not model.engine.takes_token_ids:
-        raise InvalidRequest(
+        raise Unsuitable(
             f"The text holds the control token {prompt.typed_control_token!r}, which model "
             f"{model.name!r} would not read as text; remove it.",
             "messages",

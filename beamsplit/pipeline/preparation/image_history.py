@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from beamsplit.conversation import Conversation, Message
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import Unsuitable
 from beamsplit.generation import MediaPart
 from beamsplit.settings import ImageHistory, MediaBudget
 
@@ -43,7 +43,7 @@ def history_for(requested: ImageHistory | bool | None, budget: MediaBudget) -> I
     try:
         history.check_within(budget.max_images)
     except ValueError as error:
-        raise InvalidRequest(f"{error}.", "image_history") from None
+        raise Unsuitable(f"{error}.", "image_history") from None
     return history
 
 

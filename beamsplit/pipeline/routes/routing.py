@@ -22,8 +22,9 @@ from beamsplit.settings import RouteSettings
 
 FRESH_S = 1.0
 STATES_WAIT_S = 0.25
+OVERFLOW = "context_length_exceeded"
 # These faults are the model's rather than the request's, so another model may take it.
-UNSUITABLE = ("wrong_task", "context_length_exceeded", "model_not_found")
+UNSUITABLE = ("wrong_task", OVERFLOW, "model_not_found")
 
 T = TypeVar("T")
 States = dict[str, ModelState]
@@ -113,8 +114,7 @@ class Router:
                 self._metrics.route_requests.inc(1, tags)
                 return result
         exchange.model = route.name
-        # A client should try again if any model could take its request later.
-        raise min(faults, key=lambda fault: isinstance(fault, InvalidRequest))
+        raise _most_useful(faults)
 
     def _prospect(self, name: str, is_own: bool = False, full: Container[str] = ()) -> Prospect:
         state = self._states.get(name)
@@ -163,6 +163,24 @@ class Router:
     async def _read(self) -> None:
         self._states = await self._read_states()
         self._read_at = time.monotonic()
+
+
+async def first_able(models: Sequence[str], attempt: Callable[[str], Awaitable[T]]) -> T:
+    """For work that needs no replica, and so goes by order alone and not by what is up."""
+    faults: list[ApiError] = []
+    for name in models:
+        try:
+            return await attempt(name)
+        except ApiError as fault:
+            if _is_final(fault):
+                raise
+            faults.append(fault)
+    raise _most_useful(faults)
+
+
+def _most_useful(faults: Sequence[ApiError]) -> ApiError:
+    """One that tells a client to try again, or else one that tells an agent to compact."""
+    return min(faults, key=lambda f: (isinstance(f, InvalidRequest), f.code != OVERFLOW))
 
 
 def _is_final(fault: ApiError) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, Tool
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import InvalidRequest, Unsuitable, quoted
 from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.answers import answer_grammar
@@ -118,20 +118,20 @@ class PrefixConstrainer(Constrainer):
 
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
         if shape.grammars:
-            raise InvalidRequest(
+            raise Unsuitable(
                 f"on TGI, the grammar of the tool {quoted(shape.grammars[0][0])} cannot be "
                 "enforced; give it the format 'text'",
                 "tools",
             )
         if output and output.grammar is not None:
             message = f"on TGI, {output.param} cannot be enforced; send a schema or a regex"
-            raise InvalidRequest(message, output.param)
+            raise Unsuitable(message, output.param)
         if shape.forced:
             constraint = self._force(shape, expected)
         elif output is None:
             return Constraint(expected)
         elif shape.tools or shape.code:
-            raise InvalidRequest(
+            raise Unsuitable(
                 f"on TGI, {output.param} cannot be combined with tool_choice 'auto'; "
                 "use 'none' or 'required'",
                 output.param,

@@ -13,6 +13,9 @@ from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import ModelSettings
 from tests.fake_tgi import VERSIONS, Refusal, fake_tgi, tgi_model
 from tests.inprocess import serving
+from tests.pdfs import file_part, pdf
+from tests.pictures import image_part, scene
+from tests.scripted import scripted_model
 from tests.servers import Endpoint, eventually, free_port
 from tests.suites.tools import PING, TOOL, Forecast, named
 from tests.tiny import tiny_checkpoint
@@ -124,6 +127,25 @@ def test_a_prompt_over_tgis_limit_gets_both_numbers_before_any_header(ask):
     answer = ask(user(" word" * 600), stream=True)
     assert (answer.status, answer.error["code"]) == (400, "context_length_exceeded")
     assert "takes 600" in answer.error["message"]
+
+
+def test_a_vision_checkpoint_is_a_text_model_and_a_route_goes_past_it():
+    source = str(tiny_checkpoint("qwen2-vl"))
+    routes = [{"name": "both", "targets": [{"model": "blind"}], "fallbacks": ["eyes"]}]
+    with fake_tgi("3.3.7", source=tiny_checkpoint("text")) as tgi:
+        blind = tgi_model(tgi) | {"name": "blind", "source": source}
+        models = [blind, scripted_model("eyes", source=source)]
+        with serving({"models": models, "routes": routes}) as endpoint:
+
+            def chat(model, text="Hello", **fields):
+                return endpoint.chat(model=model, messages=user(text), max_tokens=1, **fields).json
+
+            eventually(lambda: {s["state"] for s in endpoint.states().values()} == {"ready"})
+            assert endpoint.client.models.retrieve("blind").input_modalities == ["text"]
+            assert chat("blind", [file_part(pdf("Sales rose."))])["model"] == "blind"
+            assert "Sales rose." in tgi.tokenizer.decode(tgi.prompts[-1])
+            assert chat("both", [image_part(scene(0, (56, 56)))])["model"] == "eyes"
+            assert chat("both", presence_penalty=0.5)["model"] == "eyes"
 
 
 def test_markdown_images_in_text_never_reach_tgi_as_images(tgi, ask):

@@ -44,12 +44,20 @@ def server(tmp_path_factory):
             scripted_model("old", engine_args={"max_model_len": 512}),
             scripted_model("new", aliases=["latest"]),
             scripted_model("eyes", source=str(tiny_checkpoint("qwen2-vl"))),
+            scripted_model(
+                "squint",
+                source=str(tiny_checkpoint("qwen2-vl")),
+                media={"max_images": 2},
+                engine_args={"max_model_len": 512},
+            ),
             *(on_transformers(name, embedder) for name in ("e1", "e2")),
             *(on_transformers(name, reranker) for name in ("r1", "r2")),
         ],
         "routes": [
             route("canary", old=1, latest=1),
             route("safe", "new", "eyes", old=1),
+            route("narrow", "squint", new=1),
+            route("vision", "squint", eyes=1),
             route("embed", "e2", e1=1),
             route("rank", "r2", r1=1),
         ],
@@ -240,6 +248,32 @@ def test_a_scanned_pdf_goes_to_the_vision_fallback(server):
     assert server.chat(**request("safe", scan)).json.get("model") == "eyes"
     assert server.chat(**request("safe", typed)).json["model"] == "old"
     assert "is a scan" in server.chat(**request("canary", scan)).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "count"), [("/tokenize", "count"), ("/v1/messages/count_tokens", "input_tokens")]
+)
+def test_tokens_are_counted_by_the_model_that_would_answer(server, path, count):
+    scan = file_part(pdf(scanned("OWL")))
+    if path != "/tokenize":
+        data = scan["file"]["file_data"].partition(",")[2]
+        source = {"type": "base64", "media_type": "application/pdf", "data": data}
+        scan = {"type": "document", "source": source}
+    messages = [{"role": "user", "content": [scan]}]
+    routed, own = (server.send(path, {"model": m, "messages": messages}) for m in ("safe", "eyes"))
+    assert (routed.status, routed.json.get(count)) == (200, own.json[count])
+
+
+def test_an_overflow_is_not_hidden_by_a_model_that_takes_no_images(server):
+    long = [image_part(scene(0, (56, 56))), {"type": "text", "text": "word " * 600}]
+    assert server.chat(**request("narrow", long)).error["code"] == "context_length_exceeded"
+
+
+def test_a_fallback_that_cannot_take_a_field_leaves_the_request_to_its_target(server):
+    body = request("vision", [image_part(scene(0, (56, 56)))], image_history=True)
+    assert server.chat(**body | {"model": "squint"}).error["param"] == "image_history"
+    server.backend.reported["eyes"] = ModelState("starting")
+    assert server.chat(**body).json.get("model") == "eyes"
 
 
 def test_a_request_goes_to_a_model_that_can_take_it(server):
