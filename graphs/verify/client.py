@@ -110,7 +110,9 @@ class Client:
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> Failure:
         if response.status == 401:
-            fault = "refused the API key" if self._headers else "needs an API key"
+            fault = (
+                "refused the API key" if "Authorization" in self._headers else "needs an API key"
+            )
             return Failure(f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}")
         if location := response.headers.get("Location"):
             return Failure(f"{response.url} redirects to {location}; give that server's URL")
