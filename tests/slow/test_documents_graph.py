@@ -34,7 +34,8 @@ def endpoint(tmp_path_factory):
     ]
     args = {"models": models, "ingress": NO_CPU, "media": NO_CPU | {"cache_bytes": CACHE_BYTES}}
     config = write_config(tmp_path_factory.mktemp("graph"), args)
-    with beamsplit_serve("--config", config) as server:
+    # By default glibc keeps large freed buffers, so a process can step up once as if it leaked.
+    with beamsplit_serve("--config", config, MALLOC_MMAP_THRESHOLD_=str(128 * 1024)) as server:
         yield server
 
 
