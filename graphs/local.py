@@ -81,7 +81,7 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     url = f"{scheme}://{address}{application.route_prefix}".rstrip("/")
     # A team's key may be hashed, and would show only that team's models.
     if scheme == "http" and (keys or not config.settings.ingress.teams_file):
-        _require_served(url, keys)
+        _require_served(url, keys, {model.name for model in config.settings.models})
     return url
 
 
@@ -103,7 +103,7 @@ def _running(name: str) -> bool:
     return application.status == "RUNNING"
 
 
-def _require_served(url: str, keys: list[str]) -> None:
+def _require_served(url: str, keys: list[str], names: set[str]) -> None:
     """The ingress knows of faults that Serve does not, such as a template that will not load."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
@@ -115,8 +115,9 @@ def _require_served(url: str, keys: list[str]) -> None:
             if not attempts_left:
                 raise ConfigError(f"the server does not answer at {url}: {error}") from None
             time.sleep(0.5)
-    for model in models.values():
-        if model["state"] == "failed":
+    # Adapters are listed too, but one that does not fit leaves its base serving.
+    for name, model in models.items():
+        if name in names and model["state"] == "failed":
             raise ConfigError(model["detail"])
 
 
