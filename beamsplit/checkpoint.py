@@ -108,8 +108,7 @@ class Checkpoint:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        path = self.folder / "generation_config.json"
-        return hub.read_json(path) if path.exists() else {}
+        return dict(hub.optional_json(self.folder / "generation_config.json"))
 
     @cached_property
     def pooling(self) -> Pooling:

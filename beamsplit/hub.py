@@ -49,6 +49,10 @@ def read_json(path: Path) -> Any:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
 
 
+def optional_json(path: Path) -> Any:
+    return read_json(path) if path.exists() else {}
+
+
 def _folder(source: str, revision: str | None, patterns: list[str]) -> Path:
     if (local := Path(source).expanduser()).is_dir():
         return local.resolve()

@@ -17,6 +17,7 @@ MOVED: dict[str, list[str]] = {
     # engines
     "beamsplit.engines.protocol": ["beamsplit.capabilities"],
     "beamsplit.settings": [
+        "beamsplit.settings.section",
         "beamsplit.engines.transformers.spec",
         "beamsplit.engines.tgi.spec",
         "beamsplit.engines.protocol",
@@ -32,7 +33,7 @@ MOVED: dict[str, list[str]] = {
         "beamsplit.engines.transformers.engine",
         "beamsplit.engines.transformers.sequence",
     ],
-    "beamsplit.engines.vllm": ["beamsplit.engines.vllm.engine"],
+    "beamsplit.engines.vllm": ["beamsplit.engines.vllm.engine", "beamsplit.engines.vllm.base"],
     "beamsplit.engines.vllm_args": [
         "beamsplit.engines.vllm.arguments",
         "beamsplit.engines.vllm.checks",
@@ -109,7 +110,13 @@ MOVED: dict[str, list[str]] = {
     ],
     "beamsplit.api.messages": ["beamsplit.api.openai.chat.messages", "beamsplit.api.openai.parts"],
     "beamsplit.api.models": ["beamsplit.api.openai.models"],
-    "beamsplit.api.pages": ["beamsplit.api.web.pages"],
+    "beamsplit.api.pages": [
+        "beamsplit.api.web.pages",
+        "STYLE=beamsplit.api.web.pages:PLAYGROUND.style",
+        "SCRIPT=beamsplit.api.web.pages:PLAYGROUND.script",
+        "PAGE=beamsplit.api.web.pages:PLAYGROUND.page",
+        "POLICY=beamsplit.api.web.pages:PLAYGROUND.policy",
+    ],
     "beamsplit.api.reply": ["beamsplit.pipeline.reply"],
     "beamsplit.api.responses": ["beamsplit.api.openai.responses.routes"],
     "beamsplit.api.responses_input": [
@@ -131,7 +138,7 @@ MOVED: dict[str, list[str]] = {
         "Hostable=beamsplit.api.openai.responses.tools:ToolType",
     ],
     "beamsplit.api.sampling": ["beamsplit.pipeline.sampling"],
-    "beamsplit.api.shapes": ["beamsplit.api.openai.shapes"],
+    "beamsplit.api.shapes": ["beamsplit.api.openai.shapes", "beamsplit.api.http.answers"],
     "beamsplit.api.sse": ["beamsplit.api.http.sse", "beamsplit.api.openai.chunks"],
     "beamsplit.api.token_text": ["beamsplit.api.openai.logprobs"],
     "beamsplit.api.tools": ["beamsplit.api.openai.tools"],
@@ -148,6 +155,7 @@ MOVED: dict[str, list[str]] = {
     ],
     "deployments.remote": ["deployments.transport.handles"],
     "deployments.router": ["deployments.transport.router"],
+    "deployments.status": ["deployments.monitoring.states", "deployments.monitoring.placement"],
     "deployments.wakeups": ["deployments.transport.grpc_internals"],
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 from beamsplit.capabilities import Task
 from beamsplit.errors import ConfigError
 from beamsplit.families import Family
-from beamsplit.hub import read_json
+from beamsplit.hub import optional_json, read_json
 
 Json = Mapping[str, Any]
 
@@ -79,7 +79,7 @@ def read_pooling(folder: Path, config: Json, family: Family, task: Task) -> Pool
         pooling = Pooling(normalize=True)
     else:
         pooling = _sentence_encoder(folder, config)
-    model, encoder = _model_settings(folder), _optional(folder / "sentence_bert_config.json")
+    model, encoder = _model_settings(folder), optional_json(folder / "sentence_bert_config.json")
     if "message" in encoder.get("modality_config", ()):
         raise ConfigError("it reads its inputs through a chat template, and that is not served")
     prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
@@ -128,7 +128,7 @@ def _sentence_encoder(folder: Path, config: Json) -> Pooling:
             f"its modules.json lists {', '.join(kinds)}; an embedding model must be a Transformer "
             "and a Pooling, then any Dense layers and a Normalize"
         )
-    options = _optional(folder / modules[1][1] / "config.json")
+    options = optional_json(folder / modules[1][1] / "config.json")
     switched_on = [mode for switch, mode in POOLING_SWITCHES.items() if options.get(switch)]
     stated = options.get("pooling_mode") or switched_on or "mean"
     modes = (stated,) if isinstance(stated, str) else tuple(stated)
@@ -176,16 +176,12 @@ def _classifies(config: Json) -> bool:
 
 def _modules(folder: Path) -> list[tuple[str, str]]:
     """Each module's class and folder, in the order that they run."""
-    listed = _optional(folder / "modules.json")
+    listed = optional_json(folder / "modules.json")
     return [(_class_name(module["type"]), module["path"]) for module in listed]
 
 
 def _model_settings(folder: Path) -> Any:
-    return _optional(folder / "config_sentence_transformers.json")
-
-
-def _optional(path: Path) -> Any:
-    return read_json(path) if path.exists() else {}
+    return optional_json(folder / "config_sentence_transformers.json")
 
 
 def _class_name(path: str) -> str:

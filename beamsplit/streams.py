@@ -1,10 +1,22 @@
-"""Reads async generators from tasks of their own."""
+"""Runs calls and streams side by side, each in a task of its own."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from typing import TypeVar
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first to fail cancels the others."""
+    if len(calls := list(calls)) == 1:
+        return [await calls[0]]
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def interleaved(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:

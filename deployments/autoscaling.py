@@ -2,17 +2,17 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from ray.serve.autoscaling_policy import replica_queue_length_autoscaling_policy
 from ray.serve.config import AutoscalingContext
+
+from beamsplit.settings import Section
 
 POLICY = "deployments.autoscaling:EngineLoadPolicy"
 
 
-class Targets(BaseModel):
+class Targets(Section):
     """A policy's `policy_kwargs`: the mean load that one replica should carry."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     target_queued_tokens: Annotated[float, Field(gt=0)] = 16_384
     target_kv_cache_usage: Annotated[float, Field(gt=0, lt=1)] = 0.8

@@ -98,7 +98,7 @@ class ModelReplica:
         except ChannelClosed:
             return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
         except Exception as error:
-            return _reportable(error, generation)
+            return _reportable(error, generation.request_id)
         return None
 
     async def generate(
@@ -111,7 +111,7 @@ class ModelReplica:
                 async for delta in deltas:
                     yield delta
         except Exception as error:
-            yield _reportable(error, generation)
+            yield _reportable(error, generation.request_id)
 
     async def pool(
         self, inputs: list[PoolingInput], request_id: str
@@ -119,10 +119,8 @@ class ModelReplica:
         """For a model that embeds or reranks. It is a stream for the reason that `reply` is."""
         try:
             yield await cast(PoolingEngine, self._engine).pool(inputs)
-        except ReplicaLost as loss:
-            _exit(loss)
         except Exception as error:
-            yield reportable(error, request_id)
+            yield _reportable(error, request_id)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take()
@@ -151,11 +149,11 @@ async def _in_bulk(deltas: AsyncGenerator[Delta]) -> AsyncGenerator[Delta]:
                 held, due = [], time.monotonic() + WHOLE_REPLY_GAP_S
 
 
-def _reportable(error: Exception, generation: Generation) -> ApiError:
+def _reportable(error: Exception, request_id: str) -> ApiError:
     """The error is returned, not raised: Serve logs exceptions, which may quote user text."""
     if isinstance(error, ReplicaLost):
         _exit(error)
-    return reportable(error, generation.request_id)
+    return reportable(error, request_id)
 
 
 def _exit(loss: ReplicaLost) -> NoReturn:

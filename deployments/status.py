@@ -13,11 +13,8 @@ from ray import serve
 
 from beamsplit.pipeline.backend import ModelState
 from beamsplit.settings import Settings
-from deployments.monitoring.placement import gpu_shortage as gpu_shortage
 from deployments.monitoring.reports import LastFailure, Records
 from deployments.monitoring.states import REPLACING, state_of
-from deployments.monitoring.states import cause as cause
-from deployments.monitoring.states import model_state as model_state
 from deployments.monitoring.survey import NotBuilt, Survey, Surveyor
 from deployments.sharing.demand import Calls, Demand, Turns
 from deployments.transport.liveness import Destination, current_destination

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.schema import (
     DeploymentSchema,
@@ -17,7 +17,7 @@ from ray.serve.schema import (
 )
 
 from beamsplit.errors import ConfigError
-from beamsplit.settings import Settings, describe, parse_settings, suggestion
+from beamsplit.settings import Settings, parse_settings, suggestion, validated
 from deployments.autoscaling import POLICY, Targets
 from deployments.sharing.policy import SHARING_POLICY
 from deployments.sharing.turns import Timing
@@ -138,9 +138,7 @@ def parse_config(document: Yaml) -> Config:
     if (policy := application.get("autoscaling_policy")) is not None:
         _check_application_policy(policy)
     try:
-        config = Config(ServeDeploySchema.model_validate(document), settings)
-    except ValidationError as error:
-        raise ConfigError(describe(error, "")) from None
+        config = Config(validated(ServeDeploySchema, document, ""), settings)
     except (ImportError, AttributeError) as error:
         # Serve imports each autoscaling policy as it validates the file.
         raise ConfigError(
@@ -166,10 +164,7 @@ def _check_deployment(block: Yaml, names: list[str]) -> None:
             raise ConfigError(
                 f"{place}.policy: set this one as the application's autoscaling_policy"
             )
-    try:
-        AutoscalingConfig(**(scaling or {}))
-    except ValidationError as error:
-        raise ConfigError(describe(error, place)) from None
+    validated(AutoscalingConfig, scaling or {}, place)
 
 
 def _check_application_policy(block: Any) -> None:
@@ -178,9 +173,7 @@ def _check_application_policy(block: Any) -> None:
     if block["policy_function"] == POLICY:
         raise ConfigError(f"{place}: {POLICY} is for one deployment; use {SHARING_POLICY} here")
     try:
-        AutoscalingPolicy(**block)
-    except ValidationError as error:
-        raise ConfigError(describe(error, place)) from None
+        validated(AutoscalingPolicy, block, place)
     except (ImportError, AttributeError) as error:
         raise ConfigError(
             f"{place}.policy_function cannot be imported: {error}. Beamsplit's is {SHARING_POLICY}"
@@ -193,12 +186,7 @@ def _check_policy(block: object, place: str, ours: str, arguments: type[BaseMode
     if not isinstance(block, dict) or "policy_function" not in block:
         raise ConfigError(f"{place} must be a mapping that has policy_function, such as {ours}")
     if block["policy_function"] == ours:
-        given = block.get("policy_kwargs", {})
-        _known_keys(given, arguments, f"{place}.policy_kwargs")
-        try:
-            arguments.model_validate(given)
-        except ValidationError as error:
-            raise ConfigError(describe(error, f"{place}.policy_kwargs")) from None
+        validated(arguments, block.get("policy_kwargs", {}), f"{place}.policy_kwargs")
 
 
 def _known_keys(block: object, schema: type[BaseModel], place: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from beamsplit import hub
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.pipeline.retrieval.model import PoolingModel
+from beamsplit.pipeline.models import PoolingModel
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings
 

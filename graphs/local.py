@@ -20,9 +20,9 @@ from ray.serve.config import HTTPOptions
 
 from beamsplit.errors import ConfigError
 from deployments.monitoring.placement import gpu_shortage
+from deployments.monitoring.states import cause
 from deployments.ray_internals import deploy_config
 from deployments.sharing.policy import SHARING_POLICY
-from deployments.status import cause
 from graphs.config import Config
 from graphs.plan import Tier, needs
 

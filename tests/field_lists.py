@@ -11,7 +11,7 @@ from pydantic import AliasChoices
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.completions import CompletionRequest
 from beamsplit.api.openai.responses.request import ResponsesRequest
-from beamsplit.api.openai.unsupported import HARMLESS, REFUSED
+from beamsplit.api.openai.unsupported import REFUSED
 
 # For each server: a file, a class in it, and ours for the same purpose.
 REQUESTS = {
@@ -26,6 +26,27 @@ REQUESTS = {
     ],
 }
 # vLLM has removed these, but clients that were written for it still send them.
+HARMLESS = frozenset(
+    {
+        # Bookkeeping.
+        *("user", "rid", "custom_labels", "request_id", "safety_identifier", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        # It limits the tools that a server runs itself, and this one runs none.
+        "max_tool_calls",
+        # When and where a request runs.
+        *("priority", "session_id", "routed_dp_rank", "data_parallel_rank"),
+        *("disagg_prefill_dp_rank", "disagg_local_prefill"),
+        # How a stream is cut into chunks.
+        *("stream_interval", "stream_reasoning"),
+        # vLLM ignores these too, outside its /render routes.
+        *("return_token_offsets", "mm_payload", "return_mm_kwargs"),
+        # Choices of method, or options of a field that is refused.
+        *("guided_decoding_backend", "spaces_between_special_tokens"),
+        *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64"),
+    }
+)
+"""These are ignored, because a reply is the same with them and without."""
+
 OLDER = {
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
     *("guided_decoding_backend", "guided_whitespace_pattern"),

@@ -11,14 +11,14 @@ from starlette.middleware.cors import CORSMiddleware
 from beamsplit.api.anthropic.routes import ANTHROPIC
 from beamsplit.api.http import errors
 from beamsplit.api.http.admission import AdmissionMiddleware
-from beamsplit.api.http.answers import SessionMiddleware
 from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
-from beamsplit.api.http.keys import KeyMiddleware, is_open, read_keys
+from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, is_open, read_keys
 from beamsplit.api.http.teams import RATE_HEADERS, TeamMiddleware
 from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
-from beamsplit.api.web import site
+from beamsplit.api.web import console, pages, reference
+from beamsplit.api.web.recorder import Recorder
 from beamsplit.pipeline.gateway import Gateway
 
 
@@ -36,14 +36,14 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
         },
     )
     app.state.gateway = gateway
-    for router in (router for protocol in protocols for router in protocol.routers):
+    routers = [router for protocol in protocols for router in protocol.routers]
+    for router in (*routers, pages.router, console.router, reference.router):
         app.include_router(router)
-    observers = site.install(app)
+    app.mount(ASSETS_PATH, reference.ASSETS)
+    observers = [Recorder(gateway).observe]
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
-    if gateway.settings.routes:
-        app.add_middleware(SessionMiddleware)
     app.add_middleware(AdmissionMiddleware, wait_s=ingress.admission_wait_s)
     app.add_middleware(UploadMiddleware, settings=ingress)
     app.add_middleware(errors.FaultMiddleware)

@@ -97,10 +97,8 @@ class Adapters:
         if rank > MAX_RANK:
             raise ConfigError(f"its rank is {rank}, and the limit is {MAX_RANK}; {MERGE}")
         outputs, inputs = self._layers[layer]
-        needed, found = (
-            ((rank, inputs), (outputs, rank)),
-            tuple(map(shapes.get, matrix_keys(layer))),
-        )
+        needed = (rank, inputs), (outputs, rank)
+        found = tuple(map(shapes.get, matrix_keys(layer)))
         if found != needed:
             raise ConfigError(
                 f"its matrices for {layer} have the shapes {found[0]} and {found[1]}, and the "

@@ -7,6 +7,7 @@ from typing import Any
 
 from beamsplit.errors import ConfigError
 from beamsplit.families import Family, Geometry
+from beamsplit.hub import optional_json
 from beamsplit.legacy.conversion import Conversion
 from beamsplit.legacy.shards import Shard, renamed
 from beamsplit.settings import ModelSettings
@@ -84,7 +85,7 @@ class Namo(Conversion):
         config = Qwen2Config.from_dict(self._text)
         tokenizer = self._tokenizer(config)
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
-        images = self._read("preprocessor_config.json")
+        images = optional_json(self.source / "preprocessor_config.json")
         tower = {key: self._vision.get(key, usual) for key, usual in TOWER_SIZES.items()}
         # The blocks after the one whose output is used are left out.
         blocks = range(1, self._vision.get("num_hidden_layers", 24) + 1)
@@ -106,7 +107,7 @@ class Namo(Conversion):
             tokenizer,
             chat_template=tokenizer.chat_template,
         ).save_pretrained(folder)
-        defaults = self._read("generation_config.json")
+        defaults = optional_json(self.source / "generation_config.json")
         (folder / "generation_config.json").write_text(json.dumps(defaults))
 
     def _edges(self, size: dict[str, int]) -> list[int]:
@@ -117,10 +118,6 @@ class Namo(Conversion):
             self.config.get("shortest_edge") or shortest,
             longest or size.get("longest_edge", LONGEST_EDGE),
         ]
-
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self.source / name
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
     def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         used = "|".join(map(str, range(converted["tower"]["num_hidden_layers"])))

@@ -29,6 +29,7 @@ from beamsplit.media.sizing.sizer import Sizer
 from beamsplit.media.sources.fetch import Fetcher
 from beamsplit.media.sources.kinds import Remote, Source, identify
 from beamsplit.settings import MediaSettings
+from beamsplit.streams import together
 
 T = TypeVar("T")
 
@@ -184,12 +185,7 @@ class MediaService:
         check_length(header, settings)
         plan = await job.plan(header)
         chosen = spread(count, plan.frames)
-        try:
-            async with asyncio.TaskGroup() as group:
-                loads = [group.create_task(load(index)) for index in chosen[1:]]
-        except* InvalidRequest as errors:
-            raise errors.exceptions[0] from None
-        frames = dict(zip(chosen, [first, *(task.result() for task in loads)], strict=True))
+        frames = dict(zip(chosen, [first, *await together(map(load, chosen[1:]))], strict=True))
         pixels = await decode(lambda: _render_list(frames, plan, settings), *frames.values())
         return header, plan, pixels
 

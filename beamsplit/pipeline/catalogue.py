@@ -5,18 +5,16 @@ import copy
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, cast
 
-from beamsplit.capabilities import EngineSpec, Task
-from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import ApiError, InvalidRequest, Unavailable, Unsuitable
-from beamsplit.generation import MediaKind, MediaPart
+from beamsplit.capabilities import Task
+from beamsplit.errors import ApiError, InvalidRequest, Unavailable
+from beamsplit.generation import MediaPart
 from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.models import Model, PoolingModel, ServedModel, load_model
 from beamsplit.pipeline.names import Names
-from beamsplit.pipeline.retrieval.model import PoolingModel
-from beamsplit.prompts.prompter import Prompter
-from beamsplit.settings import ModelSettings, Settings
+from beamsplit.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -29,53 +27,6 @@ PURPOSES: dict[Task, tuple[str, str]] = {
     "embed": ("makes embeddings", "/v1/embeddings"),
     "rerank": ("reranks documents", "/v1/rerank"),
 }
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    checkpoint: Checkpoint
-    prompter: Prompter
-    engine: EngineSpec
-    adapter: str | None = None
-    """Set, to `name`, if this is one of the checkpoint's LoRA adapters."""
-
-    @classmethod
-    def load(cls, settings: ModelSettings, checkpoint: Checkpoint | None = None) -> "Model":
-        checkpoint = checkpoint or Checkpoint(settings)
-        # Read now what would otherwise block the event loop on first use.
-        _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.generation_config
-        return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)
-
-    @property
-    def deployment(self) -> str:
-        """The name that the backend knows: its own or, for an adapter, its base's."""
-        return self.checkpoint.settings.name
-
-    @property
-    def media_limits(self) -> dict[MediaKind, int]:
-        """How many of each kind one request may hold."""
-        # Pixels stand in the places of token ids, so an engine that reads text takes none.
-        if not self.engine.takes_token_ids:
-            return {"image": 0, "video": 0}
-        family, budget = self.checkpoint.family, self.checkpoint.settings.media
-        return {
-            "image": budget.max_images if family.images else 0,
-            "video": budget.max_videos if family.video else 0,
-        }
-
-    def refusal(self, parts: list[MediaPart]) -> InvalidRequest | None:
-        """Why this model cannot take these images and clips, if it cannot."""
-        for kind, limit in self.media_limits.items():
-            sent = [part for part in parts if part.kind == kind]
-            if len(sent) > limit:
-                param = sent[limit].param
-                takes = f"at most {limit} {kind}s, got {len(sent)}" if limit else f"no {kind}s"
-                return Unsuitable(f"{param}: model {self.name!r} takes {takes}.", param)
-        return None
-
-
-AnyModel = Model | PoolingModel
 
 
 class Catalogue:
@@ -91,7 +42,7 @@ class Catalogue:
         self._views: dict[tuple[str, ...], Catalogue] = {}
         self.fitted_lengths: dict[str, int] = {}
         """The contexts that engines have reported, by model."""
-        self._loads: dict[str, tuple[float, asyncio.Task[AnyModel | Unavailable]]] = {}
+        self._loads: dict[str, tuple[float, asyncio.Task[ServedModel | Unavailable]]] = {}
 
     async def warm(self) -> None:
         """Try to load every model's files. A failure is that model's alone, and is tried again."""
@@ -118,11 +69,11 @@ class Catalogue:
     ) -> PoolingModel:
         return cast(PoolingModel, await self._pick(requested, task, parts))
 
-    def max_model_len(self, model: AnyModel) -> int:
+    def max_model_len(self, model: ServedModel) -> int:
         whole = model.checkpoint.max_model_len
         return min(whole, self.fitted_lengths.get(model.checkpoint.settings.name, whole))
 
-    async def peek(self, name: str) -> AnyModel | Unavailable:
+    async def peek(self, name: str) -> ServedModel | Unavailable:
         """For routes that describe the server, which should not wait for a load."""
         return await self._loaded(name, wait_s=1)
 
@@ -151,7 +102,7 @@ class Catalogue:
             adapter: states[base].of_adapter(adapter) for adapter, base in self.bases.items()
         }
 
-    async def _pick(self, requested: str, task: Task, parts: list[MediaPart]) -> AnyModel:
+    async def _pick(self, requested: str, task: Task, parts: list[MediaPart]) -> ServedModel:
         names = self.names.automatic if requested == "auto" else [self.name_of(requested)]
         faults: list[ApiError] = []
         for name in names:
@@ -192,7 +143,7 @@ class Catalogue:
             f"Model {name!r} {does}; ask it at {route}. {others}", "model", "wrong_task"
         )
 
-    async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> AnyModel | Unavailable:
+    async def _loaded(self, name: str, wait_s: float = LOAD_WAIT_S) -> ServedModel | Unavailable:
         if name in self.bases:
             base = await self._loaded(self.bases[name], wait_s)
             return replace(base, name=name, adapter=name) if isinstance(base, Model) else base
@@ -207,16 +158,9 @@ class Catalogue:
             return Unavailable(f"Model {name!r} is still loading its tokenizer.", "model")
         return load.result()
 
-    async def _load(self, name: str) -> AnyModel | Unavailable:
+    async def _load(self, name: str) -> ServedModel | Unavailable:
         try:
-            return await asyncio.to_thread(_read_files, self.settings[name])
+            return await asyncio.to_thread(load_model, self.settings[name])
         except Exception as error:
             logger.warning("Model %r cannot be loaded: %s", name, error)
             return Unavailable(f"Model {name!r} cannot be loaded: {error}", "model", "model_failed")
-
-
-def _read_files(settings: ModelSettings) -> AnyModel:
-    checkpoint = Checkpoint(settings)
-    if checkpoint.task == "generate":
-        return Model.load(settings, checkpoint)
-    return PoolingModel.load(checkpoint)

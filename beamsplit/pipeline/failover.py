@@ -17,6 +17,11 @@ def resumable(generation: Generation) -> bool:
     return not generation.prompt
 
 
+async def collected(deltas: AsyncGenerator[Delta]) -> Delta:
+    async with aclosing(deltas):
+        return merge_deltas([delta async for delta in deltas])
+
+
 class Failover:
     """Retries are bounded, so that a request that crashes its engine cannot crash every replica."""
 
@@ -40,14 +45,7 @@ class Failover:
 
     async def whole(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
         """The client has seen nothing, so any reply can start again."""
-        while True:
-            try:
-                async with aclosing(attempt(generation)) as deltas:
-                    reply = merge_deltas([delta async for delta in deltas])
-                break
-            except ReplicaLost as loss:
-                self.spend(loss)
-        yield reply
+        yield await self.retried(lambda: collected(attempt(generation)))
 
     async def stream(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
         token_ids = list(generation.progress.token_ids)

@@ -14,7 +14,7 @@ from beamsplit.metrics import Metrics
 from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend, ModelState, QueueOf
-from beamsplit.pipeline.catalogue import Catalogue, Model
+from beamsplit.pipeline.catalogue import Catalogue
 from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.inputs import (
     Input,
@@ -24,6 +24,7 @@ from beamsplit.pipeline.inputs import (
     with_media_ids,
 )
 from beamsplit.pipeline.limits import limited
+from beamsplit.pipeline.models import Model, ServedModel
 from beamsplit.pipeline.preparation.builder import PromptBuilder
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.preparation.media import MediaTier, model_for
@@ -37,9 +38,9 @@ from beamsplit.pipeline.routes.routing import Router, candidates, first_able
 from beamsplit.pipeline.routes.token_ids import check_read_alike, token_ids_in
 from beamsplit.pipeline.usage import measured
 from beamsplit.settings import Settings
-from beamsplit.store.memory import SharedBackend
+from beamsplit.store.memory import MemoryBackend
 from beamsplit.store.responses import ResponseStore
-from beamsplit.store.shared import Shared, SharedObjects
+from beamsplit.store.shared import Shared, SharedObjects, proxy
 from beamsplit.teams.directory import Directory
 
 # Raw prompts that share this many first tokens go to one replica, for its prefix cache.
@@ -65,7 +66,7 @@ class Gateway:
         self.metrics = metrics
         self.serve_mode = serve_mode
         self.shared = shared or SharedObjects()
-        self.store = ResponseStore(settings.store, SharedBackend(self.shared))
+        self.store = ResponseStore(settings.store, proxy(self.shared, MemoryBackend))
         self.teams = Directory(settings.ingress.teams_file, self.shared)
         self.places = Places(
             settings,
@@ -130,7 +131,8 @@ class Gateway:
             model = await self.pick(name, parts, exchange)
             return model, await self.prepare(model, conversation, request)
 
-        return await first_able(self._candidates(request.model, exchange, conversation), attempt)
+        names = self.catalogue_for(exchange).names
+        return await first_able(candidates(request.model, names, exchange, conversation), attempt)
 
     def catalogue_for(self, exchange: Exchange) -> Catalogue:
         """With only the models that the caller may see."""
@@ -151,7 +153,7 @@ class Gateway:
         """Makes the attempt on the model or, for a route, on its models in turn."""
         names = self.catalogue_for(exchange).names
         if route := names.route_of(requested):
-            models = candidates(route, names, exchange, conversation)
+            models = candidates(requested, names, exchange, conversation)
             return await self._router.send(route, models, attempt, exchange)
         return await attempt(requested, exchange.held)
 
@@ -165,7 +167,7 @@ class Gateway:
         """Of a route, it is the first that can take the parts, whether or not that is up."""
         catalogue = self.catalogue_for(exchange)
         exchange.model = "" if requested == "auto" else catalogue.name_of(requested)
-        names = self._candidates(requested, exchange, conversation)
+        names = candidates(requested, catalogue.names, exchange, conversation)
         model = await first_able(names, lambda name: model_for(catalogue, name, parts))
         exchange.model = model.name
         return model
@@ -178,7 +180,7 @@ class Gateway:
         Without `must_fit`, a prompt that is longer than the context can still be counted."""
         limit = self._length_limit(model, request, must_fit)
         affinity = affinity_of(conversation)
-        tier = MediaTier(model, self.backend, self.metrics, partial(self._failover, model))
+        tier = self.media_tier(model)
         if conversation.media_parts:
             conversation = await tier.fit(conversation, request, self.settings.media.documents)
         prompt = await self._builder.chat(model, conversation, limit)
@@ -248,7 +250,7 @@ class Gateway:
             )
             attempt = limited(ask, request, model.prompter)
             for index in range(request.n):
-                failover = self._failover(model)
+                failover = self.failover(model, model.engine.resumes)
                 run = failover.stream if request.stream else failover.whole
                 deltas = run(attempt, sampling.for_choice(generation, index))
                 deltas = measured(deltas, item.tokens, exchange, self.metrics, ticket)
@@ -256,6 +258,13 @@ class Gateway:
         if ticket:
             ticket.expect(prompt_tokens, most, request)
         return Reply(choices, prompt_tokens, inputs)
+
+    def media_tier(self, model: ServedModel) -> MediaTier:
+        return MediaTier(model, self.backend, self.metrics, partial(self.failover, model))
+
+    def failover(self, model: ServedModel, resumes: bool = True) -> Failover:
+        count = partial(self.metrics.failovers.inc, 1, {"model": model.name})
+        return Failover(self.settings.ingress.max_failovers, count, resumes)
 
     async def states(self) -> dict[str, ModelState]:
         """Each model's state at its replicas and at this ingress. It also learns their contexts."""
@@ -278,13 +287,6 @@ class Gateway:
             await self.states()
             await asyncio.sleep(FOLLOW_CONTEXTS_S)
 
-    def _candidates(
-        self, requested: str, exchange: Exchange, conversation: Conversation | None
-    ) -> list[str]:
-        names = self.catalogue_for(exchange).names
-        route = names.route_of(requested)
-        return candidates(route, names, exchange, conversation) if route else [requested]
-
     async def _state_of(self, model: str) -> ModelState:
         return (await self.backend.states())[model]
 
@@ -293,7 +295,3 @@ class Gateway:
         is_cut = request.truncate_prompt_tokens or request.input_ids
         overflow: Overflow = "cut" if is_cut else "refused" if must_fit else "counted"
         return LengthLimit(context, self.settings.ingress.max_prompt_characters, overflow)
-
-    def _failover(self, model: Model) -> Failover:
-        count = partial(self.metrics.failovers.inc, 1, {"model": model.name})
-        return Failover(self.settings.ingress.max_failovers, count, model.engine.resumes)

@@ -11,7 +11,7 @@ from beamsplit.generation import Generation, Media
 from beamsplit.media.routing import source_key
 from beamsplit.offload import offload
 from beamsplit.pipeline import sampling
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits
 from beamsplit.pipeline.request import Exchange, Request
 from beamsplit.placeholders import expanded_ids

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from beamsplit.engines.text import AnswerFinder
-from beamsplit.generation import Delta, Generation, Preamble, Progress, merge_deltas
-from beamsplit.pipeline.failover import Attempt
+from beamsplit.generation import Delta, Generation, Preamble, Progress
+from beamsplit.pipeline.failover import Attempt, collected
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompter
 
@@ -27,8 +27,7 @@ def limited(attempt: Attempt, request: Request, prompter: Prompter) -> Attempt:
 
 async def _prompt_only(attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
     """Engines make at least one token, which is dropped here."""
-    async with aclosing(attempt(generation)) as deltas:
-        whole = merge_deltas([delta async for delta in deltas])
+    whole = await collected(attempt(generation))
     yield Delta(
         finish_reason="length",
         cached_tokens=whole.cached_tokens,

@@ -130,10 +130,8 @@ class Reply:
             async for delta in deltas:
                 self.completion_tokens += len(delta.token_ids)
                 if counts_cache:
-                    self.cached_tokens, counts_cache = (
-                        self.cached_tokens + delta.cached_tokens,
-                        False,
-                    )
+                    self.cached_tokens += delta.cached_tokens
+                    counts_cache = False
                 events = parser.feed(delta.text, delta.token_ids)
                 if delta.finish_reason:
                     events = [*events, *parser.finish()]

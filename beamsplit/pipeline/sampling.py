@@ -6,7 +6,7 @@ from typing import Any
 
 from beamsplit.errors import InvalidRequest, Unsuitable
 from beamsplit.generation import Generation, Sampling
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.request import Request
 from beamsplit.pipeline.token_filters import bad_word_tokens, check_something_is_allowed
 from beamsplit.prompts.prompter import Prompt

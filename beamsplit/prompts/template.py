@@ -1,7 +1,7 @@
 """A checkpoint's Jinja chat template, and what trial renderings show that it can do."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,6 +12,7 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Role
 from beamsplit.errors import ConfigError, InvalidRequest, quoted
 from beamsplit.generation import MediaKind
+from beamsplit.hub import optional_json
 
 Turn = dict[str, Any]
 FIRST, SECOND, THIRD = "Zq1", "Zq2", "Zq3"
@@ -47,8 +48,7 @@ def template_sources(checkpoint: Checkpoint) -> dict[str, str]:
         if (path := checkpoint.folder / "chat_template.jinja").exists():
             return {"default": path.read_text(encoding="utf-8")}
         for name in ("chat_template.json", "processor_config.json"):
-            path = checkpoint.folder / name
-            if path.exists() and (source := json.loads(path.read_bytes()).get("chat_template")):
+            if source := optional_json(checkpoint.folder / name).get("chat_template"):
                 return {"default": source}
     sources = getattr(checkpoint.tokenizer, "chat_template", None) or {}
     return {"default": sources} if isinstance(sources, str) else dict(sources)
@@ -63,6 +63,14 @@ def _configured(setting: str) -> str:
         raise ConfigError(
             f"chat_template {quoted(setting)} is neither Jinja text nor a readable file: {error}"
         ) from None
+
+
+def render_chat(source: str, turns: list[Turn], tools: Any, opens: bool, /, **options: Any) -> str:
+    # transformers declares a string, but returns the renderings and their spans.
+    result: Any = render_jinja_template(
+        [turns], tools=tools, chat_template=source, add_generation_prompt=opens, **options
+    )
+    return str(result[0][0])
 
 
 class ChatTemplate:
@@ -118,41 +126,23 @@ class ChatTemplate:
         opens_reply: bool = True,
     ) -> str:
         try:
-            return self._render(turns, tools, options, opens_reply)
+            return render_chat(self.source, turns, tools, opens_reply, **self._variables, **options)
+        except TemplateSyntaxError as error:
+            raise ConfigError(
+                f"the chat template is not valid Jinja (line {error.lineno}: {error.message}); "
+                "set chat_template to one that is"
+            ) from None
         except Exception as error:  # a template can fail in any way that Python can
             raise InvalidRequest(
                 f"the model's chat template refused this conversation: {quoted(str(error), 300)}",
                 "messages",
             ) from None
 
-    def _render(
-        self,
-        turns: list[Turn],
-        tools: list[Any] | None,
-        options: Mapping[str, Any],
-        opens_reply: bool = True,
-    ) -> str:
-        # transformers declares a string, but returns the renderings and their spans.
-        result: Any = render_jinja_template(
-            [turns],
-            tools=tools,
-            chat_template=self.source,
-            add_generation_prompt=opens_reply,
-            **self._variables,
-            **options,
-        )
-        return str(result[0][0])
-
     def _try(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
         """The rendering, or nothing if the template refuses."""
         try:
-            return self._render(turns, tools, {})
-        except TemplateSyntaxError as error:
-            raise ConfigError(
-                f"the chat template is not valid Jinja (line {error.lineno}: {error.message}); "
-                "set chat_template to one that is"
-            ) from None
-        except Exception:
+            return self.render(turns, tools, {})
+        except InvalidRequest:
             # A template meant for tools may fail without any.
             return self._try(turns, [TRIAL_TOOL]) if tools is None else ""
 
@@ -217,8 +207,8 @@ class ChatTemplate:
         text = {"type": "text", "text": FIRST}
         without = self._try([{"role": "user", "content": [text]}])
         rendered = self._try([{"role": "user", "content": [{"type": kind}, text]}])
-        start = _shared_length(without, rendered)
-        end = _shared_length(without[start:][::-1], rendered[start:][::-1])
+        start = shared_length(without, rendered)
+        end = shared_length(without[start:][::-1], rendered[start:][::-1])
         added = rendered[start : len(rendered) - end]
         return added if added.count(placeholder) == 1 else None
 
@@ -255,6 +245,6 @@ def named_id(name: str, number: int) -> str:
     return f"functions.{name}:{number}"
 
 
-def _shared_length(one: str, other: str) -> int:
+def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveFloat, ValidationError, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from beamsplit.capabilities import BUILT_IN_ENGINES
-from beamsplit.errors import ConfigError
 from beamsplit.settings.models import (
     AUTO_LENGTHS,
     PARALLEL_SIZES,
@@ -19,7 +18,7 @@ from beamsplit.settings.models import (
     ToolFormat,
 )
 from beamsplit.settings.routes import RouteSettings, RouteTarget
-from beamsplit.settings.section import MIB, ModelName, Resources, Section, describe, suggestion
+from beamsplit.settings.section import MIB, ModelName, Resources, Section, suggestion, validated
 from beamsplit.settings.tiers import (
     REDIS_URL,
     DocumentSettings,
@@ -57,9 +56,9 @@ __all__ = [
     "Settings",
     "StoreSettings",
     "ToolFormat",
-    "describe",
     "parse_settings",
     "suggestion",
+    "validated",
 ]
 
 RESERVED_NAMES = ("ingress", "media", "auto")
@@ -97,7 +96,4 @@ class Settings(Section):
 
 
 def parse_settings(args: object) -> Settings:
-    try:
-        return Settings.model_validate(args)
-    except ValidationError as error:
-        raise ConfigError(describe(error, "args")) from None
+    return validated(Settings, args, "args")

@@ -1,21 +1,15 @@
 """What every block of settings shares, and how its faults are put in words."""
 
 import difflib
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from beamsplit.errors import quoted
+from beamsplit.errors import ConfigError, quoted
 
 MIB = 1024 * 1024
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
+Block = TypeVar("Block", bound=BaseModel)
 
 
 def suggestion(word: str, known: list[str], otherwise: str = "") -> str:
@@ -47,6 +41,13 @@ class Resources(Section):
     cpus: float = Field(default=1, ge=0)
     memory_bytes: PositiveInt | None = None
     node_labels: dict[str, str] = {}
+
+
+def validated(schema: type[Block], values: object, root: str) -> Block:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(describe(error, root)) from None
 
 
 def describe(error: ValidationError, root: str) -> str:

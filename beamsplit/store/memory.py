@@ -1,15 +1,13 @@
-"""Keeps records in memory: one process's, or the cluster's."""
+"""Keeps records in memory: one process's or, through `shared.proxy`, the cluster's."""
 
 import asyncio
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from cachetools import TLRUCache
 
 from beamsplit.store.backend import Record, size_of
-from beamsplit.store.shared import Shared
 
 SWEEP_S = 60
 
@@ -49,23 +47,6 @@ class MemoryBackend:
         self._entries.expire()
         loop = asyncio.get_running_loop()
         self._sweep = loop.call_later(SWEEP_S, self._expire) if self._entries else None
-
-
-class SharedBackend:
-    """Reaches the one `MemoryBackend` that every ingress replica shares."""
-
-    def __init__(self, shared: Shared) -> None:
-        self._call = partial(shared.call, MemoryBackend)
-
-    async def put(self, key: str, record: Record, ttl_s: float, max_bytes: int) -> None:
-        await self._call("put", key, record, ttl_s, max_bytes)
-
-    async def get(self, keys: Sequence[str], fields: Sequence[str]) -> list[Record]:
-        records: list[Record] = await self._call("get", keys, fields)
-        return records
-
-    async def delete(self, key: str) -> None:
-        await self._call("delete", key)
 
 
 def _cache(max_bytes: int) -> "TLRUCache[str, _Entry]":

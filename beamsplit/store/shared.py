@@ -1,6 +1,9 @@
 """State that every ingress replica shares. `deployments.store` keeps it in one actor."""
 
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
+
+T = TypeVar("T")
 
 
 class Shared(Protocol):
@@ -21,3 +24,13 @@ class SharedObjects:
         if kind not in self._objects:
             self._objects[kind] = kind()
         return await getattr(self._objects[kind], method)(*arguments)
+
+
+def proxy(shared: Shared, kind: type[T]) -> T:
+    """Stands in for the one object of class `kind`, whose methods must all be async."""
+
+    class Proxy:
+        def __getattr__(self, method: str) -> Any:
+            return partial(shared.call, kind, method)
+
+    return cast(T, Proxy())

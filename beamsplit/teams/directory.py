@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from beamsplit.errors import ConfigError
+from beamsplit.refresh import Refresher
 from beamsplit.store.backend import StoreDown
-from beamsplit.store.shared import Shared
+from beamsplit.store.shared import Shared, proxy
 from beamsplit.teams.file import Roster, Team, parse_teams, read_bytes
 from beamsplit.teams.ledger import LastGood
 
@@ -22,11 +23,10 @@ class Directory:
         self.path = path
         self.problem = ""
         """Why the file as it stands is not the one in use."""
-        self._shared = shared
+        self._saved = proxy(shared, LastGood)
         self._roster: Roster | None = None
         self._data: bytes | None = None
-        self._reading: asyncio.Task[None] | None = None
-        self._read_at = 0.0
+        self._file = Refresher(partial(self._reread, path)) if path else None
         self._saving: asyncio.Task[None] | None = None
 
     def team_of(self, digest: bytes) -> str | None:
@@ -45,14 +45,8 @@ class Directory:
                 raise ConfigError(self.problem)
 
     async def refresh(self) -> None:
-        """Requests share one read, and stop waiting for it if the file system hangs."""
-        if not self.path:
-            return
-        now = time.monotonic()
-        if not self._reading or (self._reading.done() and now > self._read_at + REREAD_AFTER_S):
-            self._reading, self._read_at = asyncio.create_task(self._reread(self.path)), now
-        if not self._reading.done() and (wait_s := self._read_at + REREAD_AFTER_S - now) > 0:
-            await asyncio.wait([self._reading], timeout=wait_s)
+        if self._file:
+            await self._file.refresh(REREAD_AFTER_S, wait_s=REREAD_AFTER_S)
 
     async def follow(self) -> None:
         """An idle ingress must see each edit too, or a later bad one would leave it older keys."""
@@ -78,11 +72,11 @@ class Directory:
         """As plain values, so that the actor imports nothing for them. Keys are only digests."""
         teams = [team.model_dump() for team in roster.teams.values()]
         with suppress(StoreDown):
-            await self._shared.call(LastGood, "put", str(self.path), (teams, roster.members))
+            await self._saved.put(str(self.path), (teams, roster.members))
 
     async def _last_good(self) -> Roster | None:
         with suppress(StoreDown):
-            if saved := await self._shared.call(LastGood, "get", str(self.path)):
+            if saved := await self._saved.get(str(self.path)):
                 teams, members = saved
                 return Roster({team["name"]: Team(**team) for team in teams}, members)
         return None

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from beamsplit.teams.claims import Answer, Claim, Report, Standing
 from beamsplit.teams.fairness import FairQueue
@@ -142,5 +143,5 @@ class LastGood:
     async def put(self, path: str, roster: object) -> None:
         self._rosters[path] = roster
 
-    async def get(self, path: str) -> object:
+    async def get(self, path: str) -> Any:
         return self._rosters.get(path)

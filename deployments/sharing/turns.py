@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from beamsplit.settings import Section
 from deployments.monitoring.gpus import GpuMap, Place
 from deployments.monitoring.survey import Deployment, Replica, Survey
 from deployments.sharing.demand import Use
@@ -16,10 +17,8 @@ from deployments.sharing.demand import Use
 UNEXPLAINED_WAIT_S = 30
 
 
-class Timing(BaseModel):
+class Timing(Section):
     """The policy's `policy_kwargs`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     idle_s: Annotated[float, Field(ge=0)] = 3
     """A model is idle once it has had no request for this long."""

@@ -89,10 +89,11 @@ class RemoteBackend:
         return {name: states[name] for name in self._models}
 
     async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media:
-        ask = partial(self._prepare, model, part, room, image_count)
-        media = await ask(may_name=model in self._hold_pixels)
+        settings = self._settings[model]
+        ask = partial(self._ask_media, "prepare", part, settings, part, room, image_count)
+        media: Media = await ask(model in self._hold_pixels)
         if is_named(media):
-            self._pixel_sources[media] = ask
+            self._pixel_sources[media] = partial(ask, False)
         return media
 
     async def read(self, part: MediaPart) -> Document:
@@ -115,14 +116,6 @@ class RemoteBackend:
             if is_named(media):
                 self._pixel_sources[media] = partial(with_pixels, index)
         return drawn
-
-    async def _prepare(
-        self, model: str, part: MediaPart, room: int, image_count: int, may_name: bool = False
-    ) -> Media:
-        media: Media = await self._ask_media(
-            "prepare", part, self._settings[model], part, room, image_count, may_name
-        )
-        return media
 
     async def _ask_media(self, method: str, about: MediaPart, *arguments: object) -> Any:
         handle = self._media.options(

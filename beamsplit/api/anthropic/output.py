@@ -1,14 +1,13 @@
 """The content blocks of a reply. Each can be written as events, or whole."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import orjson
 from pydantic_core import from_json, to_json
 
+from beamsplit.api.http.sse import Json
 from beamsplit.pipeline.reply import new_id
 from beamsplit.prompts.replay import encoded_reasoning
-
-Json = dict[str, Any]
 
 
 class Block:

@@ -1,18 +1,15 @@
 """Anthropic's routes, as one plug-in for the application."""
 
-from typing import Any
-
 from fastapi import APIRouter, Response
 
 from beamsplit.api.anthropic.errors import AnthropicError, envelope
 from beamsplit.api.anthropic.request import CountTokensRequest, MessagesRequest
 from beamsplit.api.anthropic.shapes import MessageReply, TokenCount
 from beamsplit.api.anthropic.writer import MessageWriter
-from beamsplit.api.http.answers import answered
+from beamsplit.api.http.answers import answered, whole_or_streamed
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import ApiProtocol, CurrentExchange, CurrentGateway
-from beamsplit.api.http.sse import EventStream, JsonReply, event
-from beamsplit.errors import ApiError
+from beamsplit.api.http.sse import EventStream, JsonReply
 from beamsplit.offload import offload
 from beamsplit.pipeline.request import Request
 
@@ -22,11 +19,6 @@ SPELLINGS = {
     "response_format": "output_config.format",
     "thinking_token_budget": "thinking.budget_tokens",
 }
-WHOLE_OR_STREAMED: dict[str, Any] = {
-    "description": "The whole message or, with `stream`, Anthropic's server-sent events.",
-    "model": MessageReply,
-    "content": {"text/event-stream": {}},
-}
 
 router = APIRouter(
     prefix=PREFIX,
@@ -35,7 +27,7 @@ router = APIRouter(
 )
 
 
-@router.post("", responses={200: WHOLE_OR_STREAMED})
+@router.post("", responses=whole_or_streamed(MessageReply))
 async def create_message(
     request: MessagesRequest, gateway: CurrentGateway, exchange: CurrentExchange
 ) -> Response:
@@ -50,7 +42,7 @@ async def create_message(
             return EventStream(writer.stream(), writer.failure, writer.keep_alive)
         return JsonReply(await writer.whole())
 
-    return await answered(neutral, gateway, exchange, write, _error_event)
+    return await answered(neutral, gateway, exchange, write, MessageWriter.failure)
 
 
 @router.post("/count_tokens")
@@ -63,10 +55,6 @@ async def count_tokens(
     neutral = Request(conversation, request.model, image_history=request.image_history)
     _, prepared = await gateway.preview(conversation, neutral, exchange)
     return TokenCount(input_tokens=prepared.tokens)
-
-
-def _error_event(error: ApiError) -> bytes:
-    return b"event: error\n" + event(envelope(error))
 
 
 ANTHROPIC = ApiProtocol([router], PREFIX, envelope)

@@ -6,9 +6,9 @@ from contextlib import aclosing
 import orjson
 
 from beamsplit.api.anthropic.errors import envelope
-from beamsplit.api.anthropic.output import Block, Json, Text, Thinking, ToolUse
+from beamsplit.api.anthropic.output import Block, Text, Thinking, ToolUse
 from beamsplit.api.anthropic.request import MessagesRequest
-from beamsplit.api.http.sse import event
+from beamsplit.api.http.sse import Json, named_event
 from beamsplit.errors import ApiError
 from beamsplit.pipeline.reply import Reply, Update, new_id
 from beamsplit.prompts.parsing.events import CallStart, Content, Reasoning
@@ -48,8 +48,9 @@ class MessageWriter:
     def keep_alive(self) -> bytes:
         return _encoded([*self._start(), {"type": "ping"}])
 
-    def failure(self, error: ApiError) -> bytes:
-        return _encoded([envelope(error)])
+    @staticmethod
+    def failure(error: ApiError) -> bytes:
+        return named_event(envelope(error))
 
     def _start(self) -> list[Json]:
         """It waits for the first token or keep-alive, so that a failure until then has a status."""
@@ -111,4 +112,4 @@ class MessageWriter:
 
 
 def _encoded(events: Iterable[Json]) -> bytes:
-    return b"".join([f"event: {data['type']}\n".encode() + event(data) for data in events])
+    return b"".join(map(named_event, events))

@@ -1,19 +1,21 @@
-"""What the routes that generate share, so that each can serve a route between models."""
+"""What the routes that generate share."""
 
 from collections.abc import Awaitable, Callable
-from typing import cast
+from typing import Any, cast
 
-from starlette.datastructures import Headers
+from pydantic import BaseModel
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beamsplit.api.http.sse import EventStream, LateStream, error_event
 from beamsplit.errors import ApiError
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Exchange, Request
 
-# Serve's own name for the header that ties requests together.
-SESSION_HEADER = "x-session-id"
+
+def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    """A route's `responses`, for the OpenAPI document."""
+    description = "The whole reply or, with `stream`, its server-sent events."
+    return {200: {"description": description, "model": shape, "content": {"text/event-stream": {}}}}
 
 
 async def answered(
@@ -29,13 +31,3 @@ async def answered(
     if request.stream and gateway.is_route(request.model, exchange):
         return LateStream(cast(Callable[[], Awaitable[EventStream]], write), on_error)
     return await write()
-
-
-class SessionMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope["exchange"].session = Headers(scope=scope).get(SESSION_HEADER, "")
-        await self._app(scope, receive, send)

@@ -58,8 +58,10 @@ class ExchangeMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
         # Serve sets this header when the client has not, and repeats it on the reply.
-        exchange = scope["exchange"] = Exchange(Headers(scope=scope).get("x-request-id", ""))
+        exchange = scope["exchange"] = Exchange(headers.get("x-request-id", ""))
+        exchange.session = headers.get("x-session-id", "")
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         exchange.route = f"{scope['method']} {path}"
         for observer in self._observers:

@@ -5,9 +5,9 @@ import hmac
 import logging
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from beamsplit.api.http.errors import error_response
 from beamsplit.errors import ConfigError, Unauthorized
 from beamsplit.pipeline.names import Names
+from beamsplit.refresh import Refresher
 from beamsplit.settings import IngressSettings, Settings, suggestion
 from beamsplit.teams.directory import Directory
 from beamsplit.teams.file import digest_of, read_teams
@@ -101,11 +102,10 @@ class KeyMiddleware:
         self._app = app
         self._teams = teams
         self._digests = [digest_of(key.encode()) for key in keys]
-        self._file = settings.api_keys_file if settings else None
+        file = settings.api_keys_file if settings else None
+        self._file = Refresher(partial(self._reread, file)) if file else None
         secrets = _variable_keys(settings) if settings else {}
         self._fixed_keys = [key for keys in secrets.values() for key in keys]
-        self._reading: asyncio.Task[None] | None = None
-        self._read_at = 0.0
         self._problem = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -121,7 +121,7 @@ class KeyMiddleware:
         if path in OPEN_PATHS or path.startswith(ASSETS_PATH + "/"):
             return True
         if self._file:
-            await self._refresh(self._file)
+            await self._file.refresh(REREAD_AFTER_S, wait_s=REREAD_AFTER_S)
         if self._teams:
             await self._teams.refresh()
         for key in _offered_keys(Headers(scope=scope)):
@@ -137,14 +137,6 @@ class KeyMiddleware:
                     exchange.owner = f"team:{team}\n{own}" if team else own
                 return True
         return False
-
-    async def _refresh(self, file: Path) -> None:
-        """Requests share one read, and stop waiting for it if the file system hangs."""
-        now = time.monotonic()
-        if not self._reading or (self._reading.done() and now > self._read_at + REREAD_AFTER_S):
-            self._reading, self._read_at = asyncio.create_task(self._reread(file)), now
-        if not self._reading.done() and (wait_s := self._read_at + REREAD_AFTER_S - now) > 0:
-            await asyncio.wait([self._reading], timeout=wait_s)
 
     async def _reread(self, file: Path) -> None:
         try:

@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 from beamsplit.api.http.errors import envelope, fault_for
 from beamsplit.errors import ApiError
 
+Json = dict[str, Any]
+
 DONE = b"data: [DONE]\n\n"
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,8 +22,12 @@ HEADERS = [
 ]
 
 
-def event(data: dict[str, Any]) -> bytes:
+def event(data: Json) -> bytes:
     return b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def named_event(data: Json) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
 
 
 def error_event(error: ApiError) -> bytes:

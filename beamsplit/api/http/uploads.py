@@ -1,6 +1,7 @@
 """Receives every route's body, within the limits on its size, structure, time and memory."""
 
 import asyncio
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -89,12 +90,10 @@ class Upload:
         self._chunks, self._size = [], 0
 
     async def discard_rest(self) -> None:
-        try:
+        with suppress(TimeoutError, RequestTimeout, ClientDisconnect):
             async with asyncio.timeout(LINGER_S):
                 while self._has_more:
                     await self._next_chunk()
-        except (TimeoutError, RequestTimeout, ClientDisconnect):
-            return
 
     async def _next_chunk(self) -> bytes:
         try:

@@ -9,21 +9,20 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from beamsplit.api.http.answers import answered
+from beamsplit.api.http.answers import answered, whole_or_streamed
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
-from beamsplit.api.http.sse import EventStream, JsonReply
+from beamsplit.api.http.sse import EventStream, Json, JsonReply
 from beamsplit.api.openai.choices import ChoicesRequest
 from beamsplit.api.openai.chunks import chunk_events
 from beamsplit.api.openai.logprobs import IMPOSSIBLE, TokenText
-from beamsplit.api.openai.shapes import Completion, whole_or_streamed
+from beamsplit.api.openai.shapes import Completion
 from beamsplit.api.openai.wire import MAX_CHOICES, MAX_TOP_LOGPROBS, TokenId, Unsupported, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Logprob
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Reply, Update
 
-Json = dict[str, Any]
 NO_SUFFIX = "text cannot be inserted; write the model's own fill-in-the-middle tokens in prompt"
 
 router = APIRouter(route_class=BodyRoute)

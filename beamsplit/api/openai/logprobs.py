@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
 
 from llguidance import LLTokenizer
 
+from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.choices import ChoicesRequest
 from beamsplit.api.openai.wire import GenerationRequest
 from beamsplit.generation import Logprob
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 
-Json = dict[str, Any]
 # JSON has no infinity; OpenAI writes this for a token that cannot occur.
 IMPOSSIBLE = -9999.0
 

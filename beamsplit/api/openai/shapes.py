@@ -1,18 +1,8 @@
 """The shapes of whole replies, for the OpenAPI document. The writers build plain dicts."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
-
-
-def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
-    return {
-        200: {
-            "description": "The whole reply or, with `stream`, OpenAI's server-sent events.",
-            "model": shape,
-            "content": {"text/event-stream": {}},
-        }
-    }
 
 
 class CompletionDetails(BaseModel):

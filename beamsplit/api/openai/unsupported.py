@@ -1,6 +1,7 @@
 """The fields of vLLM's and SGLang's requests that Beamsplit does not act on.
 
-A field that would change the reply gets a 400, since to ignore it would be a wrong answer.
+A field that would change the reply gets a 400, since to ignore it would be a wrong answer. The
+others are ignored, and tests/field_lists.py names them.
 """
 
 from collections.abc import Container, Mapping
@@ -59,27 +60,6 @@ REFUSED = {
     ),
 }
 """Each field, with what to know or send instead. False, 0 and empty values ask for nothing."""
-
-HARMLESS = frozenset(
-    {
-        # Bookkeeping.
-        *("user", "rid", "custom_labels", "request_id", "safety_identifier", "service_tier"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-        # It limits the tools that a server runs itself, and this one runs none.
-        "max_tool_calls",
-        # When and where a request runs.
-        *("priority", "session_id", "routed_dp_rank", "data_parallel_rank"),
-        *("disagg_prefill_dp_rank", "disagg_local_prefill"),
-        # How a stream is cut into chunks.
-        *("stream_interval", "stream_reasoning"),
-        # vLLM ignores these too, outside its /render routes.
-        *("return_token_offsets", "mm_payload", "return_mm_kwargs"),
-        # Choices of method, or options of a field that is refused.
-        *("guided_decoding_backend", "spaces_between_special_tokens"),
-        *("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64"),
-    }
-)
-"""These are ignored, because a reply is the same with them and without."""
 
 
 def refuse_unsupported(body: Mapping[str, Any], declared: Container[str]) -> None:

@@ -1,6 +1,7 @@
 """The console's page, and the data that it shows to each kind of key."""
 
 import asyncio
+from contextlib import suppress
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -15,6 +16,7 @@ from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Exchange
 from beamsplit.store.activity import STEPS_S, Activity, Figures, Report, Usage
 from beamsplit.store.backend import StoreDown
+from beamsplit.store.shared import proxy
 from beamsplit.store.tallies import Failure
 
 CONSOLE = Bundle(
@@ -24,6 +26,7 @@ CONSOLE = Bundle(
 )
 # The models' states matter most when the cluster is in trouble, so they wait no longer than this.
 REPORT_WAIT_S = 3
+SERVERS_REFUSALS = (Unauthorized.status, Overloaded.status)
 
 router = APIRouter()
 
@@ -102,36 +105,24 @@ async def _report(
     gateway: Gateway, reader: Exchange, span: str, states: dict[str, ModelState]
 ) -> Report | None:
     replicas = {name: state.replicas for name, state in states.items()}
-    query = span, reader.team or None, replicas, list(gateway.catalogue_for(reader).names.routes)
-    try:
+    routes = list(gateway.catalogue_for(reader).names.routes)
+    activity = proxy(gateway.shared, Activity)
+    with suppress(StoreDown, TimeoutError):
         async with asyncio.timeout(REPORT_WAIT_S):
-            report: Report = await gateway.shared.call(Activity, "report", *query)
-    except (StoreDown, TimeoutError):
-        return None
-    return report
+            return await activity.report(span, reader.team or None, replicas, routes)
+    return None
 
 
 def _model(gateway: Gateway, name: str, state: ModelState, figures: Figures | None) -> ModelRow:
     model = gateway.catalogue.settings.get(name)
-    return ModelRow(
-        name=name,
-        source=(model or gateway.catalogue.adapters[name]).source,
-        aliases=list(model.aliases) if model else [],
-        state=state.state,
-        phase=state.phase,
-        detail=state.detail,
-        last_failure=state.last_failure,
-        replicas=state.replicas,
-        figures=figures,
-    )
+    source = (model or gateway.catalogue.adapters[name]).source
+    aliases = list(model.aliases) if model else []
+    return ModelRow(name=name, source=source, aliases=aliases, figures=figures, **vars(state))
 
 
 def _error(failure: Failure, reader: Exchange) -> ErrorRow:
     """A message about a bad request may quote it, so only its sender's team or key reads that."""
     is_own = failure.team == reader.team and (bool(reader.team) or failure.owner == reader.owner)
-    is_about_server = failure.status >= 500 or failure.status in (
-        Unauthorized.status,
-        Overloaded.status,
-    )
+    is_about_server = failure.status >= 500 or failure.status in SERVERS_REFUSALS
     message = failure.message if is_own or is_about_server else None
     return ErrorRow(**failure._asdict() | {"message": message})

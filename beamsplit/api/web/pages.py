@@ -14,13 +14,6 @@ PLAYGROUND = Bundle(
         *(f"playground/{name}.js" for name in ("snippets", "attachments", "reply", "chat")),
     ],
 )
-# The released names.
-STYLE, SCRIPT, PAGE, POLICY = (
-    PLAYGROUND.style,
-    PLAYGROUND.script,
-    PLAYGROUND.page,
-    PLAYGROUND.policy,
-)
 
 router = APIRouter()
 

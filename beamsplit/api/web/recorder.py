@@ -6,8 +6,8 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from beamsplit.api.http.exchange import HUNG_UP
@@ -16,6 +16,7 @@ from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Exchange
 from beamsplit.store.activity import Activity
 from beamsplit.store.backend import StoreDown
+from beamsplit.store.shared import proxy
 from beamsplit.store.tallies import Batch, Failure, Load, Tally
 
 logger = logging.getLogger(__name__)
@@ -34,22 +35,15 @@ class _Watch:
     """One request, and how much of it has been counted."""
 
     exchange: Exchange
-    on_end: Callable[["_Watch"], None]
     tokens: int = 0
     has_first_token: bool = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self.on_end(self)
 
 
 class Recorder:
     """It reads each live `Exchange` once a second, so a chunk costs nothing."""
 
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+        self._gateway, self._activity = gateway, proxy(gateway.shared, Activity)
         self._name = secrets.token_hex(8)
         self._live: set[_Watch] = set()
         self._batch = Batch()
@@ -57,14 +51,17 @@ class Recorder:
         self._sending: asyncio.Task[None] | None = None
         self._is_down = False
 
-    def observe(self, exchange: Exchange) -> AbstractContextManager[object]:
-        if exchange.route in UNWATCHED:
-            return nullcontext()
-        watch = _Watch(exchange, self._end)
+    @contextmanager
+    def observe(self, exchange: Exchange) -> Iterator[None]:
+        watch = _Watch(exchange)
         if exchange.route.startswith("POST"):
             self._live.add(watch)
             self._wake()
-        return watch
+        try:
+            yield
+        finally:
+            if exchange.route not in UNWATCHED:
+                self._end(watch)
 
     def _end(self, watch: _Watch) -> None:
         exchange, status = watch.exchange, watch.exchange.status or HUNG_UP
@@ -106,7 +103,7 @@ class Recorder:
         while self._live or self._has_news:
             await asyncio.sleep(PERIOD_S - time.time() % PERIOD_S)
             try:
-                if await self._gateway.shared.call(Activity, "add", self._name, self._take()):
+                if await self._activity.add(self._name, self._take()):
                     await self._count_replicas()
                 self._is_down = False
             except StoreDown as error:
@@ -131,7 +128,7 @@ class Recorder:
             async with asyncio.timeout(STATES_WAIT_S):
                 states = await self._gateway.states()
             replicas = {name: state.replicas for name, state in states.items()}
-            await self._gateway.shared.call(Activity, "count_replicas", replicas)
+            await self._activity.count_replicas(replicas)
 
 
 def _failure(exchange: Exchange, status: int) -> Failure:

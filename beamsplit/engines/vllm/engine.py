@@ -6,47 +6,34 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
-from vllm.config import StructuredOutputsConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.outputs import RequestOutput
-from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
-from beamsplit.engines.protocol import TOO_COMPLEX, EngineLoad
+from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer
-from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
-from beamsplit.engines.vllm.errors import ENGINE_DIED, VLLM_ERRORS, translated
-from beamsplit.engines.vllm.internals import grow_encoder_cache, keeps_logprobs_apart
-from beamsplit.engines.vllm.load import LoadMeter
+from beamsplit.engines.vllm.base import VllmBase
+from beamsplit.engines.vllm.internals import keeps_logprobs_apart
 from beamsplit.engines.vllm.lora import LoraRequests, lora_arguments
 from beamsplit.engines.vllm.prompt import tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, in_runs
-from beamsplit.engines.vllm.root_cause import root_cause_raised
 from beamsplit.engines.vllm.sampling import prompt_logprobs, reply_logprobs, sampling_params
-from beamsplit.errors import ApiError, InvalidRequest, ReplicaLost, context_overflow
+from beamsplit.errors import ApiError, InvalidRequest, context_overflow
 from beamsplit.generation import Delta, Generation
-from beamsplit.processing import encoder_tokens
 
 logger = logging.getLogger(__name__)
 
 
-class VllmEngine:
+class VllmEngine(VllmBase):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._name = checkpoint, checkpoint.settings.name
+        self._name = checkpoint.settings.name
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._matchers = Matchers(checkpoint)
-        self._meter = LoadMeter()
         adapters = Adapters(checkpoint)
         self.failed_adapters = adapters.faults
-        lora = lora_arguments(adapters, checkpoint.settings.engine_args)
-        with root_cause_raised():
-            self._llm = start_llm(checkpoint, self._meter, **lora)
+        super().__init__(checkpoint, **lora_arguments(adapters, checkpoint.settings.engine_args))
         self._loras = LoraRequests(self._llm, adapters)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
@@ -60,9 +47,8 @@ class VllmEngine:
         tokens = generation.prompt_tokens
         if tokens >= self.max_model_len:
             raise context_overflow(self.max_model_len, f"The prompt needs {tokens:,} tokens")
-        if generation.sampling.logprob_token_ids and not keeps_logprobs_apart(
-            self._llm.vllm_config
-        ):
+        config = self._llm.vllm_config
+        if generation.sampling.logprob_token_ids and not keeps_logprobs_apart(config):
             raise InvalidRequest(
                 f"logprob_token_ids needs vLLM's V2 model runner, which {self._name!r} is not on.",
                 "logprob_token_ids",
@@ -72,8 +58,7 @@ class VllmEngine:
             yield text.finish("length")
             return
         source = self._resumed if generation.progress.token_ids else self._outputs
-        dequeue = self._meter.enqueue(tokens)
-        try:
+        with self._asking(tokens) as dequeue:
             async with aclosing(source(generation)) as outputs:
                 made = None
                 async for output in outputs:
@@ -89,18 +74,6 @@ class VllmEngine:
                     if delta.finish_reason:
                         return
             yield text.finish("length" if made and made.finish_reason == "length" else "stop")
-        except VLLM_ERRORS as error:
-            raise translated(error) from None
-        finally:
-            dequeue()
-
-    @property
-    def load(self) -> EngineLoad:
-        return self._meter.load
-
-    async def check_health(self) -> None:
-        if self._llm.errored:
-            raise ReplicaLost(ENGINE_DIED)
 
     async def _resumed(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
         matcher = await asyncio.to_thread(self._matchers.start, generation)
@@ -135,24 +108,3 @@ class VllmEngine:
         if begun and generation.grammar:
             raise InvalidRequest(TOO_COMPLEX)
         raise ApiError(f"vLLM ended the reply early ({made.finish_reason}).")
-
-    def __del__(self) -> None:
-        if hasattr(self, "_llm"):
-            self._llm.shutdown()
-
-
-def start_llm(checkpoint: Checkpoint, meter: LoadMeter, **defaults: Any) -> AsyncLLM:
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    arguments = defaults | engine_arguments(checkpoint, known)
-    grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
-    args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
-    # As a server, vLLM picks batch sizes to suit the GPU.
-    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    grow_encoder_cache(config, encoder_tokens(checkpoint))
-    loggers: list[Any] = [RayPrometheusStatLogger, meter.stat_logger]
-    with turn_on_gpu(checkpoint.settings.gpus):
-        return AsyncLLM.from_vllm_config(
-            config,
-            disable_log_stats=args.disable_log_stats,
-            stat_loggers=None if args.disable_log_stats else loggers,
-        )

@@ -7,7 +7,7 @@ import av
 
 from beamsplit.errors import InvalidRequest
 from beamsplit.media.decode.images import OpenImage
-from beamsplit.media.decode.video import CONTAINERS, DECODERS
+from beamsplit.media.decode.video import open_container
 
 # Bytes for each pixel. Pillow keeps four, and these formats' libraries keep copies of their own.
 PILLOW_BYTES = 4
@@ -41,15 +41,8 @@ def clip_bytes(file: IO[bytes], max_pixels: int) -> int:
 
 
 def _frame_area(file: IO[bytes], max_pixels: int) -> int:
-    options = {
-        "format_whitelist": CONTAINERS,
-        "codec_whitelist": DECODERS,
-        "protocol_whitelist": "none",
-        "max_pixels": str(min(max_pixels, 2**31 - 1)),
-    }
-    file.seek(0)
     try:
-        with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+        with open_container(file, max_pixels) as container:
             decoders = (stream.codec_context for stream in container.streams.video)
             return max((each.width * each.height for each in decoders if each), default=0)
     except (av.FFmpegError, OSError, ValueError):

@@ -53,6 +53,17 @@ def open_clip(file: IO[bytes], settings: MediaSettings) -> "Animation | Movie":
     return Animation(picture, deadline)
 
 
+def open_container(file: IO[bytes], max_pixels: int) -> av.container.InputContainer:
+    file.seek(0)
+    options = {"format_whitelist": CONTAINERS, "codec_whitelist": DECODERS}
+    options |= {"protocol_whitelist": "none", **_ceiling(max_pixels)}
+    return av.open(file, "r", options=options, metadata_errors="ignore")
+
+
+def _ceiling(max_pixels: int) -> dict[str, str]:
+    return {"max_pixels": str(min(max_pixels, 2**31 - 1))}
+
+
 def check_length(clip: Header, settings: MediaSettings) -> None:
     """Qwen2.5-VL turns seconds into token positions, and an engine's positions are limited."""
     if clip.seconds > settings.max_video_s:
@@ -209,16 +220,8 @@ class Movie:
 
     @contextmanager
     def _open(self) -> Iterator[av.VideoStream]:
-        self._file.seek(0)
-        ceiling = {"max_pixels": str(min(self._max_pixels, 2**31 - 1))}
-        options = {
-            "format_whitelist": CONTAINERS,
-            "codec_whitelist": DECODERS,
-            "protocol_whitelist": "none",
-            **ceiling,
-        }
         try:
-            with av.open(self._file, "r", options=options, metadata_errors="ignore") as container:
+            with open_container(self._file, self._max_pixels) as container:
                 stream = container.streams.best("video")
                 if not isinstance(stream, av.VideoStream):
                     raise InvalidRequest("the file holds no video")
@@ -227,7 +230,7 @@ class Movie:
                     raise InvalidRequest(f"the clip's codec is not one of {DECODERS}")
                 if decoder.width:
                     check_size(Size(decoder.height, decoder.width), self._max_pixels)
-                decoder.options = ceiling  # A stream may change its size midway.
+                decoder.options = _ceiling(self._max_pixels)  # Its size may change midway.
                 decoder.thread_type, decoder.thread_count = "AUTO", CODEC_THREADS
                 yield stream
         except (av.FFmpegError, OSError, ValueError) as error:

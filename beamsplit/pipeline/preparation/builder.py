@@ -6,8 +6,8 @@ from functools import partial
 
 from beamsplit.conversation import Conversation, OutputFormat
 from beamsplit.offload import INLINE_S, offload
-from beamsplit.pipeline.catalogue import Model
 from beamsplit.pipeline.inputs import INLINE_CHARACTERS, INLINE_MESSAGES
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.preparation.compiler import Compiler
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit
 from beamsplit.prompts.grammar.constraints import Constrain, Constrainer, Constraint

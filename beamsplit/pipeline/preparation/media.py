@@ -2,10 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest, TooLarge, Unsuitable
@@ -13,15 +12,15 @@ from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.metrics import Metrics
 from beamsplit.offload import offload
 from beamsplit.pipeline.backend import Backend
-from beamsplit.pipeline.catalogue import Catalogue, Model
+from beamsplit.pipeline.catalogue import Catalogue
 from beamsplit.pipeline.failover import Failover
+from beamsplit.pipeline.models import Model, ServedModel
 from beamsplit.pipeline.preparation import documents, room
 from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits, history_for, thinned
 from beamsplit.pipeline.request import Request
-from beamsplit.pipeline.together import together
 from beamsplit.settings import DocumentSettings, ImageHistory
+from beamsplit.streams import together
 
-T = TypeVar("T")
 # About how long it takes to put one page or image in its place.
 FIT_PART_S = 2e-5
 
@@ -44,7 +43,7 @@ class MediaTier:
 
     def __init__(
         self,
-        model: Model,
+        model: ServedModel,
         backend: Backend,
         metrics: Metrics,
         failover: Callable[[], Failover],
@@ -90,19 +89,19 @@ class MediaTier:
             # Later turns must find the same sizes, or each would render and prefill them again.
             has_stepped = self.edits.images_shrunk or self.edits.images_replaced
             share = room.steady_share(total, parts, self._history if has_stepped else None)
-            return await self._each(parts, share)
+            return await self.each(parts, share)
         share = total // len(parts)
-        media = await self._each(parts, share)
+        media = await self.each(parts, share)
         cramped, wider = room.second_share(total, share, media)
-        again = await self._each([parts[index] for index in cramped], wider, among=parts)
+        again = await self.each([parts[index] for index in cramped], wider, among=parts)
         for index, item in zip(cramped, again, strict=True):
             media[index] = item
         return media
 
-    async def _each(
+    async def each(
         self, parts: Sequence[MediaPart], share: int, among: Sequence[MediaPart] = ()
     ) -> list[Media]:
-        """`among` is all the prompt's parts, if `parts` is only some of them."""
+        """Sizes each part to `share` tokens. `among` is all the prompt's parts, if it has more."""
         images = sum(part.kind == "image" for part in among or parts)
         # The pages of one file go in one call, so that the file is sent once.
         calls: dict[object, list[int]] = defaultdict(list)
@@ -117,16 +116,12 @@ class MediaTier:
         return [media[index] for index in range(len(parts))]
 
     async def _call(self, parts: list[MediaPart], share: int, images: int) -> Sequence[Media]:
-        backend, name, started = (
-            self._backend,
-            self._model.deployment,
-            time.monotonic(),
-        )
-        rooms = [room.legible(share, part) for part in parts]
+        backend, name, started = self._backend, self._model.deployment, time.monotonic()
+        rooms, retried = [room.legible(share, part) for part in parts], self._failover().retried
         if parts[0].page:
-            media = await self._retried(lambda: backend.render(name, parts, rooms, images))
+            media = await retried(lambda: backend.render(name, parts, rooms, images))
         else:
-            media = [await self._retried(lambda: backend.prepare(name, parts[0], rooms[0], images))]
+            media = [await retried(lambda: backend.prepare(name, parts[0], rooms[0], images))]
         tags = {"model": self._model.name}
         self._metrics.media.observe(time.monotonic() - started, tags)
         for item in media:
@@ -142,7 +137,7 @@ class MediaTier:
 
         async def read(part: MediaPart) -> Document:
             nonlocal characters
-            document = await self._retried(lambda: self._backend.read(part))
+            document = await self._failover().retried(lambda: self._backend.read(part))
             if (characters := characters + document.characters) > limits.max_characters:
                 raise TooLarge(
                     f"{part.param}: the request's files have {characters:,} characters or more; "
@@ -152,9 +147,6 @@ class MediaTier:
             return document
 
         return await together(map(read, parts))
-
-    async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:
-        return await self._failover().retried(call)
 
 
 def _with_advice(

@@ -5,7 +5,7 @@ from typing import get_args
 
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaKind
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.request import Request
 from beamsplit.pipeline.sampling import check_token_ids
 from beamsplit.prompts.prompter import Prompt

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from beamsplit.errors import InvalidRequest, quoted
 from beamsplit.generation import PoolingInput
-from beamsplit.pipeline.retrieval.model import PoolingModel
+from beamsplit.pipeline.models import PoolingModel
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest, Truncation
 from beamsplit.prompts.passages import NO_FRAME, Frame, Ids
 

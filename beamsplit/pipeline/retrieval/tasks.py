@@ -1,25 +1,23 @@
 """Embedding and reranking: pick the model, tokenise, pool on its replicas, and finish."""
 
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from beamsplit.errors import ApiError, InvalidRequest
-from beamsplit.generation import Media, MediaPart, PoolingInput, Vectors
+from beamsplit.generation import MediaPart, PoolingInput, Vectors
 from beamsplit.offload import offload
-from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.models import PoolingModel
 from beamsplit.pipeline.queueing.tickets import Ticket
 from beamsplit.pipeline.request import Exchange
 from beamsplit.pipeline.retrieval.inputs import embedding_inputs, rerank_inputs
-from beamsplit.pipeline.retrieval.model import PoolingModel
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage, RerankRequest
-from beamsplit.pipeline.together import together
+from beamsplit.streams import together
 
 # About how long tokenising takes.
 INPUT_S, CHARACTER_S = 5e-5, 1e-6
@@ -27,8 +25,6 @@ INPUT_S, CHARACTER_S = 5e-5, 1e-6
 CALL_INPUTS = 32
 CALL_TOKENS = 16_384
 CALLS_AT_ONCE = 4
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,8 @@ async def _embed(
 
     expected_s = _tokenising_s(passage.content for passage in passages)
     texts = iter(await offload(expected_s, embedding_inputs, model, request, passages))
-    images = iter(await together([_image(gateway, model, part) for part in parts]) if parts else ())
+    room = model.checkpoint.max_model_len
+    images = iter(await gateway.media_tier(model).each(parts, room) if parts else ())
     inputs = [
         next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
         for item in request.inputs
@@ -106,16 +103,6 @@ def _tokenising_s(texts: Iterable[Sized]) -> float:
     return sum(INPUT_S + CHARACTER_S * len(text) for text in texts)
 
 
-async def _image(gateway: Gateway, model: PoolingModel, part: MediaPart) -> Media:
-    started, tags = time.monotonic(), {"model": model.name}
-    room = model.checkpoint.max_model_len
-    call = partial(gateway.backend.prepare, model.name, part, room, 1)
-    media = await _with_failover(gateway, model, call)
-    gateway.metrics.media.observe(time.monotonic() - started, tags)
-    gateway.metrics.media_parts.inc(1, {**tags, "cache": "hit" if media.cached else "miss"})
-    return media
-
-
 async def _pool(
     gateway: Gateway,
     model: PoolingModel,
@@ -137,7 +124,7 @@ async def _pool(
             batch = [inputs[row] for row in rows]
             call = partial(gateway.backend.pool, model.name, batch, exchange.request_id)
             async with ticket.slot() if ticket else nullcontext():
-                vectors[rows] = await _with_failover(gateway, model, call)
+                vectors[rows] = await gateway.failover(model).retried(call)
 
     await together([make_calls() for _ in calls[:CALLS_AT_ONCE]])
     if not np.isfinite(vectors).all():
@@ -159,10 +146,3 @@ def _calls(inputs: Sequence[PoolingInput]) -> Iterator[list[int]]:
         rows.append(row)
         tokens += inputs[row].tokens
     yield rows
-
-
-async def _with_failover(
-    gateway: Gateway, model: PoolingModel, call: Callable[[], Awaitable[T]]
-) -> T:
-    count = partial(gateway.metrics.failovers.inc, 1, {"model": model.name})
-    return await Failover(gateway.settings.ingress.max_failovers, count).retried(call)

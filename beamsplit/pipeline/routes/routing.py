@@ -18,6 +18,7 @@ from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.inputs import INLINE_CHARACTERS, INLINE_MESSAGES
 from beamsplit.pipeline.names import Names
 from beamsplit.pipeline.request import Exchange
+from beamsplit.refresh import Refresher
 from beamsplit.settings import RouteSettings
 
 FRESH_S = 1.0
@@ -41,12 +42,14 @@ class Prospect(IntEnum):
 
 
 def candidates(
-    route: RouteSettings, names: Names, exchange: Exchange, conversation: Conversation | None
+    requested: str, names: Names, exchange: Exchange, conversation: Conversation | None
 ) -> list[str]:
-    """The conversation's own target, then the other targets, then the fallbacks.
+    """For a route: the conversation's own target, then the other targets, then the fallbacks.
 
     This is weighted rendezvous hashing. Every ingress agrees with no state, and a change of
     weights moves only as many conversations as it must."""
+    if not (route := names.route_of(requested)):
+        return [requested]
     key = exchange.session or (_opening(conversation) if conversation else secrets.token_hex(8))
     weights = {names.name_of(t.model): t.weight for t in route.targets if t.weight}
 
@@ -82,8 +85,7 @@ class Router:
         self._find_full = find_full
         self._metrics = metrics
         self._states: States = {}
-        self._reading: asyncio.Task[None] | None = None
-        self._asked_at = self._read_at = -math.inf
+        self._reading, self._read_at = Refresher(self._read), -math.inf
 
     async def send(
         self,
@@ -153,12 +155,8 @@ class Router:
 
     async def _refresh(self) -> None:
         """A request waits only if the states are old, and then briefly."""
-        now = time.monotonic()
-        if not self._reading or (self._reading.done() and now > self._asked_at + FRESH_S):
-            self._reading, self._asked_at = asyncio.create_task(self._read()), now
-        is_old = now > self._read_at + 3 * FRESH_S
-        if is_old and (wait_s := self._asked_at + STATES_WAIT_S - now) > 0:
-            await asyncio.wait([self._reading], timeout=wait_s)
+        is_old = time.monotonic() > self._read_at + 3 * FRESH_S
+        await self._reading.refresh(FRESH_S, wait_s=STATES_WAIT_S if is_old else 0)
 
     async def _read(self) -> None:
         self._states = await self._read_states()

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest
-from beamsplit.pipeline.catalogue import Catalogue, Model
+from beamsplit.pipeline.catalogue import Catalogue
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.request import Request
 
 IdsByField = Mapping[str, Collection[int]]

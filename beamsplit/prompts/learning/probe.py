@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product, starmap, takewhile
+from itertools import product, starmap
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from beamsplit.prompts.template import Turn, named_id
+from beamsplit.prompts.template import Turn, named_id, render_chat, shared_length
 
 # No template holds these words, so each can be found again in a rendering.
 QUESTION, ANSWER, THOUGHT, RESULT = "Zquestion", "Zanswer", "Zthought", "Zresult"
@@ -51,19 +50,10 @@ class Probe:
 
     def render(self, turns: Sequence[Turn] = (), is_open: bool = False, **options: Any) -> str:
         """A question and then `turns`. Empty if the template refuses them."""
+        turns = [self.turn("user", QUESTION), *turns]
         for tools in (TOOLS, None):
-            try:
-                result: Any = render_jinja_template(
-                    [[self.turn("user", QUESTION), *turns]],
-                    tools=tools,
-                    chat_template=self.source,
-                    add_generation_prompt=is_open,
-                    **self._variables,
-                    **options,
-                )
-            except Exception:  # a template can fail in any way that Python can
-                continue
-            return str(result[0][0])
+            with suppress(Exception):  # A template can fail in any way that Python can.
+                return render_chat(self.source, turns, tools, is_open, **self._variables, **options)
         return ""
 
     def reply(self, turn: Turn, **options: Any) -> tuple[str, str]:
@@ -82,10 +72,12 @@ class Probe:
         return re.findall("|".join([*tokens, TAG, r"\w+", "."]), text, re.DOTALL)
 
     def shared_start(self, one: str, other: str) -> str:
-        return "".join(_shared(self.words(one), self.words(other)))
+        words = self.words(one)
+        return "".join(words[: shared_length(words, self.words(other))])
 
     def shared_end(self, one: str, other: str) -> str:
-        return "".join(_shared(self.words(one)[::-1], self.words(other)[::-1])[::-1])
+        words = self.words(one)
+        return "".join(words[len(words) - shared_length(words[::-1], self.words(other)[::-1]) :])
 
 
 @dataclass(frozen=True)
@@ -110,11 +102,6 @@ class CallStyle:
 
 
 CALL_STYLES = tuple(starmap(CallStyle, product((False, True), (False, True), (True, False))))
-
-
-def _shared(one: list[str], other: list[str]) -> list[str]:
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return [word for word, _ in pairs]
 
 
 def between(text: str, start: str, end: str) -> str | None:

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from beamsplit.api.http.answers import answered
+from beamsplit.api.http.answers import answered, whole_or_streamed
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply
@@ -13,7 +13,7 @@ from beamsplit.api.openai.chat.messages import ChatMessage
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.chat.writer import ChatWriter
 from beamsplit.api.openai.logprobs import TokenText
-from beamsplit.api.openai.shapes import ChatCompletion, whole_or_streamed
+from beamsplit.api.openai.shapes import ChatCompletion
 from beamsplit.errors import InvalidRequest
 from beamsplit.offload import offload
 

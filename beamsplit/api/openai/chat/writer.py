@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Any
 
+from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.chunks import chunk_events
 from beamsplit.api.openai.logprobs import TokenText
@@ -12,8 +12,6 @@ from beamsplit.generation import Logprob
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, new_id
 from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Event, Reasoning
-
-Json = dict[str, Any]
 
 
 class ChatWriter:

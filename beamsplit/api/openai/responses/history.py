@@ -8,9 +8,9 @@ import orjson
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, item_id
 from beamsplit.api.openai.responses.input import InputItem, ItemReference, MessageItem
-from beamsplit.api.openai.responses.output import Json
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quoted
 from beamsplit.offload import offload

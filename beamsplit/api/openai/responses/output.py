@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import orjson
 
+from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.responses.custom_input import InputReader
 from beamsplit.api.openai.responses.ids import item_id
 from beamsplit.pipeline.reply import new_id
 from beamsplit.prompts.replay import encoded_reasoning
 
-Json = dict[str, Any]
 ResponseEvent = tuple[str, Json]
 
 

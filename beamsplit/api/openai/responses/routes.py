@@ -5,7 +5,7 @@ from typing import Annotated
 import orjson
 from fastapi import APIRouter, Header, Response
 
-from beamsplit.api.http.answers import answered
+from beamsplit.api.http.answers import answered, whole_or_streamed
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
 from beamsplit.api.http.sse import EventStream, JsonReply, only
@@ -15,7 +15,6 @@ from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.api.openai.responses.shapes import ResponseObject
 from beamsplit.api.openai.responses.writer import OVERFLOW, ResponseWriter
-from beamsplit.api.openai.shapes import whole_or_streamed
 from beamsplit.errors import ApiError, InvalidRequest
 from beamsplit.offload import offload
 from beamsplit.pipeline.gateway import Gateway

@@ -6,13 +6,12 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 from beamsplit.api.http.errors import envelope
-from beamsplit.api.http.sse import event
+from beamsplit.api.http.sse import Json, named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
 from beamsplit.api.openai.responses.output import (
     Item,
-    Json,
     OutputCall,
     OutputCustomCall,
     OutputMessage,
@@ -23,7 +22,7 @@ from beamsplit.api.openai.responses.output import (
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import ApiError, InvalidRequest
 from beamsplit.pipeline import sampling
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.reply import Reply, Update, new_id
 from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Reasoning
 
@@ -186,8 +185,7 @@ class ResponseWriter:
         return f"response.{name}", {"response": self._snapshot()}
 
     def _encoded(self, kind: str, fields: Json) -> bytes:
-        data = {"type": kind, "sequence_number": next(self._sequence), **fields}
-        return f"event: {kind}\n".encode() + event(data)
+        return named_event({"type": kind, "sequence_number": next(self._sequence), **fields})
 
 
 def _code_of(error: ApiError) -> str:

@@ -6,8 +6,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from beamsplit.api.openai.wire import Count, Unsupported, Wire, refuse
-from beamsplit.pipeline.retrieval.model import MAX_INPUTS
 from beamsplit.pipeline.retrieval.request import Truncation
+
+MAX_INPUTS = 2048
 
 
 def _few_enough(value: Any) -> Any:

@@ -14,9 +14,8 @@ from anthropic.types.shared import ErrorResponse
 
 from beamsplit.api.anthropic.request import MessagesRequest
 from beamsplit.api.anthropic.unsupported import REFUSED
-from beamsplit.api.openai.unsupported import HARMLESS
 from beamsplit.errors import Overloaded
-from tests.field_lists import fields_in, source_of
+from tests.field_lists import HARMLESS, fields_in, source_of
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import encoded, scene
 from tests.scripted import say, scripted_model

@@ -4,10 +4,10 @@ import pytest
 
 from beamsplit.api.openai.completions import CompletionRequest
 from beamsplit.api.openai.formats import StructuredOutputs
-from beamsplit.api.openai.unsupported import HARMLESS, REFUSED
+from beamsplit.api.openai.unsupported import REFUSED
 from beamsplit.api.openai.wire import StreamOptions
 from beamsplit.errors import InvalidRequest
-from tests.field_lists import declared_by, fields_in, ignored_in_silence, source_of
+from tests.field_lists import HARMLESS, declared_by, fields_in, ignored_in_silence, source_of
 from tests.servers import ROOT
 
 

@@ -9,7 +9,7 @@ import pytest
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.errors import ReplicaLost
 from beamsplit.pipeline import sampling
-from beamsplit.pipeline.catalogue import Model
+from beamsplit.pipeline.models import Model
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import asking, image_part, scene
 from tests.scripted import say, scripted_model

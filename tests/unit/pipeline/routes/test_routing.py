@@ -86,7 +86,7 @@ def targets(count, **weights):
     settings = parse_settings(args)
     chats = (Conversation((Message("user", (f"Question {n}",)),)) for n in range(count))
     pick = routing.candidates
-    return [pick(settings.routes[0], Names(settings), Exchange(""), chat)[0] for chat in chats]
+    return [pick("r", Names(settings), Exchange(""), chat)[0] for chat in chats]
 
 
 def test_conversations_spread_by_weight_and_a_wider_canary_takes_none_back():

@@ -1,0 +1,78 @@
+"""Starts vLLM, watches it and stops it, for the engine that generates and the one that pools."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.config import StructuredOutputsConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.protocol import EngineLoad
+from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.load import LoadMeter
+from beamsplit.engines.vllm.root_cause import root_cause_raised
+from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost
+from beamsplit.processing import encoder_tokens
+
+ENGINE_DIED = "vLLM's engine process died."
+
+
+class VllmBase:
+    def __init__(self, checkpoint: Checkpoint, **defaults: Any) -> None:
+        self._checkpoint, self._meter = checkpoint, LoadMeter()
+        with root_cause_raised():
+            self._llm = _start(checkpoint, self._meter, **defaults)
+
+    @property
+    def load(self) -> EngineLoad:
+        return self._meter.load
+
+    async def check_health(self) -> None:
+        if self._llm.errored:
+            raise ReplicaLost(ENGINE_DIED)
+
+    @contextmanager
+    def _asking(self, tokens: int) -> Iterator[Callable[[], object]]:
+        """The tokens count as queued until the end, or until the yielded function is called.
+
+        vLLM's exceptions are translated: they cannot be unpickled where it is not installed."""
+        dequeue = self._meter.enqueue(tokens)
+        try:
+            yield dequeue
+        except EngineDeadError:
+            raise ReplicaLost(ENGINE_DIED) from None
+        except GracefulHTTPError as error:
+            raise Overloaded(str(error)) from None
+        except VLLMClientError as error:
+            raise InvalidRequest(str(error)) from None
+        finally:
+            dequeue()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_llm"):
+            self._llm.shutdown()
+
+
+def _start(checkpoint: Checkpoint, meter: LoadMeter, **defaults: Any) -> AsyncLLM:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    arguments = defaults | engine_arguments(checkpoint, known)
+    grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
+    args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
+    # As a server, vLLM picks batch sizes to suit the GPU.
+    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    grow_encoder_cache(config, encoder_tokens(checkpoint))
+    loggers: list[Any] = [RayPrometheusStatLogger, meter.stat_logger]
+    with turn_on_gpu(checkpoint.settings.gpus):
+        return AsyncLLM.from_vllm_config(
+            config,
+            disable_log_stats=args.disable_log_stats,
+            stat_loggers=None if args.disable_log_stats else loggers,
+        )
