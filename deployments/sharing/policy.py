@@ -37,7 +37,7 @@ class GpuSharingPolicy:
         self._readers: tuple[Surveyor, Records[Demand]] | None = None
         self._planning: Future[None] | None = None
         self._planned_at = -math.inf
-        self._plan = Plan()
+        self._plan = self._no_plan_yet = Plan()
 
     def __call__(
         self, contexts: dict[Id, AutoscalingContext]
@@ -53,7 +53,9 @@ class GpuSharingPolicy:
     def _decide(self, context: AutoscalingContext, plan: Plan) -> Decision:
         name, target = context.deployment_name, context.target_num_replicas
         wanted, state = self._own_policy(context)(context)
-        limit = 0 if name in plan.asleep and not target else plan.limits.get(name)
+        # An update makes a new policy, while Serve's averages still hold the earlier requests.
+        is_asleep = plan is self._no_plan_yet or name in plan.asleep
+        limit = 0 if is_asleep and not target else plan.limits.get(name)
         if limit is None:
             return wanted, state
         if max(limit, context.capacity_adjusted_min_replicas) < target:

@@ -65,9 +65,11 @@ class Planner:
         self._time_unexplained_waits(survey, now)
         round_ = Round(survey, uses, self._timing, now)
         for name in line:
-            if now - self._unexplained_since.get(name, now) >= UNEXPLAINED_WAIT_S:
+            if is_kept_out := now - self._unexplained_since.get(name, now) >= UNEXPLAINED_WAIT_S:
                 round_.gpus.fill()
             round_.make_room(survey[name], self._waiting_since[name])
+            if is_kept_out and name in round_.plan.notes:
+                round_.plan.notes[name] += " It has not started on a GPU that looks free."
         for model in models:
             if model.name not in line:
                 round_.keep_out(model)

@@ -118,4 +118,6 @@ def test_a_model_that_stops_before_it_is_replaced_fails_no_request(cluster):
         cluster.deploy()
         cluster.wait_for("z", 1, without=old)
     assert failures(answers) == []
-    assert cluster.replicas("x") == other
+    assert cluster.replicas("x") == other, cluster.logs("ingress")
+    # The last test's requests are still in Serve's averages, and must not have woken a model.
+    assert not any(cluster.replicas(name, "STARTING") for name in WHOLE)

@@ -34,7 +34,7 @@ def decide(plan, replicas, requests, target=None, queued=0, **scaling):
         config=config,
     )
     policy = AutoscalingPolicy(policy_function=SHARING_POLICY).get_policy()()
-    policy._plan, policy._keep_planning = plan, lambda contexts: None
+    policy._plan, policy._keep_planning = plan or policy._plan, lambda contexts: None
     return _apply_app_level_autoscaling_config(policy)({"a": context})[0]["a"]
 
 
@@ -59,6 +59,11 @@ def test_requests_wake_no_model_that_must_wait():
     assert decide(Plan({"a": 0}), 0, 5) == decide(Plan({"a": 0}), 0, 5, target=1) == 0
     assert decide(Plan(asleep={"a"}), 0, 5) == 0
     assert decide(Plan(asleep={"a"}), 0, 0, target=1) == 1
+
+
+def test_the_requests_from_before_an_update_wake_no_model_until_there_is_a_plan():
+    assert decide(None, 0, 0.76) == 0
+    assert decide(None, 1, 25) == 3
 
 
 def example_with(policy):

@@ -124,6 +124,7 @@ def test_a_gpu_that_looks_free_but_is_never_given_is_someone_elses():
     cluster = survey(model("a", replica(0)), model("b", pending()), nodes=[node(gpus=2)])
     assert evicted(cluster, UNEXPLAINED_WAIT_S - 1, b=ASKED) == {}
     assert evicted(cluster, UNEXPLAINED_WAIT_S, b=ASKED) == {"a": 0}
+    assert "a GPU that looks free" in plan(cluster, UNEXPLAINED_WAIT_S, b=ASKED).notes["b"]
 
 
 def test_no_one_makes_way_for_a_model_that_has_failed_or_that_no_one_waits_for():
