@@ -206,7 +206,17 @@ def _keep_old_arguments(module: ModuleType) -> None:
                     setattr(owner, name, _with_old_arguments(method, renamed))
 
 
+def _public_names(old_module: str) -> list[str]:
+    names = list(vars(sys.modules[old_module]))
+    for place in MOVED[old_module]:
+        old_name, is_renamed, _ = place.partition("=")
+        names += [old_name] if is_renamed else vars(importlib.import_module(place))
+    return [name for name in names if not name.startswith("_")]
+
+
 def _find_name(old_module: str, name: str) -> Any:
+    if name == "__all__":  # `from old_module import *` asks for this.
+        return _public_names(old_module)
     places = [] if name.startswith("_") else MOVED[old_module]
     renamed = dict(place.split("=") for place in places if "=" in place)
     if name in renamed:
@@ -238,6 +248,7 @@ class _OldPaths(Loader):
             module.__loader__ = module.__spec__.loader = loader
             loader.exec_module(module)
         if module.__name__ in MOVED:
+            vars(module).pop("__all__", None)  # It would lack the moved names.
             vars(module)["__getattr__"] = partial(_find_name, module.__name__)
         if module.__name__ in RENAMED_ARGUMENTS:
             _keep_old_arguments(module)

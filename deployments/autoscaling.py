@@ -1,18 +1,21 @@
-"""Scales a model on its engine's queued tokens and KV-cache use, as well as on its requests."""
+"""Scales a model on its engine's queued tokens and KV-cache use, as well as on its requests.
+
+Serve sends this module to its controller, which may not have Beamsplit, so it imports none of it.
+"""
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 from ray.serve.autoscaling_policy import replica_queue_length_autoscaling_policy
 from ray.serve.config import AutoscalingContext
-
-from beamsplit.settings import Section
 
 POLICY = "deployments.autoscaling:EngineLoadPolicy"
 
 
-class Targets(Section):
+class Targets(BaseModel):
     """A policy's `policy_kwargs`: the mean load that one replica should carry."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     target_queued_tokens: Annotated[float, Field(gt=0)] = 16_384
     target_kv_cache_usage: Annotated[float, Field(gt=0, lt=1)] = 0.8

@@ -186,7 +186,9 @@ def _check_policy(block: object, place: str, ours: str, arguments: type[BaseMode
     if not isinstance(block, dict) or "policy_function" not in block:
         raise ConfigError(f"{place} must be a mapping that has policy_function, such as {ours}")
     if block["policy_function"] == ours:
-        validated(arguments, block.get("policy_kwargs", {}), f"{place}.policy_kwargs")
+        given, place = block.get("policy_kwargs", {}), f"{place}.policy_kwargs"
+        _known_keys(given, arguments, place)
+        validated(arguments, given, place)
 
 
 def _known_keys(block: object, schema: type[BaseModel], place: str) -> None:

@@ -25,7 +25,6 @@ REQUESTS = {
         ("srt/entrypoints/openai/protocol.py", "CompletionRequest", CompletionRequest),
     ],
 }
-# vLLM has removed these, but clients that were written for it still send them.
 HARMLESS = frozenset(
     {
         # Bookkeeping.
@@ -47,6 +46,7 @@ HARMLESS = frozenset(
 )
 """These are ignored, because a reply is the same with them and without."""
 
+# vLLM has removed these, but clients that were written for it still send them.
 OLDER = {
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
     *("guided_decoding_backend", "guided_whitespace_pattern"),

@@ -10,6 +10,7 @@ from transformers import Aimv2VisionConfig, Aimv2VisionModel, BatchFeature, Qwen
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import Generation
+from beamsplit.placeholders import expanded_ids
 
 
 class Connector(nn.Module):
@@ -61,10 +62,7 @@ class NamoModel(Qwen2ForCausalLM):
 
 def namo_inputs(checkpoint: Checkpoint, generation: Generation) -> BatchFeature:
     """Its images differ in size, so they go as a list and not as one tensor."""
-    placeholder, lengths = checkpoint.placeholder_id("image"), (m.tokens for m in generation.media)
-    ids: list[int] = []
-    for token_id in generation.token_ids:
-        ids += [token_id] * (next(lengths) if token_id == placeholder else 1)
+    ids = expanded_ids(checkpoint, generation.token_ids, generation.media)
     normalise = checkpoint.processor.image_processor
     images = [normalise(item.pixels, return_tensors="pt").pixel_values for item in generation.media]
     input_ids = torch.tensor([[*ids, *generation.progress.token_ids]])

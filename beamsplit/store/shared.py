@@ -26,11 +26,14 @@ class SharedObjects:
         return await getattr(self._objects[kind], method)(*arguments)
 
 
+class _Proxy:
+    def __init__(self, shared: Shared, kind: type) -> None:
+        self._call = partial(shared.call, kind)
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._call, method)
+
+
 def proxy(shared: Shared, kind: type[T]) -> T:
-    """Stands in for the one object of class `kind`, whose methods must all be async."""
-
-    class Proxy:
-        def __getattr__(self, method: str) -> Any:
-            return partial(shared.call, kind, method)
-
-    return cast(T, Proxy())
+    """Stands in for the one object of class `kind`. Await its methods, and give no keywords."""
+    return cast(T, _Proxy(shared, kind))

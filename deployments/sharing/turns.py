@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from beamsplit.settings import Section
 from deployments.monitoring.gpus import GpuMap, Place
 from deployments.monitoring.survey import Deployment, Replica, Survey
 from deployments.sharing.demand import Use
@@ -17,8 +16,10 @@ from deployments.sharing.demand import Use
 UNEXPLAINED_WAIT_S = 30
 
 
-class Timing(Section):
+class Timing(BaseModel):
     """The policy's `policy_kwargs`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     idle_s: Annotated[float, Field(ge=0)] = 3
     """A model is idle once it has had no request for this long."""

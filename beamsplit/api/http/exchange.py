@@ -61,6 +61,7 @@ class ExchangeMiddleware:
         headers = Headers(scope=scope)
         # Serve sets this header when the client has not, and repeats it on the reply.
         exchange = scope["exchange"] = Exchange(headers.get("x-request-id", ""))
+        # This is Serve's own header for tying requests together.
         exchange.session = headers.get("x-session-id", "")
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         exchange.route = f"{scope['method']} {path}"

@@ -115,9 +115,17 @@ async def _report(
 
 def _model(gateway: Gateway, name: str, state: ModelState, figures: Figures | None) -> ModelRow:
     model = gateway.catalogue.settings.get(name)
-    source = (model or gateway.catalogue.adapters[name]).source
-    aliases = list(model.aliases) if model else []
-    return ModelRow(name=name, source=source, aliases=aliases, figures=figures, **vars(state))
+    return ModelRow(
+        name=name,
+        source=(model or gateway.catalogue.adapters[name]).source,
+        aliases=list(model.aliases) if model else [],
+        state=state.state,
+        phase=state.phase,
+        detail=state.detail,
+        last_failure=state.last_failure,
+        replicas=state.replicas,
+        figures=figures,
+    )
 
 
 def _error(failure: Failure, reader: Exchange) -> ErrorRow:

@@ -3,10 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-
-import torch
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
@@ -15,7 +12,7 @@ from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.transformers.batching.batchable import obstacle
 from beamsplit.engines.transformers.batching.prefix_cache import PrefixCache
-from beamsplit.engines.transformers.loading import load_model, thread_count
+from beamsplit.engines.transformers.loading import load_model, model_thread
 from beamsplit.engines.transformers.lora import LoraRunner
 from beamsplit.engines.transformers.model import Model
 from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner, Runner
@@ -34,9 +31,7 @@ class TransformersEngine:
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._matchers = Matchers(checkpoint)
         self._replies: set[Reply] = set()
-        thread = ThreadPoolExecutor(
-            1, initializer=torch.set_num_threads, initargs=(thread_count(checkpoint, args),)
-        )
+        thread = model_thread(checkpoint, args)
         model = Model(self._model)
         reason = thread.submit(obstacle, model).result()
         self.batches = reason is None

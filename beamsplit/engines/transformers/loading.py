@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -51,6 +52,11 @@ def thread_count(checkpoint: Checkpoint, args: TransformersArgs) -> int:
     """Ray would leave a replica that reserves no CPU with one thread; give it the machine."""
     reserved = int(checkpoint.settings.resources.cpus)
     return args.threads or reserved or psutil.cpu_count(logical=False) or 1
+
+
+def model_thread(checkpoint: Checkpoint, args: TransformersArgs) -> ThreadPoolExecutor:
+    threads = thread_count(checkpoint, args)
+    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
 
 
 def _loader(checkpoint: Checkpoint) -> Any:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.transformers.encoder import Encoder
-from beamsplit.engines.transformers.loading import thread_count
+from beamsplit.engines.transformers.loading import model_thread
 from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import Overloaded
 from beamsplit.generation import PoolingInput, Vectors
@@ -40,9 +39,7 @@ class TransformersPoolingEngine:
         args = TransformersArgs.model_validate(checkpoint.settings.engine_args)
         self._encoder = Encoder(checkpoint, args)
         self._budget = ON_CPU if self._encoder.device.type == "cpu" else ON_GPU
-        self._thread = ThreadPoolExecutor(
-            1, initializer=torch.set_num_threads, initargs=(thread_count(checkpoint, args),)
-        )
+        self._thread = model_thread(checkpoint, args)
         self._calls: deque[deque[Job]] = deque()
         self._stepping: asyncio.Task[None] | None = None
         self._queued_tokens = 0

@@ -117,7 +117,8 @@ class MediaTier:
 
     async def _call(self, parts: list[MediaPart], share: int, images: int) -> Sequence[Media]:
         backend, name, started = self._backend, self._model.deployment, time.monotonic()
-        rooms, retried = [room.legible(share, part) for part in parts], self._failover().retried
+        rooms = [room.legible(share, part) for part in parts]
+        retried = self._failover().retried
         if parts[0].page:
             media = await retried(lambda: backend.render(name, parts, rooms, images))
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -57,8 +58,9 @@ async def _embed(
 
     expected_s = _tokenising_s(passage.content for passage in passages)
     texts = iter(await offload(expected_s, embedding_inputs, model, request, passages))
-    room = model.checkpoint.max_model_len
-    images = iter(await gateway.media_tier(model).each(parts, room) if parts else ())
+    tier, room = gateway.media_tier(model), model.checkpoint.max_model_len
+    # Each image is an input of its own, and so is prepared as a prompt's only one.
+    images = chain(*await together(tier.each([part], room) for part in parts) if parts else ())
     inputs = [
         next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
         for item in request.inputs
