@@ -91,7 +91,12 @@ class Chaos:
                 tiers = [self.cluster.replicas(name) - self.gone for name in ("model", "media")]
                 return [len(pids) for pids in tiers] == [2, 2]
 
-        eventually(is_whole, 240, "two replicas of each tier", pause_s=1)
+        try:
+            eventually(is_whole, 240, "two replicas of each tier", pause_s=1)
+        except AssertionError:
+            status = self.cluster.dashboard.send("/api/serve/applications/").text
+            print("Harmed:", self.gone, "Serve's status:", status)
+            raise
 
 
 def is_controller(process):

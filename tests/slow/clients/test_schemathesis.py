@@ -25,7 +25,8 @@ def schema(endpoint):
 def status_of(case, endpoint):
     if isinstance(case.body, dict):
         # Only the scripted engine is quick enough, and it counts for as long as it is let.
-        case.body = {**case.body, "model": "scripted", "stop": [" ", "0"]}
+        stop = "stop_sequences" if case.path.startswith("/v1/messages") else "stop"
+        case.body = {**case.body, "model": "scripted", stop: [" ", "0"]}
     checks = schemathesis.checks
     key = {"Authorization": f"Bearer {endpoint.key}"}
     response = case.call(base_url=endpoint.url, headers=key, timeout=120)
