@@ -60,7 +60,7 @@ async def _embed(
     texts = iter(await offload(expected_s, embedding_inputs, model, request, passages))
     tier, room = gateway.media_tier(model), model.checkpoint.max_model_len
     # Each image is an input of its own, and so is prepared as a prompt's only one.
-    images = chain(*await together(tier.each([part], room) for part in parts) if parts else ())
+    images = chain(*await together(tier.each([part], room) for part in parts))
     inputs = [
         next(texts) if isinstance(item, Passage) else PoolingInput(image=next(images))
         for item in request.inputs
