@@ -58,21 +58,21 @@ applications:
           source: Qwen/Qwen2.5-7B-Instruct
           engine: vllm
           resources: {gpus: 1, cpus: 2}
-          engine_args: {max_model_len: 16384, max_num_seqs: 128}
+          engine_args: {max_model_len: 16384}
         - name: qwen2-vl
           source: Qwen/Qwen2-VL-2B-Instruct
           engine: vllm
           resources: {gpus: 1, cpus: 2}
-          engine_args: {max_model_len: 32768, max_num_seqs: 64}
+          engine_args: {max_model_len: 32768}
         - name: llava
           source: llava-hf/llava-v1.6-mistral-7b-hf
           engine: vllm
           resources: {gpus: 1, cpus: 2}
-          engine_args: {max_model_len: 16384, max_num_seqs: 16}
+          engine_args: {max_model_len: 16384}
 
     # A change here applies in place. Serve replaces an autoscaling block whole, so keep each
-    # complete. A model's target is 60% of its max_num_seqs; min_replicas: 0 lets it sleep.
-    # The policy also grows a model whose prompts queue up or whose KV cache fills.
+    # complete. min_replicas: 0 lets a model sleep. The policy grows a model when 60% of the slots
+    # that vLLM chose for its GPU are in use, when its prompts queue up, or when its KV cache fills.
     # With a surge, an update starts a model's new replica before it stops the old.
     deployments:
       - name: ingress
@@ -94,31 +94,37 @@ applications:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 4
-          target_ongoing_requests: 76
           upscale_delay_s: 20
           downscale_delay_s: 600
           policy:
             policy_function: deployments.autoscaling:EngineLoadPolicy
-            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
+            policy_kwargs:
+              target_slot_usage: 0.6
+              target_queued_tokens: 16384
+              target_kv_cache_usage: 0.8
       - name: qwen2-vl
         max_surge_percent: 25
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
-          target_ongoing_requests: 38
           upscale_delay_s: 20
           downscale_delay_s: 600
           policy:
             policy_function: deployments.autoscaling:EngineLoadPolicy
-            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
+            policy_kwargs:
+              target_slot_usage: 0.6
+              target_queued_tokens: 16384
+              target_kv_cache_usage: 0.8
       - name: llava
         max_surge_percent: 25
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
-          target_ongoing_requests: 9
           upscale_delay_s: 20
           downscale_delay_s: 600
           policy:
             policy_function: deployments.autoscaling:EngineLoadPolicy
-            policy_kwargs: {target_queued_tokens: 16384, target_kv_cache_usage: 0.8}
+            policy_kwargs:
+              target_slot_usage: 0.6
+              target_queued_tokens: 16384
+              target_kv_cache_usage: 0.8

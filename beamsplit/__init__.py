@@ -1,5 +1,1 @@
 """The logic of Beamsplit, in plain Python that never imports Ray."""
-
-from beamsplit.moved import keep_old_paths
-
-keep_old_paths()

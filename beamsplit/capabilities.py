@@ -52,8 +52,10 @@ class EngineSpec:
     """Whether the model's processor sees a prompt's images together, rather than one by one."""
     reserves_gpus: bool = False
     """Whether a replica takes a GPU for each shard when the config does not say."""
-    fits_context: bool = False
-    """Whether, with no `max_model_len`, it serves the longest context that its memory holds."""
+    picks_capacity: bool = False
+    """Whether, with no `max_num_seqs`, it chooses how many replies to make at once."""
+    sets_threads: bool = False
+    """Whether, on a GPU, it tunes its own CPU threads unless OMP_NUM_THREADS is set."""
     check: str | None = None
     """A function, as `module:name`, that yields the mistakes in a model's settings."""
     server: str | None = None

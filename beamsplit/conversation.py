@@ -1,6 +1,6 @@
-"""A request as the prompt builder sees it, whichever route it came by."""
+"""A request as the prompt builder sees it, whichever endpoint it came by."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,6 +31,8 @@ class Message:
     reasoning: str | None = None
     param: str = "messages"
     """Where the request holds it, for errors."""
+    reasoning_tags: tuple[str, str] | None = None
+    """For reasoning that was found in the text, the model's own markup before it and after it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,13 +76,22 @@ class Conversation:
     parallel_calls: bool = True
     output: OutputFormat | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_fallbacks: Mapping[str, Any] = field(default_factory=dict)
+    """The protocol's own defaults for those, which the model's defaults override."""
     continues_last_message: bool = False
     """The last message is the assistant's, and the reply is the rest of it."""
     opens_reply: bool = True
     """Whether the prompt ends with the header of the assistant's turn."""
     documents: tuple[Mapping[str, str], ...] = ()
-    """Sources for a chat template that has a place for them."""
+    """Sources for a chat template that can show them."""
 
     @property
     def media_parts(self) -> list[MediaPart]:
         return [p for m in self.messages for p in m.parts if isinstance(p, MediaPart)]
+
+
+def find_first_unanswered(roles: Sequence[str]) -> int:
+    """Finds where the messages start that the model is about to answer."""
+    # A last assistant message may be the start of that answer.
+    replies = (at for at in reversed(range(len(roles) - 1)) if roles[at] == "assistant")
+    return next(replies, -1) + 1

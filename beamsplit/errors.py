@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class ConfigError(ValueError):
@@ -23,6 +23,16 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.code = code
+        self.model = self.cause = ""
+
+    def about(self, model: str, cause: str = "") -> Self:
+        """Puts a model's name before a message such as "lost its replica.", and a cause after it.
+
+        Both are kept as data, so that they can be changed for a caller who may not see them."""
+        self.model, self.cause = model, cause
+        subject = "The media tier" if model == "media" else f"Model {model!r}"
+        self.message = f"{subject} {self.args[0]} {cause}".rstrip()
+        return self
 
     def __str__(self) -> str:
         return self.message
@@ -44,6 +54,10 @@ class Unsuitable(InvalidRequest):
 
 class Unauthorized(InvalidRequest):
     status = 401
+
+
+class Forbidden(InvalidRequest):
+    status = 403
 
 
 class NotFound(InvalidRequest):
@@ -82,7 +96,9 @@ class ReplicaLost(Unavailable):
 
 
 def context_overflow(limit: int, needs: str, param: str = "messages") -> InvalidRequest:
-    """It opens with OpenAI's words, by which LiteLLM and others know it and read the limit."""
+    """Makes the error for a prompt that does not fit the context.
+
+    It opens with OpenAI's words, by which LiteLLM and others know it and read the limit."""
     return InvalidRequest(
         f"This model's maximum context length is {limit} tokens, the reply included. {needs}.",
         param,
@@ -90,16 +106,18 @@ def context_overflow(limit: int, needs: str, param: str = "messages") -> Invalid
     )
 
 
-def reportable(error: Exception, request_id: str) -> ApiError:
-    """A traceback goes to the log, and the client gets the id to find it by."""
+def to_api_error(error: Exception, request_id: str) -> ApiError:
+    """Turns any exception into an error for the client.
+
+    A traceback goes to the log, and the client gets the id to find it by."""
     if isinstance(error, ApiError):
         return error
     logging.getLogger(__name__).error("Request %r failed.", request_id, exc_info=error)
     return ApiError(f"The server failed on request {request_id!r}; its log has the cause.")
 
 
-def quoted(value: object, limit: int = 80) -> str:
-    """A client's value, made short and inert enough to stand in a message."""
+def quote(value: object, limit: int = 80) -> str:
+    """Returns a client's value, made short and inert enough to stand in a message."""
     text = ""
     for piece in _repr_pieces(value, limit):
         if len(text := text + piece) > limit:
@@ -108,7 +126,7 @@ def quoted(value: object, limit: int = 80) -> str:
 
 
 def _repr_pieces(value: object, limit: int) -> Iterator[str]:
-    """`repr` a piece at a time, since the whole of a large body's would take seconds."""
+    """Yields `repr` a piece at a time, since the whole of a large body's would take seconds."""
     if type(value) is list:
         yield "["
         for position, item in enumerate(value):

@@ -90,7 +90,9 @@ IDEFICS3 = Family("idefics3", ("idefics3",))
 SMOLVLM2 = Family(
     "smolvlm2", ("smolvlm",), video=True, video_token="<video>", item_axis=1, frames_as_images=True
 )
-TOWERS = Geometry("beamsplit.media.sizing.towers:layout", ("SiglipProcessor", "CLIPProcessor"))
+TOWERS = Geometry(
+    "beamsplit.media.sizing.towers:choose_layout", ("SiglipProcessor", "CLIPProcessor")
+)
 SIGLIP = Family("siglip", ("siglip",), geometry=TOWERS, dual_encoder=True, pads_text=True)
 CLIP = Family("clip", ("clip",), geometry=TOWERS, dual_encoder=True)
 

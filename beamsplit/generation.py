@@ -1,8 +1,8 @@
 """Everything that travels between deployments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,16 @@ Blocks = dict[int, int]
 """The keys of a prompt's blocks in order, each with the number of tokens up to its end."""
 
 
+def _unpickle_with_defaults(self: Any, values: list[Any]) -> None:
+    """Fills in the last fields, which a replica of the earlier code omits during an upgrade."""
+    for position, each in enumerate(fields(self)):
+        value = values[position] if position < len(values) else each.default
+        object.__setattr__(self, each.name, value)
+
+
 @dataclass(frozen=True, slots=True)
 class Page:
-    """One page of a PDF: media to ingress, and back again to be rendered."""
+    """A page of a file, or a picture in it: media to ingress, and back again to be drawn."""
 
     digest: str
     """Of the whole file."""
@@ -30,14 +37,27 @@ class Page:
     text: str = ""
     is_scan: bool = False
     """What it shows is in pictures, and not in its text."""
+    in_pixels: bool = False
+    """It is stored as an image, and its size is that image's."""
+
+    __setstate__ = _unpickle_with_defaults
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """What a file holds: pages for a PDF, or else its text. Media to ingress."""
+    """What a file holds: pages for a PDF or a TIFF, or else its text. Media to ingress."""
 
     pages: tuple[Page, ...] = ()
     text: str = ""
+    pictures: tuple[Page, ...] = ()
+    """An Office file's. `text` has one U+FFFC in the place of each."""
+
+    __setstate__ = _unpickle_with_defaults
+
+    @property
+    def images(self) -> tuple[Page, ...]:
+        """What a vision model is shown."""
+        return self.pages or self.pictures
 
     @property
     def characters(self) -> int:
@@ -61,7 +81,7 @@ class MediaPart:
     name: str | None = None
     """A document's file name or title."""
     page: Page | None = None
-    """Set on an image that is one page of the PDF in `source`."""
+    """Set on an image that is a page or a picture of the file in `source`."""
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
@@ -130,7 +150,8 @@ class Sampling:
     """Only prompts with the same salt share the engine's prefix cache."""
 
     def seed_at(self, position: int) -> int | None:
-        """The seed for the reply's token at `position`, which is the same on every replica."""
+        """Returns the seed for the reply's token at `position`, which is the same on every
+        replica."""
         return None if self.seed is None else hash((self.seed, position)) % 2**63
 
 
@@ -192,7 +213,7 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        """With each placeholder counted as the tokens that it becomes."""
+        """The prompt's length, with each placeholder counted as the tokens that it becomes."""
         return len(self.token_ids) + sum(item.tokens - 1 for item in self.media)
 
     @property

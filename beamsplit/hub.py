@@ -4,7 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    is_offline_mode,
+    resolve_revision,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -20,9 +25,13 @@ class HubOutage(OSError):
     """The hub did not answer; it may later."""
 
 
+def is_folder(source: str) -> bool:
+    return Path(source).expanduser().is_dir()
+
+
 def is_here(source: str, revision: str | None = None, config: str = "config.json") -> bool:
     """Whether the source is a folder on this machine, or its config is in the model cache."""
-    if Path(source).expanduser().is_dir():
+    if is_folder(source):
         return True
     try:
         return isinstance(try_to_load_from_cache(source, config, revision=revision), str)
@@ -30,16 +39,29 @@ def is_here(source: str, revision: str | None = None, config: str = "config.json
         return False
 
 
-def small_files(source: str, revision: str | None = None) -> Path:
+def fetch_small_files(source: str, revision: str | None = None) -> Path:
     with disable_progress_bars():
-        return _folder(source, revision, SMALL_FILES)
+        return _fetch_folder(source, revision, SMALL_FILES)
 
 
-def all_files(source: str, revision: str | None = None) -> Path:
-    folder = _folder(source, revision, [*SMALL_FILES, "*.safetensors"])
+def fetch_all_files(source: str, revision: str | None = None) -> Path:
+    folder = _fetch_folder(source, revision, [*SMALL_FILES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
-        folder = _folder(source, revision, ["pytorch_model*.bin"])
+        folder = _fetch_folder(source, revision, ["pytorch_model*.bin"])
     return folder
+
+
+def fetch_files(source: str, revision: str | None, names: list[str]) -> None:
+    """Adds these to the source's folder, if it has them."""
+    _fetch_folder(source, revision, names)
+
+
+def resolve_commit(source: str, revision: str | None) -> str:
+    """Returns the commit that a branch or tag names, or last named if the hub is down."""
+    try:
+        return resolve_revision(source, revision=revision).resolved
+    except Exception as error:
+        raise _explain(error, source) from error
 
 
 def read_json(path: Path) -> Any:
@@ -49,11 +71,11 @@ def read_json(path: Path) -> Any:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
 
 
-def optional_json(path: Path) -> Any:
+def read_optional_json(path: Path) -> Any:
     return read_json(path) if path.exists() else {}
 
 
-def _folder(source: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch_folder(source: str, revision: str | None, patterns: list[str]) -> Path:
     if (local := Path(source).expanduser()).is_dir():
         return local.resolve()
     try:
@@ -62,15 +84,15 @@ def _folder(source: str, revision: str | None, patterns: list[str]) -> Path:
                 source, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
             )
         )
-    except HFValidationError:
-        raise ConfigError(
-            f"{source!r} is neither a folder on this machine nor a hub id such as 'org/model'"
-        ) from None
     except Exception as error:
-        raise _explained(error, source) from error
+        raise _explain(error, source) from error
 
 
-def _explained(error: Exception, source: str) -> Exception:
+def _explain(error: Exception, source: str) -> Exception:
+    if isinstance(error, HFValidationError):
+        return ConfigError(
+            f"{source!r} is neither a folder on this machine nor a hub id such as 'org/model'"
+        )
     if is_offline_mode():
         return ConfigError(
             f"{source} is not in the model cache and HF_HUB_OFFLINE is set; "

@@ -39,6 +39,11 @@ class Metrics:
         self.queue = seconds("queue", "Waiting for a model replica to take the request.")
         self.media = seconds("media", "Preparing one image or clip.")
 
+        self.refused_files = counter(
+            "beamsplit_refused_file_reads",
+            "Readings of a key file or a teams file that is refused.",
+            tag_keys=("file",),
+        )
         self.route_requests = count("route_requests", "Replies through a route.", "route", "role")
         self.team_requests = count("team_requests", "Requests by HTTP status.", "team", "status")
         self.team_prompt_tokens = count("team_prompt_tokens", "Tokens read.", "team")

@@ -14,43 +14,45 @@ from beamsplit.generation import Media
 JOIN_TOKENS = 4
 
 
-def expanded_ids(
+def expand_ids(
     checkpoint: Checkpoint, token_ids: Sequence[int], media: Sequence[Media]
 ) -> list[int]:
-    return list(chain.from_iterable(expanded_runs(checkpoint, token_ids, media)))
+    return list(chain.from_iterable(expand_runs(checkpoint, token_ids, media)))
 
 
-def expanded_runs(
+def expand_runs(
     checkpoint: Checkpoint, token_ids: Sequence[int], media: Sequence[Media]
 ) -> list[list[int]]:
-    """Runs of text, with the `marked_span` of one item's tokens between each two."""
+    """Runs of text, with the `find_marked_span` of one item's tokens between each two."""
     placeholders = {checkpoint.placeholder_id(item.kind) for item in media}
-    slots = [at for at, token_id in enumerate(token_ids) if token_id in placeholders]
-    edges = pairwise([-1, *slots, len(token_ids)])
+    positions = [at for at, token_id in enumerate(token_ids) if token_id in placeholders]
+    edges = pairwise([-1, *positions, len(token_ids)])
     first, *texts = (list(token_ids[start + 1 : end]) for start, end in edges)
     runs = [first]
-    for item, slot, after in zip(media, slots, texts, strict=True):
+    for item, position, after in zip(media, positions, texts, strict=True):
         before = runs.pop()
         is_wrapped = item.kind == "video" and before[-1:] + after[:1] == checkpoint.video_wrapper
         if is_wrapped and item.expansion:  # The expansion was made with its wrapper.
             before, after = before[:-1], after[1:]
-        ids = list(item.expansion or [token_ids[slot]] * item.tokens)
-        span = marked_span(checkpoint, ids)
-        before = _joined(checkpoint, before, ids[: span.start])
-        runs += [before, ids[span], _joined(checkpoint, ids[span.stop :], after)]
+        ids = list(item.expansion or [token_ids[position]] * item.tokens)
+        span = find_marked_span(checkpoint, ids)
+        before = _join(checkpoint, before, ids[: span.start])
+        runs += [before, ids[span], _join(checkpoint, ids[span.stop :], after)]
     return runs
 
 
-def marked_span(checkpoint: Checkpoint, expansion: Sequence[int]) -> slice:
-    """An expansion without the plain text at its ends, such as new lines or a timestamp."""
+def find_marked_span(checkpoint: Checkpoint, expansion: Sequence[int]) -> slice:
+    """Finds an expansion without the plain text at its ends, such as new lines or a timestamp."""
     markers = checkpoint.marker_ids
     start = next((at for at, i in enumerate(expansion) if i in markers), 0)
     trailing = next((at for at, i in enumerate(reversed(expansion)) if i in markers), 0)
     return slice(start, len(expansion) - trailing)
 
 
-def _joined(checkpoint: Checkpoint, left: list[int], right: list[int]) -> list[int]:
-    """Two texts tokenised as one. Gemma, for example, has one token for three new lines."""
+def _join(checkpoint: Checkpoint, left: list[int], right: list[int]) -> list[int]:
+    """Joins two texts' tokens as if they had been tokenised as one.
+
+    Gemma, for example, has one token for three new lines."""
     tokenizer = checkpoint.tokenizer
 
     def again(ids: list[int]) -> list[int]:

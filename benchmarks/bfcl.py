@@ -15,8 +15,8 @@ from benchmarks import servers
 from benchmarks.load import Json
 from benchmarks.results import merged_into
 from benchmarks.servers import VLLM, running
-from tests.downloads import downloaded
 from tests.servers import ROOT, Answer, Endpoint
+from tests.support.downloads import downloaded
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLIENTS = 25

@@ -21,8 +21,8 @@ from beamsplit.settings import MIB
 from benchmarks import costly, servers, workloads
 from benchmarks.clock import ENGINE
 from benchmarks.servers import MAIN, NO_CPUS, Server, running
-from tests.downloads import SMOLLM, SMOLVLM, downloaded
 from tests.servers import beamsplit_serve
+from tests.support.downloads import SMOLLM, SMOLVLM, downloaded
 
 CHAT, TOKENIZE = "/v1/chat/completions", "/tokenize"
 JSON = {"Content-Type": "application/json"}

@@ -13,7 +13,7 @@ from benchmarks import servers
 from benchmarks.load import Reply, Run, timed
 from benchmarks.results import Row
 from benchmarks.servers import NO_CPUS, SHIPPED, VLLM, Server, run_only, running
-from tests.downloads import downloaded
+from tests.support.downloads import downloaded
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CLIENTS = 32

@@ -8,7 +8,7 @@ from benchmarks import footprint, servers, workloads
 from benchmarks.load import Json, closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import PEERS, SHIPPED, VLLM, Server, run_only, running
-from tests.downloads import SMOLLM, downloaded
+from tests.support.downloads import SMOLLM, downloaded
 
 TOKENS = 64
 CLIENTS = {"1 client": 1, "16 clients": 16}

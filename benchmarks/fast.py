@@ -13,8 +13,8 @@ from benchmarks import servers, workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import PEERS, SHIPPED, Server, run_only, running
-from tests.downloads import SMOLLM, downloaded
-from tests.templates import real_templates
+from tests.support.downloads import SMOLLM, downloaded
+from tests.support.templates import real_templates
 
 CLIENTS = 64
 TOKENS = 128

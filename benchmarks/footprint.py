@@ -8,8 +8,8 @@ from benchmarks import servers, workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import MAIN, Server
-from tests.downloads import SMOLVLM, downloaded
 from tests.servers import beamsplit_serve
+from tests.support.downloads import SMOLVLM, downloaded
 
 
 def footprint(row: Row) -> None:

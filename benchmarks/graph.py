@@ -8,8 +8,8 @@ from benchmarks.clock import ENGINE, TICK_S
 from benchmarks.load import Json, Run, at_intervals, closed_loop, in_turn, timed
 from benchmarks.results import Row
 from benchmarks.servers import DEFAULTS, MAIN, NO_CPUS, SHIPPED, Server, run_only, running
-from tests.downloads import SMOLLM, downloaded
 from tests.servers import Endpoint
+from tests.support.downloads import SMOLLM, downloaded
 
 TOKENS = 200
 FORCED_CALL = {"tools": [workloads.NOTE], "tool_choice": "required"}
@@ -22,17 +22,17 @@ LONG_PROMPT = 100_000
 def streams(row: Row) -> None:
     """1, 64 and 256 streams, tool calls, and streams beside photos and long prompts."""
     row.versions = servers.versions(MAIN)
-    models = [_clocked("text", downloaded(SMOLLM)), _clocked("llava", servers.tiny(MAIN, "llava"))]
+    models = [clocked("text", downloaded(SMOLLM)), clocked("llava", servers.tiny(MAIN, "llava"))]
     with running(beamsplit=servers.beamsplit(MAIN, models, SHIPPED)) as up:
         server = up["beamsplit"]
-        _warm(server, 256)
+        warm(server, 256)
         closed_loop(server.url, workloads.photos("llava", 2, 4), 1)
         closed_loop(server.url, workloads.texts("text", 2, 40, **FORCED_CALL), 1)
         for order in row.turns(["64 streams", "64 tool-call streams", "256 streams"]):
             _alone(row, server)
             for name in order:
                 fields = FORCED_CALL if "tool" in name else {}
-                _crowd(row, name, server, int(name.split()[0]), row.size(4, 1), **fields)
+                crowd(row, name, server, int(name.split()[0]), row.size(4, 1), **fields)
             _beside_neighbours(row, server)
 
     def check(name: str, unit: str, target: str) -> None:
@@ -52,14 +52,14 @@ def streams(row: Row) -> None:
 def relay(row: Row) -> None:
     """64 streams in Serve's default mode, beside a relay that sends a message for each token."""
     row.versions = servers.versions(MAIN)
-    ours = servers.beamsplit(MAIN, [_clocked("text", downloaded(SMOLLM))], DEFAULTS)
+    ours = servers.beamsplit(MAIN, [clocked("text", downloaded(SMOLLM))], DEFAULTS)
     with running(beamsplit=ours, relay=servers.relay()) as up:
         for server in up.values():
-            _warm(server, 64)
+            warm(server, 64)
         for order in row.turns(list(up)):
             for name in order:
                 run_only(name, up)
-                _crowd(row, name, up[name], 64, row.size(2, 1))
+                crowd(row, name, up[name], 64, row.size(2, 1))
     ratio = row.ratio("beamsplit: tokens/s", "relay: tokens/s")
     row.check("Serve's default mode, 64 streams: rate over a plain relay's", ratio, "x", "≥ 3")
 
@@ -67,7 +67,7 @@ def relay(row: Row) -> None:
 def modes(row: Row) -> None:
     """A bare `serve run` of the shipped config, beside the image's flags and beside no flags."""
     row.versions = servers.versions(MAIN)
-    models = [_clocked("text", downloaded(SMOLLM))]
+    models = [clocked("text", downloaded(SMOLLM))]
     with running(
         bare=servers.serve_run(models, {}, flags=True),
         image=servers.serve_run(models, SHIPPED, flags=True),
@@ -75,13 +75,13 @@ def modes(row: Row) -> None:
     ) as up:
         for server in up.values():
             server.process.wait_until(Endpoint(server.url).states)
-            _warm(server, 64)
+            warm(server, 64)
         for order in row.turns(list(up)):
             for name in order:
                 run_only(name, up)
                 firsts = closed_loop(up[name].url, workloads.texts("text", 40, 5), 1)
                 row.add(f"{name}: added to the first token", firsts.first_token_ms - 1000 * TICK_S)
-                _crowd(row, name, up[name], 64, row.size(3, 1))
+                crowd(row, name, up[name], 64, row.size(3, 1))
     labels = {"bare": "Bare serve run", "image": "With the image's flags", "none": "With no flags"}
     for name, label in labels.items():
         first, rate = f"{name}: added to the first token", f"{name}: share of the engine's rate"
@@ -89,12 +89,12 @@ def modes(row: Row) -> None:
         row.check(f"{label}, 64 streams: share of the engine's rate", row.samples[rate], "%")
 
 
-def _clocked(name: str, source: str) -> Json:
+def clocked(name: str, source: str) -> Json:
     args = {"max_model_len": 131072, "max_num_seqs": 512}
     return {"name": name, "source": source, "engine": ENGINE, "engine_args": args, **NO_CPUS}
 
 
-def _warm(server: Server, clients: int) -> None:
+def warm(server: Server, clients: int) -> None:
     """At the row's full width, so that no repeat pays for the first touch of its memory."""
     closed_loop(server.url, workloads.texts("text", 2 * clients, TOKENS // 4), clients)
 
@@ -106,7 +106,7 @@ def _alone(row: Row, server: Server) -> None:
     row.add("1 stream: tokens in a chunk of their own", 100 * len(reply.chunks) / reply.tokens)
 
 
-def _crowd(row: Row, name: str, server: Server, clients: int, each: int, **fields: object) -> None:
+def crowd(row: Row, name: str, server: Server, clients: int, each: int, **fields: object) -> None:
     bodies = workloads.texts("text", clients * each, TOKENS, **fields)
     run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
     row.add(f"{name}: tokens/s", run.tokens_per_s)

@@ -29,7 +29,7 @@ from PIL import Image
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import MediaPart
 from beamsplit.media.service import MediaService
-from beamsplit.processing import processor_kwargs
+from beamsplit.processing import build_processor_kwargs
 from beamsplit.settings import MIB, MediaSettings, ModelSettings
 from tests.tiny import tiny_checkpoint
 
@@ -79,7 +79,7 @@ def psnr(ours: torch.Tensor, full: torch.Tensor, std: list[float]) -> float:
 
 async def measure_photos(kind: str, photos: list[str]) -> str:
     checkpoint, service = open_model(kind), MediaService(MediaSettings())
-    processor, options = checkpoint.processor.image_processor, processor_kwargs(checkpoint)
+    processor, options = checkpoint.processor.image_processor, build_processor_kwargs(checkpoint)
     options.pop("do_sample_frames", None)
 
     def process(image: Any) -> Any:

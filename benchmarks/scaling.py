@@ -21,9 +21,9 @@ from benchmarks.clock import CALL_CLOSES, CALL_OPENS, ENGINE
 from benchmarks.graph import FORCED_CALL
 from benchmarks.load import Json
 from benchmarks.results import Row
-from tests.downloads import SMOLLM, downloaded
 from tests.inprocess import recording_metrics
 from tests.pictures import asking, data_url
+from tests.support.downloads import SMOLLM, downloaded
 
 _names = itertools.count()
 

@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.vllm.arguments import engine_arguments
+from beamsplit.engines.vllm.arguments import build_engine_arguments
 from beamsplit.settings import ModelSettings
 from benchmarks.load import Json
 from tests.cluster.files import image_flags, shipped
@@ -111,12 +111,15 @@ def vllm_model(name: str, source: str | Path, **engine_args: Any) -> Json:
 
 
 @contextmanager
-def beamsplit(python: Path, models: list[Json], mode: dict[str, str]) -> Iterator[Server]:
+def beamsplit(
+    python: Path, models: list[Json], mode: dict[str, str], root: Path = ROOT
+) -> Iterator[Server]:
+    """`root` is the checkout whose code serves."""
     with tempfile.TemporaryDirectory() as folder:
         config = write_config(folder, {"ingress": NO_CPUS, "media": NO_CPUS, "models": models})
         port = free_port()
         command = [python, "-m", "graphs.cli", "serve", "--config", config, "--port", port]
-        with _ray_server(command, port, mode) as server:
+        with _ray_server(command, port, mode | {"PYTHONPATH": str(root)}, root) as server:
             yield server
 
 
@@ -194,14 +197,16 @@ def _printed(python: Path, code: str) -> str:
 
 def _engine_arguments(model: Json) -> Json:
     """Exactly what Beamsplit gives vLLM for this model."""
-    return engine_arguments(Checkpoint(ModelSettings(**model)), list(model["engine_args"]))
+    return build_engine_arguments(Checkpoint(ModelSettings(**model)), list(model["engine_args"]))
 
 
 @contextmanager
-def _ray_server(command: list[Any], port: int, mode: dict[str, str]) -> Iterator[Server]:
+def _ray_server(
+    command: list[Any], port: int, mode: dict[str, str], cwd: Path | None = None
+) -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        started(command, **VLLM_ON_CPU, **_private(folder), **mode) as process,
+        started(command, cwd, **VLLM_ON_CPU, **_private(folder), **mode) as process,
     ):
         yield Server(f"http://127.0.0.1:{port}", process)
 

@@ -11,7 +11,7 @@ from ray.serve._private.common import DeploymentHandleSource, DeploymentID, Requ
 from ray.serve.request_router import PendingRequest, ReplicaID
 
 from beamsplit.generation import Generation
-from deployments.options import MAX_BACKOFF_S, REPORT_PERIOD_S
+from deployments.replica.options import MAX_BACKOFF_S, REPORT_PERIOD_S
 from deployments.transport.prefixes import RecentPrompts
 
 SLOTS = 32
@@ -114,7 +114,7 @@ class Ingress:
     async def _relay_reports(self, replicas: list[Replica]) -> None:
         while True:
             await asyncio.sleep(REPORT_PERIOD_S - REPORT_DELAY_S)
-            reports = [replica.recent.routing_stats() for replica in replicas]
+            reports = [replica.recent.get_routing_stats() for replica in replicas]
             await asyncio.sleep(REPORT_DELAY_S)
             for replica, report in zip(replicas, reports, strict=True):
                 replica.routing_stats = report

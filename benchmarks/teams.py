@@ -20,8 +20,8 @@ import aiohttp
 from beamsplit import hub
 from benchmarks.clock import ENGINE, TICK_S
 from tests.cluster.nodes import Cluster, local_cluster
-from tests.downloads import SMOLLM
 from tests.servers import KEY
+from tests.support.downloads import SMOLLM
 
 SLOTS = 8
 REPLY_TOKENS = (50, 150)
@@ -49,7 +49,11 @@ def two_ingresses(with_fallback: bool = False) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder:
         (teams := Path(folder) / "teams.yaml").write_text(TEAMS)
         with local_cluster(gpus=[3], BEAMSPLIT_API_KEYS=KEY) as cluster:
-            model = {"name": "clock", "source": str(hub.small_files(SMOLLM)), "engine": ENGINE}
+            model = {
+                "name": "clock",
+                "source": str(hub.fetch_small_files(SMOLLM)),
+                "engine": ENGINE,
+            }
             cluster.add_model(model | {"engine_args": {"max_num_seqs": SLOTS}}, 1)
             cluster.application["args"]["ingress"]["teams_file"] = str(teams)
             if with_fallback:

@@ -12,7 +12,7 @@ from benchmarks import servers, workloads
 from benchmarks.load import Json, Reply, closed_loop
 from benchmarks.results import Row
 from benchmarks.servers import MAIN, Server, run_only, running
-from tests.downloads import SMOLLM, downloaded
+from tests.support.downloads import SMOLLM, downloaded
 
 TOKENS = 32
 TURNS = 10

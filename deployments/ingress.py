@@ -11,16 +11,24 @@ from ray import serve
 from ray.util.metrics import Counter, Histogram
 
 from beamsplit.metrics import Metrics
+from beamsplit.runtime.loops import start_loop
 from beamsplit.settings import Settings
-from deployments.logs import log_through_serve
-from deployments.monitoring.serve_mode import log_serve_mode, serve_mode
-from deployments.options import common_options
-from deployments.process import collect_garbage_seldom, reuse_large_buffers
-from deployments.store import SharedActor
-from deployments.transport.grpc_internals import keep_grpc_flowing
+from deployments.cluster.listening import ReadyLine, require_tls_honoured
+from deployments.cluster.revisions import pin_revisions
+from deployments.cluster.serve_mode import find_serve_mode, log_serve_mode
+from deployments.cluster.snapshot import Snapshot
+from deployments.cluster.states import Liveness
+from deployments.cluster.store import SharedActors
+from deployments.cluster.view import ClusterView
+from deployments.internals.controller import read_http_options
+from deployments.internals.grpc import keep_grpc_flowing
+from deployments.internals.uvicorn import ignore_upgrade_offers
+from deployments.replica.options import build_common_options
+from deployments.replica.process import collect_garbage_seldom, reuse_large_buffers, set_up_process
 from deployments.transport.handles import Handle, RemoteBackend
-from deployments.transport.queues import queue_of
-from deployments.uvicorn_internals import ignore_upgrade_offers
+from deployments.transport.liveness import is_silent
+from deployments.transport.matching import count_callable_replicas
+from deployments.transport.queues import read_queue
 
 # Far above its target, so that /health gets through while the models' queues shed the excess.
 CAPACITY = 4096
@@ -34,7 +42,7 @@ HEALTH_CHECK_TIMEOUT_S = 120
 class IngressReplica:
     @staticmethod
     def options(settings: Settings) -> dict[str, Any]:
-        return common_options(settings, settings.ingress.resources, CAPACITY) | {
+        return build_common_options(settings, settings.ingress.resources, CAPACITY) | {
             "name": "ingress",
             "autoscaling_config": {"target_ongoing_requests": TARGET_STREAMS},
             "max_queued_requests": CAPACITY,
@@ -45,36 +53,55 @@ class IngressReplica:
         }
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
-        log_through_serve()
+        set_up_process()
         reuse_large_buffers()
         ignore_upgrade_offers()
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
-        self._backend = RemoteBackend(settings, media, models, self._metrics)
-        self._queue_of = partial(queue_of, models)
+        context = serve.get_replica_context()
+        liveness = Liveness(is_silent, count_callable_replicas)
+        self._cluster = ClusterView(
+            context.app_name, context.replica_id.unique_id, settings, liveness
+        )
+        self._backend = RemoteBackend(settings, media, models, self._metrics, self._cluster)
+        self._queue_of = partial(read_queue, models)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         # Imported here, so that building the graph loads no tokenizer library.
+        from beamsplit.admission.teams.access import NO_KEYS, decide_access
         from beamsplit.api.app import create_app
-        from beamsplit.api.http.keys import DEFAULT_VARIABLE, is_open
         from beamsplit.pipeline.gateway import Gateway
 
         keep_grpc_flowing()
-        if is_open(self._settings.ingress):
-            logging.getLogger(__name__).warning(
-                "Anyone who can reach the HTTP port can use this server; set %s.", DEFAULT_VARIABLE
-            )
+        http = await asyncio.to_thread(read_http_options)
+        require_tls_honoured(http)
+        host = http.host or ""
+        note = NO_KEYS if decide_access(self._settings.ingress, host) == "nobody" else ""
+        if note:
+            logging.getLogger(__name__).error(note)
         log_serve_mode()
-        shared = SharedActor(serve.get_replica_context().app_name)
+        shared = SharedActors(self._cluster.application, self._cluster.replica_id)
         gateway = Gateway(
-            self._settings, self._backend, self._metrics, serve_mode(), shared, self._queue_of
+            self._settings,
+            self._backend,
+            self._metrics,
+            find_serve_mode(),
+            shared,
+            self._queue_of,
+            pin_revisions,
         )
-        self._watch = asyncio.gather(
-            self._backend.status.watch(), gateway.follow_contexts(), gateway.teams.follow()
-        )
-        app = create_app(gateway)
+        ready_line = ReadyLine(http, self._cluster.replica_id, gateway.states, note)
+
+        async def on_snapshot(snapshot: Snapshot) -> None:
+            gateway.catalogue.learn_contexts(self._cluster.states)
+            await ready_line.print_when_ready(snapshot)
+            await shared.stop_other_versions(snapshot)
+
+        app = create_app(gateway, host=host)
         await gateway.warm()
-        await self._backend.status.take_over()
+        start_loop(gateway.teams.follow)
+        start_loop(self._cluster.follow, on_snapshot)
+        await self._cluster.take_over()
         collect_garbage_seldom()
         # A large body sets off a full collection, which would go through every library's objects.
         gc.collect()

@@ -10,67 +10,73 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ApiError, Unavailable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.settings import ModelSettings, Settings
-from deployments.logs import log_through_serve
-from deployments.options import worker_options
-from deployments.process import reuse_large_buffers
-from deployments.transport.pixels import named
-from deployments.updates.versions import code_version, for_replica, interface_of
+from deployments.cluster.revisions import pin_revisions
+from deployments.cluster.versions import hash_code, hash_interface, strip_ingress_settings
+from deployments.replica.options import MEDIA_ROUTER, build_worker_options
+from deployments.replica.process import reuse_large_buffers, set_up_process
+from deployments.transport.pixels import to_reference
 
 # Most of a fetch is waiting, so a replica takes more than its cores could decode.
 CAPACITY = 16
 QUEUE = 512
 WARM_WAIT_S = 120
-# Earlier configs leave theirs behind.
+# The checkpoints of earlier configs stay cached, so their number is limited.
 MOST_CHECKPOINTS = 256
-
-Named = ModelSettings | str
-"""An ingress sends a model's settings, since an old and a new ingress may differ on them."""
 
 
 class MediaReplica:
+    """A call carries its model's settings, since an old and a new ingress may differ on them."""
+
     @staticmethod
     def options(settings: Settings) -> dict[str, Any]:
-        options = worker_options(settings, settings.media.resources, CAPACITY, QUEUE)
-        models = [for_replica(model).model_dump(mode="json") for model in settings.models]
+        options = build_worker_options(
+            settings, settings.media.resources, CAPACITY, QUEUE, MEDIA_ROUTER
+        )
+        models = [
+            strip_ingress_settings(model).model_dump(mode="json") for model in settings.models
+        ]
         return options | {
             "name": "media",
             "autoscaling_config": {"target_ongoing_requests": 2},
             "max_surge_percent": 100,
             # `beamsplit check --against` reads the code's version here.
-            "user_config": {"models": models, "code": code_version()},
+            "user_config": {"models": models, "code": hash_code()},
         }
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         # Imported here, so that building the graph loads no codecs.
         from beamsplit.media.service import MediaService
 
-        log_through_serve()
+        set_up_process()
         reuse_large_buffers()
         self._service = MediaService(settings.media)
-        self._models = {model.name: model for model in settings.models}
         self._checkpoints: LRUCache[str, Checkpoint] = LRUCache(MOST_CHECKPOINTS)
         self._warming = [asyncio.create_task(self._warm(model)) for model in settings.models]
         await asyncio.wait(self._warming, timeout=WARM_WAIT_S)
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
-        """The models have changed. Serve sends no calls until this returns, so it does not wait."""
+        """Starts to warm the new models. It does not wait, since Serve holds calls meanwhile."""
         models = [ModelSettings.model_validate(model) for model in config.get("models", ())]
-        self._models |= {model.name: model for model in models}
         self._warming = [task for task in self._warming if not task.done()]
         self._warming += [asyncio.create_task(self._warm(model)) for model in models]
 
     async def prepare(
-        self, model: Named, part: MediaPart, room: int, image_count: int, may_name: bool = False
+        self,
+        model: ModelSettings,
+        part: MediaPart,
+        room: int,
+        image_count: int,
+        allow_reference: bool,
     ) -> Media | ApiError:
-        """With `may_name`, a picture that was prepared before comes back without its pixels."""
+        """Prepares one part. With `allow_reference`, a cached one comes back without pixels."""
         try:
             media = await self._service.prepare(
-                part, await self._checkpoint(model), room, image_count
+                part, await self._load_checkpoint(model), room, image_count
             )
         except ApiError as fault:
             # Return it instead of raising it: Serve logs exceptions, which may quote user text.
             return fault
-        return named(media) if may_name and media.cached else media
+        return to_reference(media) if allow_reference and media.cached else media
 
     async def read(self, part: MediaPart) -> Document | ApiError:
         try:
@@ -80,33 +86,36 @@ class MediaReplica:
 
     async def render(
         self,
-        model: Named,
+        model: ModelSettings,
         pages: list[MediaPart],
         rooms: list[int],
         image_count: int,
-        may_name: bool,
+        allow_reference: bool,
     ) -> list[Media] | ApiError:
         try:
-            checkpoint = await self._checkpoint(model)
+            checkpoint = await self._load_checkpoint(model)
             drawn = await self._service.render(pages, checkpoint, rooms, image_count)
         except ApiError as fault:
             return fault
-        return [named(media) if may_name and media.cached else media for media in drawn]
+        return [
+            to_reference(media) if allow_reference and media.cached else media for media in drawn
+        ]
 
     async def _warm(self, model: ModelSettings) -> None:
-        """A processor takes seconds to load. One that fails is tried again when it is needed."""
+        """Loads a model's processor, which takes seconds. A request tries again if this fails."""
         with suppress(ApiError):
-            if (checkpoint := await self._checkpoint(model)).family.images:
+            if (checkpoint := await self._load_checkpoint(model)).family.images:
                 await self._service.load(checkpoint)
 
-    async def _checkpoint(self, model: Named) -> Checkpoint:
-        model = self._models[model] if isinstance(model, str) else model
-        if (key := interface_of(model)) not in self._checkpoints:
+    async def _load_checkpoint(self, model: ModelSettings) -> Checkpoint:
+        if (key := hash_interface(model)) not in self._checkpoints:
             try:
-                checkpoint = await asyncio.to_thread(Checkpoint, model)
+                # During an upgrade, an old ingress's settings lack the fields that are new.
+                model = ModelSettings.model_validate(model.model_dump(mode="json", warnings=False))
+                checkpoint = await asyncio.to_thread(lambda: Checkpoint(pin_revisions(model)))
             except Exception as error:
-                problem = f"Model {model.name!r} cannot be loaded: {error}"
-                raise Unavailable(problem, "model") from None
+                fault = Unavailable("cannot be loaded:", "model")
+                raise fault.about(model.name, str(error)) from None
             self._checkpoints.setdefault(key, checkpoint)
         return self._checkpoints[key]
 

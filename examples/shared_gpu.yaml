@@ -16,13 +16,13 @@ applications:
       models:
         - name: text
           source: Qwen/Qwen2.5-7B-Instruct
-          engine_args: {max_model_len: 16384, max_num_seqs: 128}
+          engine_args: {max_model_len: 16384}
         - name: qwen2-vl
           source: Qwen/Qwen2-VL-2B-Instruct
-          engine_args: {max_model_len: 32768, max_num_seqs: 64}
+          engine_args: {max_model_len: 32768}
         - name: llava
           source: llava-hf/llava-v1.6-mistral-7b-hf
-          engine_args: {max_model_len: 16384, max_num_seqs: 16}
+          engine_args: {max_model_len: 16384}
     deployments:
       - name: text
         autoscaling_config: &sleeps

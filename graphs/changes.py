@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from beamsplit.errors import ConfigError
-from deployments.ray_internals import remote_details
-from deployments.updates.versions import code_version, replica_settings
+from deployments.cluster.versions import hash_code, split_settings
+from deployments.internals.controller import read_remote_details
 from graphs.config import IMPORT_PATH, Config, parse_config, read_yaml
-from graphs.plan import columns, serve_options
+from graphs.plan import align_columns, serve_options
 
 # The keys under `deployments` that Serve cannot apply to a running replica.
 RESTARTING_OPTIONS = ("ray_actor_options", "max_replicas_per_node", "placement_group", "gang_")
@@ -25,11 +25,12 @@ class Change(NamedTuple):
 
 
 def compare(against: str, new: Config) -> tuple[str, list[str]]:
-    """A table and some warnings. `against` is a config file, or a Ray dashboard's address."""
+    """Returns a table and some warnings. `against` is a config file, or a Ray dashboard's
+    address."""
     if against.startswith(("http://", "https://")):
-        old, warnings = _deployed(against, new.application.name)
+        old, warnings = _fetch_deployed(against, new.application.name)
     else:
-        old = _parsed(read_yaml(Path(against)), against)
+        old = _parse(read_yaml(Path(against)), against)
         before, after = (each.schema.model_dump(include=FIXED_AT_START) for each in (old, new))
         warnings = [
             f"{key} has changed, but Serve reads it only when it starts"
@@ -37,24 +38,26 @@ def compare(against: str, new: Config) -> tuple[str, list[str]]:
             if before[key] != after[key]
         ]
     rows = [["deployment", "would", "because of"]]
-    for name, effect, reasons in changes(old, new):
+    for name, effect, reasons in list_changes(old, new):
         more = len(reasons) - MOST_REASONS
         why = ", ".join(reasons[:MOST_REASONS]) + (f" and {more} more" if more > 0 else "")
         rows.append([name, effect, why])
-    return columns(rows), warnings
+    return align_columns(rows), warnings
 
 
-def changes(old: Config | None, new: Config) -> Iterator[Change]:
-    before, after = replica_settings(old.settings) if old else {}, replica_settings(new.settings)
+def list_changes(old: Config | None, new: Config) -> Iterator[Change]:
+    before, after = split_settings(old.settings) if old else {}, split_settings(new.settings)
     options = serve_options(new)
     for name in after:
         if not old or name not in before:
             yield Change(name, "be added", [])
             continue
-        overridden = list(_differences(old.overrides.get(name, {}), new.overrides.get(name, {})))
+        overridden = list(
+            _list_differences(old.overrides.get(name, {}), new.overrides.get(name, {}))
+        )
         reasons = [
-            *_differences(before[name], after[name]),
-            *_differences(_shared(old), _shared(new)),
+            *_list_differences(before[name], after[name]),
+            *_list_differences(_find_shared(old), _find_shared(new)),
             *(key for key in overridden if key.startswith(RESTARTING_OPTIONS)),
         ]
         if reasons:
@@ -67,12 +70,12 @@ def changes(old: Config | None, new: Config) -> Iterator[Change]:
     yield from (Change(name, "drain and be removed", []) for name in before if name not in after)
 
 
-def _shared(config: Config) -> dict[str, Any]:
+def _find_shared(config: Config) -> dict[str, Any]:
     application = config.application
     return {"application": {"name": application.name}, "runtime_env": application.runtime_env}
 
 
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+def _list_differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     if path == "models":
         old, new = ({model["name"]: model for model in models} for models in (old, new))
         if old == new and list(old) != list(new):
@@ -80,14 +83,14 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         yield from (f"models.{name}" for name in old | new if old.get(name) != new.get(name))
     elif isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+            yield from _list_differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
     elif old != new:
         yield path
 
 
-def _deployed(address: str, name: str) -> tuple[Config | None, list[str]]:
+def _fetch_deployed(address: str, name: str) -> tuple[Config | None, list[str]]:
     try:
-        applications = remote_details(address)["applications"]
+        applications = read_remote_details(address)["applications"]
     except (OSError, RuntimeError, ValueError, KeyError) as error:
         raise ConfigError(
             f"cannot read Serve's config from {address}: {str(error).strip()[:300]}\n"
@@ -106,15 +109,15 @@ def _deployed(address: str, name: str) -> tuple[Config | None, list[str]]:
         )
     if media := application["deployments"].get("media"):
         code = (media["deployment_config"].get("user_config") or {}).get("code")
-        if code != code_version():
+        if code != hash_code():
             warnings.append(
                 "the cluster was deployed with other Beamsplit code than this machine has. If its "
                 "nodes have new code, the next change under args restarts every deployment"
             )
-    return _parsed({"applications": [block]}, f"the config at {address}"), warnings
+    return _parse({"applications": [block]}, f"the config at {address}"), warnings
 
 
-def _parsed(document: dict[str, Any], origin: str) -> Config:
+def _parse(document: dict[str, Any], origin: str) -> Config:
     try:
         return parse_config(document)
     except ConfigError as error:

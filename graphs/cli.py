@@ -8,7 +8,6 @@ from importlib.metadata import version
 
 from beamsplit.errors import ConfigError
 from beamsplit.hub import HubOutage
-from graphs.verify.command import add_verify_flags, verify
 
 UVICORN = "deployments.uvicorn_internals"
 # Ray reads these as it is imported.
@@ -17,6 +16,9 @@ LOCAL_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # so do vLLM's
+    "GLOO_SOCKET_IFNAME": "lo",  # and torch's, which would take the host name's address
+    "NCCL_SOCKET_IFNAME": "lo",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a replica that reserves no GPU still sees them
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -38,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
     for name, value in (LOCAL_RAY | token).items():
         os.environ.setdefault(name, value)
     try:
-        flags = _parser(arguments).parse_args(arguments)
+        flags = _build_parser(arguments).parse_args(arguments)
         flags.run(flags)
     except (ConfigError, HubOutage) as error:
         sys.exit(f"beamsplit: {error}")
@@ -46,18 +48,21 @@ def main(arguments: list[str] | None = None) -> None:
         print("Stopped.")
 
 
-def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+def _build_parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="beamsplit", description="Text, vision and embedding models behind one endpoint."
     )
     parser.add_argument("--version", action="version", version=version("beamsplit"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    # The other commands import Ray, which takes seconds that a plain HTTP client can save.
+    # Ray and OpenAI's SDK are slow to import, and no command needs both.
     if arguments[:1] != ["verify"]:
         _add_graph_commands(subparsers)
-    command = subparsers.add_parser("verify", help=verify.__doc__, description=verify.__doc__)
-    command.set_defaults(run=verify)
-    add_verify_flags(command)
+    if not arguments or arguments[0] not in subparsers.choices:
+        from graphs.verify.command import add_verify_flags, verify
+
+        command = subparsers.add_parser("verify", help=verify.__doc__, description=verify.__doc__)
+        command.set_defaults(run=verify)
+        add_verify_flags(command)
     return parser
 
 

@@ -1,7 +1,6 @@
 """What `beamsplit serve`, `download` and `check` do."""
 
 import argparse
-import ipaddress
 import json
 import pkgutil
 import shlex
@@ -9,17 +8,19 @@ import socket
 import sys
 from contextlib import ExitStack
 
-from beamsplit.api.http.keys import DEFAULT_VARIABLE, is_open, read_keys
+from beamsplit.admission.teams.access import decide_access
+from beamsplit.admission.teams.operators import DEFAULT_VARIABLE, read_keys
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.protocol import require_installed
 from beamsplit.errors import ConfigError
-from beamsplit.pipeline.catalogue import PURPOSES
+from beamsplit.pipeline.resolution.names import PURPOSES
 from beamsplit.settings import Settings
+from deployments.cluster.listening import find_ignored_tls, require_tls_honoured
 from graphs import dialects, local
 from graphs.changes import compare
-from graphs.plan import plan, table
-from graphs.preflight import mistakes, unfit_adapters
+from graphs.plan import plan, write_table
+from graphs.preflight import find_mistakes, find_unfit_adapters
 from graphs.selection import select
 
 QUESTION = "What is the capital of France?"
@@ -35,13 +36,18 @@ def serve(flags: argparse.Namespace) -> None:
     config = select(flags)
     settings, host = config.settings, flags.host
     port = config.schema.http_options.port if flags.port is None else flags.port
-    for mistake in (*config.traps(), *mistakes(settings)):
+    require_tls_honoured(config.http_options)
+    for mistake in (*config.traps(), *find_mistakes(settings)):
         _warn(mistake)
     for model in settings.models:
         require_installed(model.engine)
     keys = read_keys(settings.ingress)
-    if not _claim(host, port).is_loopback and is_open(settings.ingress):
-        _warn(f"anyone who can reach {host} can use this server; set {DEFAULT_VARIABLE}")
+    _claim(host, port)
+    if (access := decide_access(settings.ingress, host)) == "nobody":
+        raise ConfigError(
+            f"other machines can reach {host}, and there is no API key. Set {DEFAULT_VARIABLE}, "
+            "or ingress.api_keys_file. Behind a gateway that checks keys, pass --allow-anonymous"
+        )
 
     with local.cluster() as logs, ExitStack() as servers:
         local.require_resources(plan(config))
@@ -51,7 +57,7 @@ def serve(flags: argparse.Namespace) -> None:
                 servers.enter_context(pkgutil.resolve_name(server)(model, _warn))
         print(f"Loading the models. Logs are in {logs}")
         url = local.deploy(config, host, port, keys)
-        print(_welcome(url, settings, not is_open(settings.ingress)), flush=True)
+        print(_write_welcome(url, settings, access == "keys"), flush=True)
         local.wait()
 
 
@@ -63,10 +69,16 @@ def download(flags: argparse.Namespace) -> None:
 def check(flags: argparse.Namespace) -> None:
     """Validate a config and show what it asks of a cluster and how its models call tools."""
     config = select(flags)
-    print(table(plan(config)))
+    print(write_table(plan(config)))
     for advice in config.advice():
         _warn(advice)
-    found = [*config.traps(), *mistakes(config.settings), *unfit_adapters(config.settings)]
+    found = [
+        *config.traps(),
+        *find_mistakes(config.settings),
+        *find_unfit_adapters(config.settings),
+    ]
+    if problem := find_ignored_tls(config.http_options, config.uses_haproxy):
+        found.append(problem)
     if not found:
         for model in config.settings.models:
             print("", *dialects.describe(model), sep="\n")
@@ -88,14 +100,13 @@ def _fetch(settings: Settings) -> None:
             _warn(fault)
 
 
-def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """Find out now, not after the models have loaded, whether the address can be had."""
+def _claim(host: str, port: int) -> None:
+    """Checks that the address is free now, rather than after the models have loaded."""
     if not 0 < port < 65536:
         raise ConfigError(f"--port must be from 1 to 65535; got {port}")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.create_server((host, port), family=family) as listener:
-            return ipaddress.ip_address(listener.getsockname()[0])
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise ConfigError(
@@ -103,7 +114,7 @@ def _claim(host: str, port: int) -> ipaddress.IPv4Address | ipaddress.IPv6Addres
         ) from None
 
 
-def _welcome(url: str, settings: Settings, keyed: bool) -> str:
+def _write_welcome(url: str, settings: Settings, keyed: bool) -> str:
     task = Checkpoint(settings.models[0]).task
     body = json.dumps({"model": settings.models[0].name, **FIRST_REQUESTS[task]})
     key = ' -H "Authorization: Bearer $YOUR_KEY"' if keyed else ""

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel
-from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, HTTPOptions
 from ray.serve.schema import (
     DeploymentSchema,
     HTTPOptionsSchema,
@@ -17,14 +17,15 @@ from ray.serve.schema import (
 )
 
 from beamsplit.errors import ConfigError
-from beamsplit.settings import Settings, parse_settings, suggestion, validated
+from beamsplit.settings import Settings, parse_settings, suggest, validate
 from deployments.autoscaling import POLICY, Targets
+from deployments.sharing.planner import Timing
 from deployments.sharing.policy import SHARING_POLICY
-from deployments.sharing.turns import Timing
 
 IMPORT_PATH = "graphs.app:build"
 DEFAULT_CONFIG = Path(str(files("graphs") / "default.yaml"))
-SCALING_KEYS = ("min_replicas", "max_replicas", "target_ongoing_requests")
+SCALING_BOUNDS = ("min_replicas", "max_replicas")
+REQUEST_TARGET = "target_ongoing_requests"
 
 Yaml = dict[str, Any]
 
@@ -50,18 +51,28 @@ class Config:
         fewest = [(block.get("autoscaling_config") or {}).get("min_replicas") for block in blocks]
         return len(fewest) > 1 and 0 in fewest
 
-    def traps(self) -> Iterator[str]:
-        """Settings that Serve accepts, and then does something else with than was meant."""
+    @property
+    def http_options(self) -> HTTPOptions:
+        return HTTPOptions(**self.schema.http_options.model_dump(exclude_unset=True))
+
+    @property
+    def uses_haproxy(self) -> bool:
         options = self.schema.controller_options
         flags = ((options and options.runtime_env) or {}).get("env_vars", {})
-        if self.schema.http_options.ssl_certfile and flags.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
-            yield (
-                "http_options.ssl_certfile: HAProxy ignores it, and would serve plain HTTP. End "
-                "TLS at a load balancer, or remove RAY_SERVE_ENABLE_HA_PROXY from the file"
-            )
+        return bool(flags.get("RAY_SERVE_ENABLE_HA_PROXY") == "1")
+
+    def traps(self) -> Iterator[str]:
+        """Settings that Serve accepts, and then does something else with than was meant."""
         for name, block in self.overrides.items():
-            scaling = block.get("autoscaling_config")
-            if scaling and (missing := [key for key in SCALING_KEYS if key not in scaling]):
+            scaling = block.get("autoscaling_config") or {}
+            by_slots = slot_usage_of(scaling) is not None
+            if by_slots and REQUEST_TARGET in scaling:
+                yield (
+                    f"deployment {name!r}: the policy's target_slot_usage takes the place of "
+                    f"{REQUEST_TARGET}; remove one of them"
+                )
+            needed = SCALING_BOUNDS if by_slots else (*SCALING_BOUNDS, REQUEST_TARGET)
+            if scaling and (missing := [key for key in needed if key not in scaling]):
                 yield (
                     f"deployment {name!r}: autoscaling_config lacks {' and '.join(missing)}. "
                     "Serve replaces the block whole and would use its own defaults; state them"
@@ -97,6 +108,13 @@ class Config:
                 )
 
 
+def slot_usage_of(scaling: Yaml) -> float | None:
+    """Returns the `target_slot_usage` of an `autoscaling_config`, if it has one."""
+    policy = scaling.get("policy", {})
+    is_ours = policy.get("policy_function") == POLICY
+    return Targets(**policy.get("policy_kwargs", {})).target_slot_usage if is_ours else None
+
+
 class _StrictLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -123,10 +141,10 @@ def read_yaml(path: Path) -> Yaml:
 
 
 def application_of(document: Yaml) -> Yaml:
-    _known_keys(document, ServeDeploySchema, "the top level")
+    _check_keys(document, ServeDeploySchema, "the top level")
     applications = document.get("applications")
     for application in applications if isinstance(applications, list) else []:
-        _known_keys(application, ServeApplicationSchema, "applications")
+        _check_keys(application, ServeApplicationSchema, "applications")
         if isinstance(application, dict) and application.get("import_path") == IMPORT_PATH:
             return application
     raise ConfigError(f"`applications` must list one whose import_path is {IMPORT_PATH}")
@@ -138,13 +156,13 @@ def parse_config(document: Yaml) -> Config:
     if (policy := application.get("autoscaling_policy")) is not None:
         _check_application_policy(policy)
     try:
-        config = Config(validated(ServeDeploySchema, document, ""), settings)
+        config = Config(validate(ServeDeploySchema, document, ""), settings)
     except (ImportError, AttributeError) as error:
         # Serve imports each autoscaling policy as it validates the file.
         raise ConfigError(
             f"a policy_function cannot be imported: {error}. Beamsplit's is {POLICY}"
         ) from None
-    _known_keys(document.get("http_options"), HTTPOptionsSchema, "http_options")
+    _check_keys(document.get("http_options"), HTTPOptionsSchema, "http_options")
     names = ["ingress", "media", *(model.name for model in settings.models)]
     for block in application.get("deployments", []):
         _check_deployment(block, names)
@@ -154,45 +172,47 @@ def parse_config(document: Yaml) -> Config:
 def _check_deployment(block: Yaml, names: list[str]) -> None:
     name = block["name"]
     if name not in names:
-        raise ConfigError(f"deployments: nothing is named {name!r}; {suggestion(name, names)}")
-    _known_keys(block, DeploymentSchema, f"deployments.{name}")
-    place, scaling = f"deployments.{name}.autoscaling_config", block.get("autoscaling_config")
-    _known_keys(scaling, AutoscalingConfig, place)
+        raise ConfigError(f"deployments: nothing is named {name!r}; {suggest(name, names)}")
+    _check_keys(block, DeploymentSchema, f"deployments.{name}")
+    where, scaling = f"deployments.{name}.autoscaling_config", block.get("autoscaling_config")
+    _check_keys(scaling, AutoscalingConfig, where)
     if isinstance(scaling, dict) and "policy" in scaling:
-        _check_policy(scaling["policy"], f"{place}.policy", POLICY, Targets)
+        _check_policy(scaling["policy"], f"{where}.policy", POLICY, Targets)
         if scaling["policy"]["policy_function"] == SHARING_POLICY:
             raise ConfigError(
-                f"{place}.policy: set this one as the application's autoscaling_policy"
+                f"{where}.policy: set this one as the application's autoscaling_policy"
             )
-    validated(AutoscalingConfig, scaling or {}, place)
+    validate(AutoscalingConfig, scaling or {}, where)
 
 
 def _check_application_policy(block: Any) -> None:
-    place = "autoscaling_policy"
-    _check_policy(block, place, SHARING_POLICY, Timing)
+    where = "autoscaling_policy"
+    _check_policy(block, where, SHARING_POLICY, Timing)
     if block["policy_function"] == POLICY:
-        raise ConfigError(f"{place}: {POLICY} is for one deployment; use {SHARING_POLICY} here")
+        raise ConfigError(f"{where}: {POLICY} is for one deployment; use {SHARING_POLICY} here")
     try:
-        validated(AutoscalingPolicy, block, place)
+        validate(AutoscalingPolicy, block, where)
     except (ImportError, AttributeError) as error:
         raise ConfigError(
-            f"{place}.policy_function cannot be imported: {error}. Beamsplit's is {SHARING_POLICY}"
+            f"{where}.policy_function cannot be imported: {error}. Beamsplit's is {SHARING_POLICY}"
         ) from None
 
 
-def _check_policy(block: object, place: str, ours: str, arguments: type[BaseModel]) -> None:
-    """Serve would ignore a misspelt key, and meet a bad argument only in its controller."""
-    _known_keys(block, AutoscalingPolicy, place)
+def _check_policy(block: object, where: str, ours: str, arguments: type[BaseModel]) -> None:
+    """Checks an autoscaling policy's block.
+
+    Serve would ignore a misspelt key, and meet a bad argument only in its controller."""
+    _check_keys(block, AutoscalingPolicy, where)
     if not isinstance(block, dict) or "policy_function" not in block:
-        raise ConfigError(f"{place} must be a mapping that has policy_function, such as {ours}")
+        raise ConfigError(f"{where} must be a mapping that has policy_function, such as {ours}")
     if block["policy_function"] == ours:
-        given, place = block.get("policy_kwargs", {}), f"{place}.policy_kwargs"
-        _known_keys(given, arguments, place)
-        validated(arguments, given, place)
+        given, where = block.get("policy_kwargs", {}), f"{where}.policy_kwargs"
+        _check_keys(given, arguments, where)
+        validate(arguments, given, where)
 
 
-def _known_keys(block: object, schema: type[BaseModel], place: str) -> None:
+def _check_keys(block: object, schema: type[BaseModel], where: str) -> None:
     known = list(schema.model_fields)
     for key in block if isinstance(block, dict) else ():
         if key not in known:
-            raise ConfigError(f"{place}: unknown key {key!r}; {suggestion(str(key), known)}")
+            raise ConfigError(f"{where}: unknown key {key!r}; {suggest(str(key), known)}")

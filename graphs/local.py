@@ -16,15 +16,15 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
-from ray.serve.config import HTTPOptions
 
 from beamsplit.errors import ConfigError
-from deployments.monitoring.placement import gpu_shortage
-from deployments.monitoring.states import cause
-from deployments.ray_internals import deploy_config
+from deployments.cluster.listening import NO_READY_LINE, format_url
+from deployments.cluster.placement import explain_cpu_shortage, explain_gpu_shortage
+from deployments.internals.controller import deploy_config
+from deployments.internals.messages import find_cause
 from deployments.sharing.policy import SHARING_POLICY
 from graphs.config import Config
-from graphs.plan import Tier, needs
+from graphs.plan import Tier, sum_needs
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Only pixels on their way between replicas live there.
@@ -33,10 +33,10 @@ OBJECT_STORE_BYTES = 2 * 1024**3
 
 @contextmanager
 def cluster() -> Iterator[Path]:
-    """Start Ray and yield its log folder. On the way out, end every process that it started."""
+    """Starts Ray and yields its log folder. On exit, ends every process that it started."""
     with tempfile.TemporaryDirectory(prefix="beamsplit-") as home:
         try:
-            with _home_without_metadata(home):
+            with _make_home_without_metadata(home):
                 context: Any = ray.init(
                     address="local",
                     include_dashboard=False,
@@ -52,22 +52,20 @@ def cluster() -> Iterator[Path]:
 
 def require_resources(tiers: list[Tier]) -> None:
     present = ray.cluster_resources()
-    if shortage := gpu_shortage(needs(tiers, "gpus"), present.get("GPU", 0)):
+    if shortage := explain_gpu_shortage(sum_needs(tiers, "gpus"), present.get("GPU", 0)):
         raise ConfigError(shortage)
-    if (cpus := needs(tiers, "cpus")) > present["CPU"]:
-        raise ConfigError(
-            f"Not enough CPUs: the graph needs {cpus:g}, has {present['CPU']:g}. Lower "
-            "resources.cpus (0 is allowed) for the ingress, media or the models."
-        )
+    if shortage := explain_cpu_shortage(sum_needs(tiers, "cpus"), present["CPU"]):
+        raise ConfigError(shortage)
 
 
 def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
-    """Deploy as `serve run` does, wait until the models are ready, and return the URL."""
+    """Deploys as `serve run` does, waits until the models are ready, and returns the URL."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    options = config.schema.http_options.model_dump(exclude_unset=True)
-    serve.start(http_options=HTTPOptions(**options | {"host": host, "port": port}))
+    options = config.http_options.model_copy(update={"host": host, "port": port})
+    serve.start(http_options=options)
     application = config.application
-    variables = {"HOME": str(Path.home()), **application.runtime_env.get("env_vars", {})}
+    variables = {"HOME": str(Path.home()), NO_READY_LINE: "1"}
+    variables |= application.runtime_env.get("env_vars", {})
     application.runtime_env = {**application.runtime_env, "env_vars": variables}
     if config.could_share_gpus and not application.autoscaling_policy:
         application.autoscaling_policy = {"policy_function": SHARING_POLICY}
@@ -75,18 +73,15 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     while not _running(application.name):
         time.sleep(0.25)
 
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
-    scheme = "https" if options.get("ssl_certfile") else "http"
-    url = f"{scheme}://{address}{application.route_prefix}".rstrip("/")
+    url = format_url(options, application.route_prefix or "", "::1" if ":" in host else "127.0.0.1")
     # A team's key may be hashed, and would show only that team's models.
-    if scheme == "http" and (keys or not config.settings.ingress.teams_file):
+    if not options.ssl_certfile and (keys or not config.settings.ingress.teams_file):
         _require_served(url, keys, {model.name for model in config.settings.models})
     return url
 
 
 def wait() -> None:
-    """Until interrupted, or until Ray itself has gone."""
+    """Waits until interrupted, or until Ray itself has gone."""
     services = [p for p in psutil.Process().children() if p.name() in ("gcs_server", "raylet")]
     while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in services):
         time.sleep(1)
@@ -97,14 +92,16 @@ def _running(name: str) -> bool:
     application = serve.status().applications[name]
     for deployment, overview in application.deployments.items():
         if overview.status == "DEPLOY_FAILED":
-            raise ConfigError(f"{deployment!r} failed to start: {cause(overview.message)}")
+            raise ConfigError(f"{deployment!r} failed to start: {find_cause(overview.message)}")
     if application.status == "DEPLOY_FAILED":
-        raise ConfigError(cause(application.message))
+        raise ConfigError(find_cause(application.message))
     return application.status == "RUNNING"
 
 
 def _require_served(url: str, keys: list[str], names: set[str]) -> None:
-    """The ingress knows of faults that Serve does not, such as a template that will not load."""
+    """Asks the ingress whether the models are served.
+
+    The ingress knows of faults that Serve does not, such as a template that will not load."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
     for attempts_left in reversed(range(60)):
@@ -122,8 +119,8 @@ def _require_served(url: str, keys: list[str], names: set[str]) -> None:
 
 
 @contextmanager
-def _home_without_metadata(home: str) -> Iterator[None]:
-    """Ray asks cloud metadata addresses where it runs, unless its home holds this file."""
+def _make_home_without_metadata(home: str) -> Iterator[None]:
+    """Gives Ray a home folder with the file that stops it from asking cloud metadata addresses."""
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     real_home = str(Path.home())
     os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": home}

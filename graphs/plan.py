@@ -7,8 +7,10 @@ from ray.serve.config import AutoscalingConfig
 
 from deployments.ingress import IngressReplica
 from deployments.media import MediaReplica
-from graphs.app import replica_class
-from graphs.config import Config
+from deployments.replica.options import TARGET_LOAD, choose_target
+from deployments.transport.slots import ENGINE_CHOOSES
+from graphs.app import choose_replica_class, read_checkpoints
+from graphs.config import Config, slot_usage_of
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,16 @@ class Tier:
 
 
 def serve_options(config: Config) -> dict[str, dict[str, Any]]:
-    """Each deployment's options, with what the file overrides."""
+    """Returns each deployment's options, with what the file overrides."""
     settings = config.settings
+    checkpoints = read_checkpoints(settings)
     built = [
         IngressReplica.options(settings),
         MediaReplica.options(settings),
-        *(replica_class(model).options(settings, model) for model in settings.models),
+        *(
+            choose_replica_class(m, checkpoints[m.name]).options(settings, m)
+            for m in settings.models
+        ),
     ]
     return {each["name"]: each | config.overrides.get(each["name"], {}) for each in built}
 
@@ -47,24 +53,34 @@ def plan(config: Config) -> list[Tier]:
     ]
 
 
-def needs(tiers: list[Tier], resource: str, bound: str = "min_replicas") -> float:
+def sum_needs(tiers: list[Tier], resource: str, bound: str = "min_replicas") -> float:
     return float(sum(getattr(tier, resource) * getattr(tier.scaling, bound) for tier in tiers))
 
 
-def table(tiers: list[Tier]) -> str:
+def write_table(tiers: list[Tier]) -> str:
     rows = [["deployment", "replicas", "CPUs", "GPUs", "target/capacity", "runs"]]
     for tier in tiers:
         replicas = f"{tier.scaling.min_replicas}-{tier.scaling.max_replicas}"
-        load = f"{tier.scaling.target_ongoing_requests:g}/{tier.capacity}"
+        load = _describe_load(tier)
         rows.append([tier.name, replicas, f"{tier.cpus:g}", f"{tier.gpus:g}", load, tier.runs])
     totals = [
-        f"{needs(tiers, kind):g}-{needs(tiers, kind, 'max_replicas'):g}"
+        f"{sum_needs(tiers, kind):g}-{sum_needs(tiers, kind, 'max_replicas'):g}"
         for kind in ("cpus", "gpus")
     ]
     rows.append(["in all", "", *totals, "", ""])
-    return columns(rows)
+    return align_columns(rows)
 
 
-def columns(rows: list[list[str]]) -> str:
+def _describe_load(tier: Tier) -> str:
+    """Describes a deployment's target, and how many requests one replica takes."""
+    target = tier.scaling.get_target_ongoing_requests()
+    share = slot_usage_of(tier.scaling.model_dump())
+    is_open = tier.capacity == ENGINE_CHOOSES
+    if is_open and target == choose_target(ENGINE_CHOOSES):
+        share = share or TARGET_LOAD
+    return f"{f'{share:.0%}' if share else f'{target:g}'}/{'auto' if is_open else tier.capacity}"
+
+
+def align_columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -3,33 +3,65 @@
 import pkgutil
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from beamsplit import hub
-from beamsplit.api.http.keys import read_key_file, team_mistakes
+from beamsplit.admission.teams.file import digest_of, read_bytes, read_teams
+from beamsplit.admission.teams.operators import KEY_FILE, parse_key_file, read_keys
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.adapters import CONFIG, Adapters
+from beamsplit.checkpoints.adapter_config import CONFIG
+from beamsplit.engines.adapters import Adapters
 from beamsplit.errors import ConfigError
-from beamsplit.settings import ModelSettings, Settings
+from beamsplit.pipeline.resolution.names import Names
+from beamsplit.settings import ModelSettings, Settings, suggest
+from graphs.app import find_mixed_routes, read_checkpoints
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def mistakes(settings: Settings) -> Iterator[str]:
+def find_mistakes(settings: Settings) -> Iterator[str]:
     for model in settings.models:
-        for mistake in (*_missing_files(model), *_wrong_resources(model)):
+        for mistake in (*_find_missing_files(model), *_find_wrong_resources(model)):
             yield f"model {model.name!r}: {mistake}"
     if path := settings.ingress.api_keys_file:
         try:
-            if not read_key_file(path):
-                yield f"ingress.api_keys_file: {path} holds no API key; put one there"
+            parse_key_file(read_bytes(path, KEY_FILE), path)
         except ConfigError as error:
             yield str(error)
-    yield from team_mistakes(settings)
+    yield from find_team_mistakes(settings)
+    if settings.routes:
+        yield from find_mixed_routes(settings, read_checkpoints(settings))
 
 
-def unfit_adapters(settings: Settings) -> Iterator[str]:
-    """Only of the models and adapters that need no download."""
+def find_team_mistakes(settings: Settings) -> Iterator[str]:
+    """Finds the mistakes in the teams file.
+
+    A running server bears with all but the first: see docs/teams.md."""
+    if not (path := settings.ingress.teams_file):
+        return
+    try:
+        roster = read_teams(path)
+    except ConfigError as error:
+        yield str(error)
+        return
+    names = Names(settings)
+    for team in roster.teams.values():
+        for model in team.models or ():
+            if model not in names:
+                hint = suggest(model, [*names.models, *names.adapters, *names.routes])
+                yield f"{path}: team {team.name!r} lists {model!r}, which is not served; {hint}"
+    with suppress(ConfigError):
+        for key in read_keys(settings.ingress):
+            if holder := roster.members.get(digest_of(key.encode())):
+                yield (
+                    f"{path}: a key of team {holder!r} is an operator's key too, and counts as "
+                    "the team's; remove one"
+                )
+
+
+def find_unfit_adapters(settings: Settings) -> Iterator[str]:
+    """Finds the adapters that do not fit their models, among those that need no download."""
     for model in settings.models:
         here = tuple(
             adapter
@@ -41,7 +73,7 @@ def unfit_adapters(settings: Settings) -> Iterator[str]:
             yield from Adapters(checkpoint).faults.values()
 
 
-def _missing_files(model: ModelSettings) -> Iterator[str]:
+def _find_missing_files(model: ModelSettings) -> Iterator[str]:
     for key, source in {"source": model.source, "tokenizer": model.tokenizer}.items():
         if source and _is_local(source) and not Path(source).expanduser().is_dir():
             yield f"{key} {source!r} is not a folder on this machine; every node needs it"
@@ -55,11 +87,13 @@ def _missing_files(model: ModelSettings) -> Iterator[str]:
 
 
 def _is_local(source: str) -> bool:
-    """`models/mine` could be a hub id, but is surely a path where a folder `models` exists."""
+    """Whether a source is a local path.
+
+    `models/mine` could be a hub id, but is surely a path where a folder `models` exists."""
     return not HUB_ID.fullmatch(source) or ("/" in source and Path(source).parent.is_dir())
 
 
-def _wrong_resources(model: ModelSettings) -> Iterator[str]:
+def _find_wrong_resources(model: ModelSettings) -> Iterator[str]:
     if model.spec.check:
         yield from pkgutil.resolve_name(model.spec.check)(model)
     if model.resources.accelerator_type and not model.gpus:

@@ -24,7 +24,7 @@ class Flag:
     """The built-in engines that take it, if not all do."""
 
 
-def _engine_flag(name: str, key: str, engines: str, help: str, **options: Any) -> Flag:
+def _make_engine_flag(name: str, key: str, engines: str, help: str, **options: Any) -> Flag:
     help = f"{engines}: {help}"
     return Flag(name, f"models.engine_args.{key}", help, options, tuple(engines.split(", ")))
 
@@ -51,6 +51,7 @@ FLAGS = (
     Flag("--temperature", "models.sampling.temperature", "where a request has none", NUMBER),
     Flag("--top-p", "models.sampling.top_p", "where a request has none", NUMBER),
     Flag("--max-tokens", "models.sampling.max_tokens", "where a request has none", COUNT),
+    Flag("--allow-anonymous", "ingress.allow_anonymous", "with no keys, admit everyone", SWITCH),
     Flag(
         "--allow-folder",
         "media.allowed_folders",
@@ -63,14 +64,18 @@ FLAGS = (
         "fetch images from this private host or network; may be repeated",
         {"action": "append"},
     ),
-    _engine_flag("--dtype", "dtype", "transformers, vllm", "auto, float32, float16 or bfloat16"),
-    _engine_flag("--device", "device", "transformers", "auto, cpu, cuda, cuda:N or mps"),
-    _engine_flag("--attention", "attn_implementation", "transformers", "such as sdpa or eager"),
-    _engine_flag("--load-in-8bit", "load_in_8bit", "transformers", "8-bit weights", **SWITCH),
-    _engine_flag("--endpoint", "endpoint", "tgi", "default: http://127.0.0.1:8080"),
-    _engine_flag("--launch", "launch", "tgi", "start it in Docker unless it is up", **SWITCH),
-    _engine_flag("--model-cache", "model_cache", "tgi", "its downloads (default: ~/data)"),
-    _engine_flag("--startup-timeout", "startup_timeout_s", "tgi", "default: 600 s", **NUMBER),
+    _make_engine_flag(
+        "--dtype", "dtype", "transformers, vllm", "auto, float32, float16 or bfloat16"
+    ),
+    _make_engine_flag("--device", "device", "transformers", "auto, cpu, cuda, cuda:N or mps"),
+    _make_engine_flag(
+        "--attention", "attn_implementation", "transformers", "such as sdpa or eager"
+    ),
+    _make_engine_flag("--load-in-8bit", "load_in_8bit", "transformers", "8-bit weights", **SWITCH),
+    _make_engine_flag("--endpoint", "endpoint", "tgi", "default: http://127.0.0.1:8080"),
+    _make_engine_flag("--launch", "launch", "tgi", "start it in Docker unless it is up", **SWITCH),
+    _make_engine_flag("--model-cache", "model_cache", "tgi", "its downloads (default: ~/data)"),
+    _make_engine_flag("--startup-timeout", "startup_timeout_s", "tgi", "default: 600 s", **NUMBER),
 )
 
 
@@ -88,8 +93,8 @@ def select(flags: argparse.Namespace) -> Config:
     document = read_yaml(flags.config or DEFAULT_CONFIG)
     application = application_of(document)
     if flags.model:
-        application["args"]["models"] = [_one_model(flags)]
-    if given := _given(flags):
+        application["args"]["models"] = [_configure_one_model(flags)]
+    if given := _list_given(flags):
         # Check the file's shape before editing it.
         parse_config(document)
         for flag, value in given:
@@ -97,7 +102,7 @@ def select(flags: argparse.Namespace) -> Config:
     return parse_config(document)
 
 
-def _given(flags: argparse.Namespace) -> list[tuple[Flag, object]]:
+def _list_given(flags: argparse.Namespace) -> list[tuple[Flag, object]]:
     values = [getattr(flags, flag.name[2:].replace("-", "_")) for flag in FLAGS]
     return [(flag, value) for flag, value in zip(FLAGS, values, strict=True) if value is not None]
 
@@ -124,11 +129,11 @@ def _set(block: Yaml, path: list[str], value: object) -> None:
     block[path[-1]] = value
 
 
-def _one_model(flags: argparse.Namespace) -> Yaml:
+def _configure_one_model(flags: argparse.Namespace) -> Yaml:
     import torch
 
     gpus = torch.cuda.device_count()
-    engine = flags.engine or _engine(flags, gpus)
+    engine = flags.engine or _choose_engine(flags, gpus)
     if not engine_spec(engine).loads_weights or flags.device in ("cpu", "mps"):
         gpus = 0
     elif flags.device in (None, "cuda"):
@@ -143,11 +148,11 @@ def _one_model(flags: argparse.Namespace) -> Yaml:
     }
 
 
-def _engine(flags: argparse.Namespace, gpus: int) -> str:
+def _choose_engine(flags: argparse.Namespace, gpus: int) -> str:
     vllm = importlib.util.find_spec("vllm") is not None
     engine = "vllm" if vllm and gpus else "transformers"
     why = "no GPU was found" if not gpus else f"vLLM is {'' if vllm else 'not '}installed"
-    for flag, _ in _given(flags):
+    for flag, _ in _list_given(flags):
         if len(flag.engines) == 1:
             engine, why = flag.engines[0], f"{flag.name} needs it"
     print(f"Using the {engine} engine: {why}.")

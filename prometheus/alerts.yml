@@ -81,6 +81,14 @@ groups:
 
   - name: beamsplit-teams
     rules:
+      # Each ingress replica reads the file every second or two.
+      - alert: BeamsplitKeysRefused
+        expr: sum by (file) (increase(ray_beamsplit_refused_file_reads_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.file }} is refused, so its new keys and limits do not apply. /status names the line."
+
       - alert: BeamsplitTeamAtLimit
         expr: |
           sum by (team, limit) (rate(ray_beamsplit_team_refusals_total[5m]))

@@ -140,3 +140,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, route: chat}
             exp_annotations: {summary: Fallbacks answer 60% of route chat. Its targets are down or full.}
+
+  - name: A teams file stays refused, and a key file is mended at once
+    interval: 1m
+    input_series:
+      - {series: 'ray_beamsplit_refused_file_reads_total{file="ingress.teams_file"}', values: 0+40x10}
+      - {series: 'ray_beamsplit_refused_file_reads_total{file="ingress.api_keys_file"}', values: 0 9x10}
+    alert_rule_test:
+      - alertname: BeamsplitKeysRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, file: ingress.teams_file}
+            exp_annotations:
+              summary: ingress.teams_file is refused, so its new keys and limits do not apply. /status names the line.

@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 from hypothesis import settings
 
-from tests.downloads import SMOLLM, SMOLVLM, SMOLVLM2, downloaded, go_offline
+from tests.support.downloads import SMOLLM, SMOLVLM, SMOLVLM2, downloaded, go_offline
 
-pytest.register_assert_rewrite("tests.suites", "tests.oracle", "tests.direct")
+pytest.register_assert_rewrite("tests.suites", "tests.support.oracle", "tests.support.direct")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

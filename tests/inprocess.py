@@ -7,12 +7,12 @@ from contextlib import aclosing, contextmanager, suppress
 
 import uvicorn
 
+from beamsplit.admission.states import ModelState
 from beamsplit.api.app import create_app
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
 from beamsplit.media.service import MediaService
 from beamsplit.metrics import Metrics
-from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from tests.servers import Endpoint, eventually, free_port
@@ -39,7 +39,8 @@ class LocalBackend:
     async def render(self, model, pages, rooms, image_count):
         return await self.media.render(pages, self.checkpoint(model), rooms, image_count)
 
-    async def generate(self, model, generation, *, stream, affinity):
+    async def generate(self, model, generation, *, stream, affinity, on_taken):
+        on_taken("local", None)
         if model not in self.engines:
             self.engines[model] = load_engine(self.checkpoint(model))
         self.generations.append(generation)
@@ -47,7 +48,8 @@ class LocalBackend:
             async for delta in deltas:
                 yield delta
 
-    async def pool(self, model, inputs, request_id):
+    async def pool(self, model, inputs, request_id, on_taken):
+        on_taken("local", None)
         if model not in self.engines:
             self.engines[model] = load_engine(self.checkpoint(model))
         return await self.engines[model].pool(inputs)
@@ -98,16 +100,17 @@ def cancelled_on_hang_up(app):
 
 
 @contextmanager
-def serving(args, backend=LocalBackend, hang_ups=False, **wiring):
+def serving(args, backend=LocalBackend, hang_ups=False, host="127.0.0.1", **wiring):
     """Yields an `Endpoint` that also has `backend`, `metrics` and `settings`, given config `args`.
 
-    `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica."""
+    `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica.
+    `host` is where the application is told that it listens. It really listens on loopback."""
     settings, port = parse_settings(args), free_port()
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
     endpoint.settings = settings
     metrics = recording_metrics(endpoint.metrics)
-    app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring))
+    app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring), host=host)
     app = cancelled_on_hang_up(app) if hang_ups else app
     server = uvicorn.Server(
         uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)

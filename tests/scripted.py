@@ -15,7 +15,7 @@ from pathlib import Path
 
 from beamsplit.engines.text import Detokenizer
 from beamsplit.errors import ReplicaLost
-from tests.downloads import SMOLLM
+from tests.support.downloads import SMOLLM
 
 ENGINE = "tests.scripted:ScriptedEngine"
 

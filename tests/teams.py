@@ -5,10 +5,9 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
-from beamsplit.pipeline.backend import Queue
+from beamsplit.admission.states import Queue
 from beamsplit.store.backend import StoreDown
 from beamsplit.store.shared import SharedObjects
-from beamsplit.telemetry.request_log import record_replica
 from tests.inprocess import LocalBackend
 from tests.servers import Endpoint
 
@@ -50,21 +49,21 @@ class SteeredBackend(LocalBackend):
         for record in (self.held, self.faults, self.reported, self.asked, self.generations):
             record.clear()
 
-    async def _steer(self, model):
+    async def _steer(self, model, on_taken):
         self.asked.append(model)
-        record_replica("replica")
+        on_taken("local", None)
         while model in self.held:  # noqa: ASYNC110 (the test sets it from another thread)
             await asyncio.sleep(0.005)
         if fault := self.faults.get(model):
             raise fault
 
     async def generate(self, model, *arguments, **options):
-        await self._steer(model)
+        await self._steer(model, options["on_taken"])
         async for delta in super().generate(model, *arguments, **options):
             yield delta
 
     async def pool(self, model, *arguments):
-        await self._steer(model)
+        await self._steer(model, arguments[-1])
         return await super().pool(model, *arguments)
 
     async def states(self):

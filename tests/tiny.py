@@ -99,7 +99,7 @@ def tiny_checkpoint(kind):
     """A checkpoint from here or from tiny_vision.py, built on first use. Do not write to it."""
     recipe = Path(__file__).read_bytes() + version("transformers").encode()
     if kind not in KINDS:
-        recipe += Path(__file__).with_name("tiny_vision.py").read_bytes()
+        recipe += Path(__file__).parent.joinpath("support/tiny_vision.py").read_bytes()
     cache = Path(tempfile.gettempdir()) / f"beamsplit-tiny-{os.getuid()}"
     folder = cache / hashlib.sha256(recipe).hexdigest()[:12] / kind
     if not folder.exists():
@@ -119,7 +119,7 @@ def tiny_checkpoint(kind):
 def _build(kind, folder):
     import torch
 
-    from tests.tiny_vision import RECIPES
+    from tests.support.tiny_vision import RECIPES
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

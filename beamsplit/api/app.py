@@ -8,21 +8,25 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from beamsplit.api.anthropic.routes import ANTHROPIC
+from beamsplit.admission.teams.access import NO_KEYS, decide_access
+from beamsplit.api.anthropic.handlers import ANTHROPIC
 from beamsplit.api.http import errors
-from beamsplit.api.http.admission import AdmissionMiddleware
-from beamsplit.api.http.exchange import ApiProtocol, ExchangeMiddleware
-from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, is_open, read_keys
-from beamsplit.api.http.teams import RATE_HEADERS, TeamMiddleware
+from beamsplit.api.http.context import RATE_HEADERS, ApiProtocol, ContextMiddleware
+from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, LocalHostMiddleware
+from beamsplit.api.http.overload import OverloadMiddleware
 from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
 from beamsplit.api.web import console, pages, reference
-from beamsplit.api.web.recorder import Recorder
 from beamsplit.pipeline.gateway import Gateway
 
 
-def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANTHROPIC)) -> FastAPI:
+def create_app(
+    gateway: Gateway,
+    protocols: Sequence[ApiProtocol] = (OPENAI, ANTHROPIC),
+    host: str = "127.0.0.1",
+) -> FastAPI:
+    """Builds the HTTP application. `host` is the address that the server listens on."""
     app = DescribedApp(
         title="Beamsplit",
         summary="Text and vision models behind one OpenAI-compatible endpoint.",
@@ -35,23 +39,23 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
             RequestValidationError: errors.on_invalid_body,
         },
     )
-    app.state.gateway = gateway
     routers = [router for protocol in protocols for router in protocol.routers]
     for router in (*routers, pages.router, console.router, reference.router):
         app.include_router(router)
     app.mount(ASSETS_PATH, reference.ASSETS)
-    observers = [Recorder(gateway).observe]
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
-    app.add_middleware(AdmissionMiddleware, wait_s=ingress.admission_wait_s)
+    app.add_middleware(OverloadMiddleware, wait_s=ingress.admission_wait_s)
     app.add_middleware(UploadMiddleware, settings=ingress)
     app.add_middleware(errors.FaultMiddleware)
-    if ingress.teams_file:
-        app.add_middleware(TeamMiddleware, metrics=gateway.metrics)
-    if not is_open(ingress):
-        keys = read_keys(ingress)
-        app.add_middleware(KeyMiddleware, keys=keys, settings=ingress, teams=gateway.teams)
+    match decide_access(ingress, host):
+        case "keys":
+            app.add_middleware(KeyMiddleware)
+        case "nobody":
+            app.add_middleware(KeyMiddleware, refusal=NO_KEYS)
+        case "local":
+            app.add_middleware(LocalHostMiddleware, host=host)
     if ingress.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -60,7 +64,5 @@ def create_app(gateway: Gateway, protocols: Sequence[ApiProtocol] = (OPENAI, ANT
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after", *RATE_HEADERS],
         )
-    app.add_middleware(
-        ExchangeMiddleware, metrics=gateway.metrics, protocols=protocols, observers=observers
-    )
+    app.add_middleware(ContextMiddleware, gateway=gateway, protocols=protocols)
     return app

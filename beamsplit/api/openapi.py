@@ -24,17 +24,17 @@ WEATHER = {"name": "get_weather", "description": "Get a city's weather.", "param
 CITY_FORMAT = {"name": "city", "schema": CITY}
 
 
-def _chat(content: Any, **fields: Any) -> dict[str, Any]:
+def _make_chat_example(content: Any, **fields: Any) -> dict[str, Any]:
     messages = [{"role": "user", "content": content}]
     return {"model": "auto", "messages": messages, "max_tokens": 48, **fields}
 
 
-def _response(content: Any, **fields: Any) -> dict[str, Any]:
+def _make_response_example(content: Any, **fields: Any) -> dict[str, Any]:
     items = [{"role": "user", "content": content}]
     return {"model": "auto", "input": items, "max_output_tokens": 48, **fields}
 
 
-PICTURE_CHAT = _chat(
+PICTURE_CHAT = _make_chat_example(
     [{"type": "image_url", "image_url": {"url": RED_SQUARE}}, {"type": "text", "text": COLOUR}]
 )
 PICTURE_BLOCK = {
@@ -43,36 +43,39 @@ PICTURE_BLOCK = {
 }
 EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/v1/chat/completions": {
-        "Text": _chat(CAPITAL),
-        "Streamed": _chat(CAPITAL, stream=True, stream_options={"include_usage": True}),
+        "Text": _make_chat_example(CAPITAL),
+        "Streamed": _make_chat_example(
+            CAPITAL, stream=True, stream_options={"include_usage": True}
+        ),
         "An image": PICTURE_CHAT,
-        "A tool call": _chat(
+        "A tool call": _make_chat_example(
             "What is the weather in Paris?",
             tools=[{"type": "function", "function": WEATHER}],
             tool_choice="required",
         ),
-        "JSON that fits a schema": _chat(
+        "JSON that fits a schema": _make_chat_example(
             CAPITAL, response_format={"type": "json_schema", "json_schema": CITY_FORMAT}
         ),
     },
     "/v1/responses": {
-        "Text": _response(CAPITAL, instructions="Answer in one sentence."),
-        "Streamed": _response(CAPITAL, stream=True),
-        "An image": _response(
+        "Text": _make_response_example(CAPITAL, instructions="Answer in one sentence."),
+        "Streamed": _make_response_example(CAPITAL, stream=True),
+        "An image": _make_response_example(
             [
                 {"type": "input_image", "image_url": RED_SQUARE},
                 {"type": "input_text", "text": COLOUR},
             ]
         ),
-        "A tool call": _response(
+        "A tool call": _make_response_example(
             "What is the weather in Paris?",
             tools=[{"type": "function", **WEATHER}],
             tool_choice="required",
         ),
-        "JSON that fits a schema": _response(
+        "JSON that fits a schema": _make_response_example(
             CAPITAL, text={"format": {"type": "json_schema", **CITY_FORMAT}}
         ),
     },
+    "/v1/responses/input_tokens": {"Text": {"model": "auto", "input": CAPITAL}},
     "/v1/completions": {
         "Text": {"model": "auto", "prompt": "The capital of France is", "max_tokens": 8},
         "Two prompts, with logprobs": {
@@ -83,10 +86,10 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "/v1/messages": {
-        "Text": _chat(CAPITAL, system="Answer in one sentence."),
-        "Streamed": _chat(CAPITAL, stream=True),
-        "An image": _chat([PICTURE_BLOCK, {"type": "text", "text": COLOUR}]),
-        "A tool call": _chat(
+        "Text": _make_chat_example(CAPITAL, system="Answer in one sentence."),
+        "Streamed": _make_chat_example(CAPITAL, stream=True),
+        "An image": _make_chat_example([PICTURE_BLOCK, {"type": "text", "text": COLOUR}]),
+        "A tool call": _make_chat_example(
             "What is the weather in Paris?",
             tools=[{"name": "get_weather", "input_schema": CITY}],
             tool_choice={"type": "any"},
@@ -99,7 +102,7 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/v1/rerank": {"Two documents": RANKING},
     "/v2/rerank": {"Only the best": {**RANKING, "top_n": 1}},
     "/detokenize": {"Three tokens": {"model": "auto", "tokens": [504, 3575, 282]}},
-    "/tokenize": {"Text": _chat(CAPITAL), "An image": PICTURE_CHAT},
+    "/tokenize": {"Text": _make_chat_example(CAPITAL), "An image": PICTURE_CHAT},
 }
 BEARER = {
     "type": "http",

@@ -1,59 +1,89 @@
 """Reads a model's LoRA adapters, in PEFT's format, and checks that each fits the model."""
 
-import math
+import logging
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from safetensors import safe_open
+from typing import TYPE_CHECKING, Any
 
 from beamsplit import hub
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.checkpoints.adapter_config import (
+    CONFIG,
+    MERGE,
+    find_rank,
+    find_scale,
+    name_ignored,
+    require_plain_lora,
+)
+from beamsplit.checkpoints.weights import read_weights
 from beamsplit.errors import ConfigError, Unavailable
 from beamsplit.settings import AdapterSettings
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS, PICKLED = "adapter_model.safetensors", "adapter_model.bin"
 MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 MAX_RANK = 512
-# With any of these, an adapter is more than two matrices beside each of some linear layers.
-VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "arrow_config", "modules_to_save"),
-    *("alora_invocation_tokens", "layer_replication", "target_parameters"),
-    "trainable_token_indices",
-)
-# These ways to initialise an adapter change its base's weights too.
-CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
-MERGE = "merge it into its base instead (docs/configuration.md has the script)"
+# The steps of a layer's name that differ between a model's classes, between transformers 4 and 5,
+# and under torch's wrappers for training.
+WRAPPERS = {
+    *("model", "language_model", "text_model"),
+    *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+}
 
 
-def matrix_keys(layer: str) -> tuple[str, str]:
+def name_matrix_keys(layer: str) -> tuple[str, str]:
     return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
 
 
 @dataclass(frozen=True)
 class Adapter:
-    folder: Path
-    rank: int
-    """The highest of its layers'."""
-    scales: Mapping[str, float]
-    """For each layer that it adapts, what the product of its two matrices is multiplied by."""
+    file: Path
+    config: Mapping[str, Any]
+    layers: Mapping[str, str]
+    """The model's name for each layer that it adapts, and the name that it was saved under."""
+
+    @property
+    def rank(self) -> int:
+        """The highest of its layers'."""
+        return max(find_rank(self.config, saved) for saved in self.layers.values())
+
+    def read_matrices(self) -> dict[str, tuple["Tensor", "Tensor"]]:
+        """Reads each layer's two matrices, in float32. The second is already scaled."""
+        weights, matrices = read_weights(self.file), {}
+        for layer, saved in self.layers.items():
+            down, up = (weights[key].float() for key in name_matrix_keys(saved))
+            matrices[layer] = down, up * find_scale(self.config, saved)
+        return matrices
 
 
 class Adapters:
-    """Construction blocks, and may download. An adapter's fault is that adapter's alone."""
+    """A model's LoRA adapters.
+
+    Construction blocks, and may download. A fault in one adapter does not affect the others."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.usable: dict[str, Adapter] = {}
         self.faults: dict[str, str] = {}
+        self.ignored: list[str] = []
+        """What the usable ones' files ask for, and do not get."""
         for settings in checkpoint.settings.adapters:
             try:
                 self.usable[settings.name] = self._read(settings)
             except Exception as error:
                 self.faults[settings.name] = self.fault(settings.name, error)
+
+    def log_ignored(self) -> None:
+        for note in self.ignored:
+            logger.warning("Model %r: %s", self._checkpoint.settings.name, note)
 
     def require(self, name: str) -> None:
         if name not in self.usable:
@@ -65,45 +95,79 @@ class Adapters:
 
     def fault(self, name: str, error: Exception) -> str:
         cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
-        base = self._checkpoint.settings.name
-        return f"Adapter {name!r} cannot be used with model {base!r}: {cause}"
+        return f"Adapter {name!r} cannot be used with its base model: {cause}"
 
     def _read(self, settings: AdapterSettings) -> Adapter:
-        folder = hub.all_files(settings.source, settings.revision)
-        if missing := [name for name in (CONFIG, WEIGHTS) if not (folder / name).exists()]:
-            raise ConfigError(f"{settings.source} has no {missing[0]}; save it with PEFT")
+        folder = hub.fetch_all_files(settings.source, settings.revision)
+        if not (folder / WEIGHTS).exists():
+            hub.fetch_files(settings.source, settings.revision, [PICKLED])
+        files = (folder / WEIGHTS, folder / PICKLED)
+        file = next(filter(Path.exists, files), files[0])
+        if missing := [path for path in (folder / CONFIG, file) if not path.exists()]:
+            raise ConfigError(f"{settings.source} has no {missing[0].name}; save it with PEFT")
         config = hub.read_json(folder / CONFIG)
-        _require_plain_lora(config)
-        with safe_open(folder / WEIGHTS, "np") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
-        ranks = {}
+        require_plain_lora(config)
+        shapes = {key: tuple(matrix.shape) for key, matrix in read_weights(file).items()}
+        layers: dict[str, str] = {}
         for key in shapes:
             if not (match := MATRIX.fullmatch(key)):
                 raise ConfigError(f"it holds {key}, which is no linear layer's LoRA; {MERGE}")
-            ranks[match[1]] = _for_layer(config, "rank_pattern", match[1], config["r"])
-        if not ranks:
-            raise ConfigError(f"its {WEIGHTS} is empty")
-        for layer, rank in ranks.items():
-            self._require_fit(layer, rank, shapes)
-        scales = {layer: _scale(config, layer, rank) for layer, rank in ranks.items()}
-        return Adapter(folder, max(ranks.values()), scales)
+            if layers.setdefault(self._find_layer(match[1]), match[1]) != match[1]:
+                raise ConfigError(f"it adapts {match[1]} twice, under two names")
+        if not layers:
+            raise ConfigError(f"its {file.name} is empty")
+        for layer, saved in layers.items():
+            self._require_fit(layer, saved, find_rank(config, saved), shapes)
+        self.ignored += (
+            f"adapter {settings.name!r}: {note}" for note in self._name_ignored(folder, config)
+        )
+        return Adapter(file, config, layers)
 
-    def _require_fit(self, layer: str, rank: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        if layer not in self._layers:
+    def _find_layer(self, saved: str) -> str:
+        """Finds the model's name for a layer, which depends on the class and release that loaded
+        it."""
+        if saved in self._layers:
+            return saved
+        if len(found := self._layers_by_core.get(_strip_wrappers(saved), [])) != 1:
             raise ConfigError(
-                f"it adapts {layer}, which is not a layer of the model that takes an adapter; "
+                f"it adapts {saved}, which is not a layer of the model that takes an adapter; "
                 f"check that it was trained on this model, or {MERGE}"
             )
+        return found[0]
+
+    def _require_fit(
+        self, layer: str, saved: str, rank: int, shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
         if rank > MAX_RANK:
             raise ConfigError(f"its rank is {rank}, and the limit is {MAX_RANK}; {MERGE}")
         outputs, inputs = self._layers[layer]
         needed = (rank, inputs), (outputs, rank)
-        found = tuple(map(shapes.get, matrix_keys(layer)))
+        found = tuple(map(shapes.get, name_matrix_keys(saved)))
         if found != needed:
             raise ConfigError(
-                f"its matrices for {layer} have the shapes {found[0]} and {found[1]}, and the "
+                f"its matrices for {saved} have the shapes {found[0]} and {found[1]}, and the "
                 f"model needs {needed[0]} and {needed[1]}; check that it was trained on this model"
             )
+
+    def _name_ignored(self, folder: Path, config: Mapping[str, Any]) -> Iterator[str]:
+        base = self._checkpoint
+        yield from name_ignored(config, base.settings.source, base.settings.revision)
+        # Trainers save these beside an adapter, and may have changed them.
+        if (template := folder / "chat_template.jinja").exists():
+            own = template.read_text(encoding="utf-8")
+        else:
+            own = hub.read_optional_json(folder / "tokenizer_config.json").get("chat_template")
+        if isinstance(own, str) and own != base.tokenizer.chat_template:
+            yield "its chat template is ignored: it uses its base's, or the model's chat_template"
+        if (folder / "generation_config.json").exists():
+            yield "its generation_config.json is ignored: it uses its base's sampling defaults"
+
+    @cached_property
+    def _layers_by_core(self) -> dict[str, list[str]]:
+        layers = defaultdict(list)
+        for layer in self._layers:
+            layers[_strip_wrappers(layer)].append(layer)
+        return layers
 
     @cached_property
     def _layers(self) -> dict[str, tuple[int, ...]]:
@@ -129,26 +193,7 @@ class Adapters:
         }
 
 
-def _require_plain_lora(config: Mapping[str, Any]) -> None:
-    if (kind := config.get("peft_type")) != "LORA":
-        raise ConfigError(f"its peft_type is {kind}, not LORA; {MERGE}")
-    used = [key for key in VARIANTS if config.get(key)]
-    if config.get("bias", "none") != "none":
-        used.append("bias")
-    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_BASE):
-        used.append("init_lora_weights")
-    if used:
-        raise ConfigError(f"it sets {used[0]} to {config[used[0]]}; {MERGE}")
-
-
-def _scale(config: Mapping[str, Any], layer: str, rank: int) -> float:
-    alpha: float = _for_layer(config, "alpha_pattern", layer, config["lora_alpha"])
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-
-
-def _for_layer(config: Mapping[str, Any], key: str, layer: str, default: Any) -> Any:
-    """PEFT takes the first pattern that matches the end of the layer's name."""
-    for pattern, value in (config.get(key) or {}).items():
-        if re.search(rf"(^|\.)({pattern})$", layer):
-            return value
-    return default
+def _strip_wrappers(layer: str) -> str:
+    # Elsewhere `vision_model` is all that tells a tower's layers from the language model's.
+    steps = layer.replace("vision_tower.vision_model.", "vision_tower.").split(".")
+    return ".".join(step for step in steps if step not in WRAPPERS)

@@ -22,7 +22,7 @@ class Matchers:
         self._compiled = compiled
 
     def start(self, generation: Generation) -> LLMatcher | None:
-        """A matcher that has read what a lost replica made of the reply. This blocks."""
+        """Starts a matcher that has read what a lost replica made of the reply. This blocks."""
         if generation.grammar is None:
             return None
         matcher = self._compiled(generation.grammar.llguidance).deep_copy()

@@ -6,13 +6,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
+from beamsplit.capabilities import engine_spec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Delta, Generation, PoolingInput, Vectors
 
-BUILT_IN = {name: engine_spec(name) for name in BUILT_IN_ENGINES}
-ENGINE_ARGS = {name: spec.arguments for name, spec in BUILT_IN.items() if spec.arguments}
 TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
 
 
@@ -32,6 +30,8 @@ class Engine(Protocol):
 
     One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
     One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
+    One that decides how many replies it makes at once also has that number as `capacity`.
+    One that has processes of its own also has `shutdown()`, which ends them and may block.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -27,7 +27,7 @@ class StopStrings:
         if hits := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             (at, self.found), self._held = min(hits), ""
             return text[:at]
-        safe = min(_partial_start(text, stop) for stop in self._stops)
+        safe = min(_find_partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -36,7 +36,7 @@ class StopStrings:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def _find_partial_start(text: str, stop: str) -> int:
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
@@ -57,20 +57,24 @@ class AnswerFinder:
         """Returns the text that comes before the answer, and the text that is part of it."""
         text, self._held, at = self._held + text, "", 0
         while not self.found and at < len(text):
-            at += self._reasoning(text[at:]) if self.is_reasoning else self._header(text[at:])
+            at += (
+                self._measure_reasoning(text[at:])
+                if self.is_reasoning
+                else self._measure_header(text[at:])
+            )
         return text[: at - len(self._held)], text[at:]
 
     def finish(self) -> str:
         held, self._held = self._held, ""
         return held
 
-    def _reasoning(self, text: str) -> int:
+    def _measure_reasoning(self, text: str) -> int:
         close, seen = self._preamble.reasoning_close, self._recent + text
         _, found, rest = seen.partition(close)
         self.is_reasoning, self._recent = not found, "" if found else seen[-len(close) :]
         return len(text) - len(rest)
 
-    def _header(self, text: str) -> int:
+    def _measure_header(self, text: str) -> int:
         opener, header = self._preamble.reasoning_open, self._preamble.answer_open
         start = text.lstrip()
         spaces = len(text) - len(start)
@@ -151,7 +155,7 @@ class ReplyText:
         return Delta(text, ids, scores, finish, stop_string=self._stops.found)
 
     def finish(self, reason: FinishReason) -> Delta:
-        """End a reply that the engine ended for a reason of its own."""
+        """Ends a reply that the engine ended for a reason of its own."""
         return Delta(self._unsent + self._held_text(), finish_reason=reason)
 
     def _is_looping(self, finder: RepetitionFinder, token_id: int) -> bool:

@@ -17,7 +17,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from beamsplit import hub
-from beamsplit.errors import ConfigError, quoted
+from beamsplit.errors import ConfigError, quote
 from beamsplit.families import Family
 from beamsplit.legacy.shards import Shard, read_shards, write_shards
 from beamsplit.settings import ModelSettings
@@ -35,10 +35,10 @@ class Conversion(ABC):
         self.settings, self.source, self.config = settings, source, config
 
     def small_files(self) -> Path:
-        return self._built("files", self._write_small_files)
+        return self._build("files", self._write_small_files)
 
     def all_files(self) -> Path:
-        return self._built("weights", self._write_all_files)
+        return self._build("weights", self._write_all_files)
 
     @abstractmethod
     def _write_small_files(self, folder: Path) -> None: ...
@@ -53,7 +53,7 @@ class Conversion(ABC):
 
     def _source_shards(self, source: str, folder: Path) -> Iterator[Shard]:
         # A snapshot is named after its commit, so these weights match the small files.
-        return read_shards(hub.all_files(source, revision=folder.name))
+        return read_shards(hub.fetch_all_files(source, revision=folder.name))
 
     def _tokenizer(self, text_config: Any) -> Any:
         from transformers import AutoTokenizer
@@ -66,17 +66,18 @@ class Conversion(ABC):
     def _require(self, key: str, value: object, *known: object) -> None:
         if value not in known:
             raise ConfigError(
-                f"{self.settings.source} cannot be converted: its {key} is {quoted(value)}, "
+                f"{self.settings.source} cannot be converted: its {key} is {quote(value)}, "
                 f"and only {' or '.join(map(repr, known))} is supported"
             )
 
     @cached_property
     def _tokenizer_folder(self) -> Path:
-        return hub.small_files(self.settings.tokenizer) if self.settings.tokenizer else self.source
+        tokenizer, revision = self.settings.tokenizer, self.settings.tokenizer_revision
+        return hub.fetch_small_files(tokenizer, revision) if tokenizer else self.source
 
     @cached_property
     def _home(self) -> Path:
-        versions = json.dumps([FORMAT, *map(_version, self._inputs())])
+        versions = json.dumps([FORMAT, *map(_read_version, self._inputs())])
         key = hashlib.sha256(versions.encode()).hexdigest()[:20]
         return Path(constants.HF_ASSETS_CACHE) / "beamsplit" / key
 
@@ -84,7 +85,7 @@ class Conversion(ABC):
         shutil.copytree(self.small_files(), folder, dirs_exist_ok=True)
         write_shards(self._shards(json.loads((folder / "config.json").read_bytes())), folder)
 
-    def _built(self, name: str, write: Callable[[Path], None]) -> Path:
+    def _build(self, name: str, write: Callable[[Path], None]) -> Path:
         """Builds the folder once. It gets its final name only when it is complete."""
         folder, draft = self._home / name, self._home / f"{name}.draft"
         if folder.exists():
@@ -117,7 +118,7 @@ def _publish(write: Callable[[Path], None], draft: Path, folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _version(folder: Path) -> object:
+def _read_version(folder: Path) -> object:
     """Changes whenever the folder's content does."""
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.name

@@ -11,7 +11,7 @@ from typing import Any
 from beamsplit import families, hub
 from beamsplit.errors import ConfigError
 from beamsplit.legacy.conversion import Conversion
-from beamsplit.legacy.shards import Shard, renamed
+from beamsplit.legacy.shards import Shard, rename
 from beamsplit.settings import ModelSettings
 
 FUNCTIONARY_PLACEHOLDER = "<|reserved_special_token_250|>"
@@ -63,7 +63,7 @@ class OriginalLlava(Conversion):
     @cached_property
     def _tower(self) -> Path:
         try:
-            return hub.small_files(self.config["mm_vision_tower"])
+            return hub.fetch_small_files(self.config["mm_vision_tower"])
         except ConfigError as error:
             raise ConfigError(f"mm_vision_tower in {self.source}/config.json: {error}") from None
 
@@ -140,9 +140,9 @@ class OriginalLlava(Conversion):
         names: set[str] = set()
         head: Shard = {}
         for original in self._source_shards(self.settings.source, self.source):
-            shard = renamed(original, NAMES)
+            shard = rename(original, NAMES)
             for name in shard.keys() & {EMBEDDINGS, HEAD}:
-                shard[name] = _grown(shard[name], converted["text_config"]["vocab_size"])
+                shard[name] = _grow(shard[name], converted["text_config"]["vocab_size"])
             if EMBEDDINGS in shard:
                 head = {HEAD: shard[EMBEDDINGS]}
             names |= shard.keys()
@@ -152,10 +152,10 @@ class OriginalLlava(Conversion):
         # A tower that was not trained is not saved with the checkpoint.
         if not any(name.startswith(TOWER) for name in names):
             for original in self._source_shards(self.config["mm_vision_tower"], self._tower):
-                yield renamed(original, CLIP_NAMES)
+                yield rename(original, CLIP_NAMES)
 
 
-def _grown(table: Any, rows: int) -> Any:
+def _grow(table: Any, rows: int) -> Any:
     """New rows are the mean of the old, so their logits are never the highest."""
     import torch
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from beamsplit.errors import ConfigError
 from beamsplit.families import Family, Geometry
-from beamsplit.hub import optional_json
+from beamsplit.hub import read_optional_json
 from beamsplit.legacy.conversion import Conversion
-from beamsplit.legacy.shards import Shard, renamed
+from beamsplit.legacy.shards import Shard, rename
 from beamsplit.settings import ModelSettings
 
 NAMO = Family(
     "namo",
     geometry=Geometry("beamsplit.legacy.namo_geometry:edges_of", ("LlavaProcessor",)),
     model_class="beamsplit.legacy.namo_model:NamoModel",
-    model_inputs="beamsplit.legacy.namo_model:namo_inputs",
+    model_inputs="beamsplit.legacy.namo_model:build_namo_inputs",
 )
 PLACEHOLDER = "<image>"
 LONGEST_EDGE, SHORTEST_EDGE = 714, 28
@@ -85,7 +85,7 @@ class Namo(Conversion):
         config = Qwen2Config.from_dict(self._text)
         tokenizer = self._tokenizer(config)
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
-        images = optional_json(self.source / "preprocessor_config.json")
+        images = read_optional_json(self.source / "preprocessor_config.json")
         tower = {key: self._vision.get(key, usual) for key, usual in TOWER_SIZES.items()}
         # The blocks after the one whose output is used are left out.
         blocks = range(1, self._vision.get("num_hidden_layers", 24) + 1)
@@ -107,7 +107,7 @@ class Namo(Conversion):
             tokenizer,
             chat_template=tokenizer.chat_template,
         ).save_pretrained(folder)
-        defaults = optional_json(self.source / "generation_config.json")
+        defaults = read_optional_json(self.source / "generation_config.json")
         (folder / "generation_config.json").write_text(json.dumps(defaults))
 
     def _edges(self, size: dict[str, int]) -> list[int]:
@@ -123,7 +123,7 @@ class Namo(Conversion):
         used = "|".join(map(str, range(converted["tower"]["num_hidden_layers"])))
         names = {TOWER + rf"trunk\.blocks\.(?!({used})\.)": None, **NAMES}
         for original in self._source_shards(self.settings.source, self.source):
-            shard = renamed(original, names)
+            shard = rename(original, names)
             for name in [name for name in shard if "qkv_proj" in name]:
                 for letter, part in zip("qkv", shard.pop(name).chunk(3), strict=True):
                     shard[name.replace("qkv", letter)] = part.clone()

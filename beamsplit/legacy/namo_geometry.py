@@ -16,12 +16,12 @@ class Edges:
         longest = self.longest
         while (grid := self._grid(size, longest)).area > bounds.tokens and longest > self.cell:
             longest -= self.cell
-        sized = grid.scaled(self.cell)
+        sized = grid.scale(self.cell)
         return Plan(sized, sized, grid.area)
 
     def _grid(self, size: Size, longest: int) -> Size:
         """A thin image is squashed, not cropped."""
-        scaled = size.scaled(max(min(1, longest / max(size)), self.shortest / min(size)))
+        scaled = size.scale(max(min(1, longest / max(size)), self.shortest / min(size)))
         return Size(*(max(1, min(side, longest) // self.cell) for side in scaled))
 
 

@@ -10,7 +10,7 @@ from transformers import Aimv2VisionConfig, Aimv2VisionModel, BatchFeature, Qwen
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import Generation
-from beamsplit.placeholders import expanded_ids
+from beamsplit.placeholders import expand_ids
 
 
 class Connector(nn.Module):
@@ -60,9 +60,9 @@ class NamoModel(Qwen2ForCausalLM):
         return self.connector(patches.reshape(rows, columns, -1))
 
 
-def namo_inputs(checkpoint: Checkpoint, generation: Generation) -> BatchFeature:
+def build_namo_inputs(checkpoint: Checkpoint, generation: Generation) -> BatchFeature:
     """Its images differ in size, so they go as a list and not as one tensor."""
-    ids = expanded_ids(checkpoint, generation.token_ids, generation.media)
+    ids = expand_ids(checkpoint, generation.token_ids, generation.media)
     normalise = checkpoint.processor.image_processor
     images = [normalise(item.pixels, return_tensors="pt").pixel_values for item in generation.media]
     input_ids = torch.tensor([[*ids, *generation.progress.token_ids]])

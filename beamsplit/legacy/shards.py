@@ -30,7 +30,7 @@ def read_shards(folder: Path) -> Iterator[Shard]:
             raise ConfigError(f"{path} is damaged, or holds more than weights") from error
 
 
-def renamed(shard: Shard, names: Mapping[str, str | None]) -> Shard:
+def rename(shard: Shard, names: Mapping[str, str | None]) -> Shard:
     """The first pattern that matches the start of a name replaces it. None drops the weight."""
     result = {}
     for name, tensor in shard.items():
@@ -49,14 +49,14 @@ def write_shards(shards: Iterable[Shard], folder: Path) -> None:
     size = 0
     for number, shard in enumerate(filter(None, shards), start=1):
         file = f"model-{number:05}.safetensors"
-        save_file(_unshared(shard), folder / file, metadata={"format": "pt"})
+        save_file(_unshare(shard), folder / file, metadata={"format": "pt"})
         homes |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
     index = {"metadata": {"total_size": size}, "weight_map": homes}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def _unshared(shard: Shard) -> Shard:
+def _unshare(shard: Shard) -> Shard:
     """safetensors refuses tensors that overlap, as tied weights do."""
     result, seen = {}, set()
     for name, tensor in shard.items():

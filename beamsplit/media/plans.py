@@ -21,21 +21,21 @@ class Size(NamedTuple):
     def aspect(self) -> float:
         return max(self) / min(self)
 
-    def turned(self) -> "Size":
+    def rotate(self) -> "Size":
         return Size(self.width, self.height)
 
-    def scaled(self, factor: float) -> "Size":
+    def scale(self, factor: float) -> "Size":
         return Size(*(max(1, round(side * factor)) for side in self))
 
     def within(self, box: "Size") -> "Size":
-        """The same shape, shrunk if need be to fit in the box."""
-        return self.scaled(min(1, box.height / self.height, box.width / self.width))
+        """Returns the same shape, shrunk if need be to fit in the box."""
+        return self.scale(min(1, box.height / self.height, box.width / self.width))
 
     def under(self, area: int) -> "Size":
-        """The same shape, shrunk if need be to about that area."""
-        return self.scaled(min(1, math.sqrt(area / self.area)))
+        """Returns the same shape, shrunk if need be to about that area."""
+        return self.scale(min(1, math.sqrt(area / self.area)))
 
-    def padded(self, max_aspect: float) -> "Size":
+    def pad(self, max_aspect: float) -> "Size":
         least = max(SHORTEST_SIDE, math.ceil(max(self) / max_aspect))
         return Size(max(self.height, least), max(self.width, least))
 

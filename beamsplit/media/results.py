@@ -12,8 +12,8 @@ from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.plans import Plan
 
 
-def finished(pixels: Pixels, plan: Plan, fps: float | None = None) -> Media:
-    """Only a clip has an `fps`."""
+def finish(pixels: Pixels, plan: Plan, fps: float | None = None) -> Media:
+    """Wraps pixels as `Media`. Only a clip has an `fps`."""
     if plan.repeats:
         pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
     digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
@@ -23,10 +23,10 @@ def finished(pixels: Pixels, plan: Plan, fps: float | None = None) -> Media:
 
 
 @contextmanager
-def naming(place: str, param: str | None = None) -> Iterator[None]:
-    """Prefixes an error's message with the place in the request that caused it."""
+def name_in_errors(location: str, param: str | None = None) -> Iterator[None]:
+    """Prefixes an error's message with the `param` of the part that caused it."""
     try:
         yield
     except InvalidRequest as error:
         kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
-        raise kind(f"{place}: {error.message}", param, error.code) from None
+        raise kind(f"{location}: {error.message}", param, error.code) from None

@@ -7,7 +7,7 @@ from beamsplit.generation import MediaPart
 SAMPLE = 2048
 
 
-def source_key(part: MediaPart) -> str:
+def make_source_key(part: MediaPart) -> str:
     """Hashes only a sample of the source. Two sources may collide, so never cache by it."""
     source = part.source if isinstance(part.source, str) else "".join(part.source[:1])
     middle = len(source) // 2

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -13,23 +12,23 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from aiohttp.abc import AbstractResolver
 
-from beamsplit.budget import MemoryBudget
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.media.cache import Cache, SingleFlight
 from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.decode.images import Picture, raise_pillow_limit
-from beamsplit.media.decode.memory import clip_bytes, picture_bytes
+from beamsplit.media.decode.memory import estimate_clip_bytes, estimate_picture_bytes
 from beamsplit.media.decode.video import Deadline, check_length, open_clip, spread
 from beamsplit.media.documents.service import DocumentService
 from beamsplit.media.plans import Header, Plan
-from beamsplit.media.results import finished, naming
+from beamsplit.media.results import finish, name_in_errors
 from beamsplit.media.sizing.sizer import Sizer
-from beamsplit.media.sources.fetch import Fetcher
+from beamsplit.media.sources.fetch import Download, Fetcher
 from beamsplit.media.sources.kinds import Remote, Source, identify
+from beamsplit.runtime.memory import MemoryPool
+from beamsplit.runtime.streams import run_together
 from beamsplit.settings import MediaSettings
-from beamsplit.streams import together
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ class Job:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Two jobs with the same key have the same header."""
+        """The job's cache key. Two jobs with the same key have the same header."""
         rate = self.sizer.listed_fps(self.part) if self.is_list else None
         return self.part.kind, rate, *(source.key for source in self.sources)
 
@@ -72,21 +71,23 @@ class MediaService:
             kind: ThreadPoolExecutor(settings.decode_threads, f"decode-{kind}")
             for kind in ("image", "video")
         }
-        self._memory = MemoryBudget(settings.decode_memory_bytes)
+        self._memory = MemoryPool(settings.decode_memory_bytes)
         self._documents = DocumentService(settings, self._fetcher, self._cache, self._memory)
         raise_pillow_limit(settings.max_pixels)
 
     async def prepare(
         self, part: MediaPart, checkpoint: Checkpoint, room: int, image_count: int
     ) -> Media:
-        """The part may take up to `room` tokens, in a prompt that has `image_count` images."""
-        with naming(part.param, part.param):
+        """Decodes and sizes one image or clip.
+
+        The part may take up to `room` tokens, in a prompt that has `image_count` images."""
+        with name_in_errors(part.param, part.param):
             sources = await asyncio.to_thread(self._identify, part)
             sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
             job = Job(part, sources, sizer, room, image_count)
             key = (job.key, replace(part, source="", param=""), sizer, room, image_count)
             shared = key in self._in_flight
-            media = await self._in_flight.join(key, lambda: self._cached_or_decoded(job))
+            media = await self._in_flight.join(key, lambda: self._get_or_decode(job))
             return replace(media, cached=True) if shared else media
 
     async def read(self, part: MediaPart) -> Document:
@@ -99,7 +100,7 @@ class MediaService:
         rooms: Sequence[int],
         image_count: int,
     ) -> list[Media]:
-        """Prepares some pages of one PDF that has been read."""
+        """Prepares some pages or pictures of one file that has been read."""
         sizer = self._sizers.get(checkpoint) or await asyncio.shield(self.load(checkpoint))
         return await self._documents.render(pages, sizer, rooms, image_count)
 
@@ -109,8 +110,8 @@ class MediaService:
                 try:
                     self._sizers[checkpoint] = await asyncio.to_thread(Sizer, checkpoint)
                 except Exception as error:
-                    problem = f"Model {checkpoint.settings.name!r} cannot take images: {error}"
-                    raise Unavailable(problem, "model") from error
+                    fault = Unavailable("cannot take images:", "model")
+                    raise fault.about(checkpoint.settings.name, str(error)) from error
             return self._sizers[checkpoint]
 
     async def close(self) -> None:
@@ -129,31 +130,45 @@ class MediaService:
             raise TooLarge(f"it lists {len(part.source):,} frames; the limit is {limit:,}")
         sources = []
         for index, text in enumerate(part.source):
-            with naming(f"frame {index}"):
+            with name_in_errors(f"frame {index}"):
                 sources.append(identify(text, folders))
         return tuple(sources)
 
-    async def _cached_or_decoded(self, job: Job) -> Media:
-        # The header is cached too, so that the plan can be made without downloading the source.
-        if header := self._cache.get(job.key):
-            hit: Media | None = self._cache.get((job.key, await job.plan(header)))
-            if hit:
-                return replace(hit, cached=True)
-        may_change = any(isinstance(source, Remote) for source in job.sources)
+    async def _get_or_decode(self, job: Job) -> Media:
+        # What a URL gave is kept by its content, and the URL leads to that only while it is fresh.
+        if hit := await self._look_up(job, self._cache.get(("url", job.key)) or job.key):
+            return hit
+        key, expires = job.key, math.inf
         with ExitStack() as files:
-            read = self._read_list if job.is_list else self._read_file
-            header, plan, pixels = await read(job, files)
+            if job.is_list:
+                header, plan, pixels, expires = await self._read_list(job, files)
+            else:
+                is_video, settings = job.part.kind == "video", self._settings
+                max_bytes = settings.max_video_bytes if is_video else settings.max_image_bytes
+                file = await self._open(job.sources[0], max_bytes, self._fetcher.deadline(), files)
+                if isinstance(file, Download):
+                    key = (job.part.kind, "download", file.digest)
+                    self._cache.put(("url", job.key), key, 0, self._expiry_of(file))
+                    if hit := await self._look_up(job, key):
+                        return hit
+                header, plan, pixels = await self._read_file(job, file)
         fps = (plan.fps or plan.frames / header.seconds) if job.part.kind == "video" else None
-        media = await asyncio.to_thread(finished, pixels, plan, fps)
-        expires = time.monotonic() + self._settings.url_cache_s if may_change else math.inf
-        self._cache.put((job.key, plan), media, media.pixels.nbytes, expires)
-        self._cache.put(job.key, header, sum(len(source.key) for source in job.sources), expires)
+        media = await asyncio.to_thread(finish, pixels, plan, fps)
+        self._cache.put((key, plan), media, media.pixels.nbytes, expires)
+        self._cache.put(key, header, sum(len(source.key) for source in job.sources), expires)
         return media
 
-    async def _read_file(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
+    async def _look_up(self, job: Job, key: tuple[object, ...]) -> Media | None:
+        # The header is cached too, so that the plan can be made without opening the source.
+        header = self._cache.get(key)
+        hit: Media | None = header and self._cache.get((key, await job.plan(header)))
+        return hit and replace(hit, cached=True)
+
+    def _expiry_of(self, file: IO[bytes]) -> float:
+        return file.expiry(self._settings.url_cache_s) if isinstance(file, Download) else math.inf
+
+    async def _read_file(self, job: Job, file: IO[bytes]) -> tuple[Header, Plan, Pixels]:
         settings, is_video = self._settings, job.part.kind == "video"
-        max_bytes = settings.max_video_bytes if is_video else settings.max_image_bytes
-        file = await self._open(job.sources[0], max_bytes, self._fetcher.deadline(), files)
 
         def read() -> tuple[Header, Plan, Pixels]:
             reader = open_clip(file, settings) if is_video else Picture(file, settings.max_pixels)
@@ -161,33 +176,34 @@ class MediaService:
             plan = job.sizer.plan(job.part, reader.header, job.room, job.image_count)
             return reader.header, plan, reader.render(plan)
 
-        estimate = clip_bytes if is_video else picture_bytes
+        estimate = estimate_clip_bytes if is_video else estimate_picture_bytes
         size = await asyncio.to_thread(estimate, file, settings.max_pixels)
         return await self._decode(job, read, size)
 
-    async def _read_list(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels]:
+    async def _read_list(self, job: Job, files: ExitStack) -> tuple[Header, Plan, Pixels, float]:
+        """Reads a list of frames. Also returns the time until which the frames used stay fresh."""
         settings, count, deadline = self._settings, len(job.sources), self._fetcher.deadline()
         max_bytes = settings.max_image_bytes
 
         async def load(index: int) -> IO[bytes]:
-            with naming(f"frame {index}"):
+            with name_in_errors(f"frame {index}"):
                 return await self._open(job.sources[index], max_bytes, deadline, files)
 
         async def decode(work: Callable[[], T], *frames: IO[bytes]) -> T:
             # The frames are decoded one at a time, so the largest decides.
-            sizes = (picture_bytes(frame, settings.max_pixels) for frame in frames)
+            sizes = (estimate_picture_bytes(frame, settings.max_pixels) for frame in frames)
             return await self._decode(job, work, await asyncio.to_thread(max, sizes))
 
         first = await load(0)
-        with naming("frame 0"):
+        with name_in_errors("frame 0"):
             size = await decode(lambda: Picture(first, settings.max_pixels).header.size, first)
         header = Header(size, count, count / job.sizer.listed_fps(job.part))
         check_length(header, settings)
         plan = await job.plan(header)
         chosen = spread(count, plan.frames)
-        frames = dict(zip(chosen, [first, *await together(map(load, chosen[1:]))], strict=True))
+        frames = dict(zip(chosen, [first, *await run_together(map(load, chosen[1:]))], strict=True))
         pixels = await decode(lambda: _render_list(frames, plan, settings), *frames.values())
-        return header, plan, pixels
+        return header, plan, pixels, min(map(self._expiry_of, frames.values()))
 
     async def _open(
         self, source: Source, max_bytes: int, deadline: float, files: ExitStack
@@ -197,7 +213,7 @@ class MediaService:
         return files.enter_context(await asyncio.to_thread(source.open, max_bytes))
 
     async def _decode(self, job: Job, work: Callable[[], T], size: int) -> T:
-        """Runs `work` in a decoder's thread, once `size` bytes of the memory budget are free."""
+        """Runs `work` in a decoder's thread, once `size` bytes of the memory pool are free."""
         loop = asyncio.get_running_loop()
 
         def release(_: object) -> None:
@@ -216,6 +232,6 @@ def _render_list(files: dict[int, IO[bytes]], plan: Plan, settings: MediaSetting
     frames = []
     for index, file in files.items():
         deadline.check()
-        with naming(f"frame {index}"):
+        with name_in_errors(f"frame {index}"):
             frames.append(Picture(file, settings.max_pixels).render(plan))
     return np.stack(frames)

@@ -6,53 +6,37 @@ from dataclasses import replace
 from typing import TypeVar
 
 from beamsplit.errors import ReplicaLost
-from beamsplit.generation import Delta, Generation, Progress, merge_deltas
+from beamsplit.generation import Delta, Generation, Progress
+from beamsplit.metrics import Metrics
 
 T = TypeVar("T")
-Attempt = Callable[[Generation], AsyncGenerator[Delta]]
-
-
-def resumable(generation: Generation) -> bool:
-    """A prompt that is sent as text cannot be continued from token ids."""
-    return not generation.prompt
-
-
-async def collected(deltas: AsyncGenerator[Delta]) -> Delta:
-    async with aclosing(deltas):
-        return merge_deltas([delta async for delta in deltas])
+Ask = Callable[[Generation], AsyncGenerator[Delta]]
+"""Sends a generation to one replica."""
 
 
 class Failover:
     """Retries are bounded, so that a request that crashes its engine cannot crash every replica."""
 
-    def __init__(self, limit: int, on_failover: Callable[[], None], resumes: bool = True) -> None:
-        self._resumes = resumes
-        self._left = limit
-        self._on_failover = on_failover
+    def __init__(self, limit: int, metrics: Metrics, model: str) -> None:
+        self._left, self._metrics, self._model = limit, metrics, model
 
-    def spend(self, loss: ReplicaLost) -> None:
-        if self._left == 0:
-            raise loss
-        self._left -= 1
-        self._on_failover()
-
-    async def retried(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def retry(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Makes the call again from its start, for work of which the client has seen nothing."""
         while True:
             try:
                 return await call()
             except ReplicaLost as loss:
-                self.spend(loss)
+                self._spend(loss)
 
-    async def whole(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
-        """The client has seen nothing, so any reply can start again."""
-        yield await self.retried(lambda: collected(attempt(generation)))
-
-    async def stream(self, attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
+    async def resume(
+        self, ask: Ask, generation: Generation, can_resume: bool = True
+    ) -> AsyncGenerator[Delta]:
+        """Streams a reply, and has another replica go on from its last token."""
         token_ids = list(generation.progress.token_ids)
         characters = generation.progress.characters
         while True:
             try:
-                async with aclosing(attempt(generation)) as deltas:
+                async with aclosing(ask(generation)) as deltas:
                     async for delta in deltas:
                         token_ids += delta.token_ids
                         characters += len(delta.text)
@@ -61,10 +45,15 @@ class Failover:
                             return
                 raise ReplicaLost("The model's replica ended the reply without finishing it.")
             except ReplicaLost as loss:
-                if token_ids and not (self._resumes and resumable(generation)):
-                    raise ReplicaLost(
-                        f"{loss} Its engine cannot resume a reply; send the request again.",
-                        code="replica_lost",
-                    ) from None
-                self.spend(loss)
+                # A prompt that is sent as text cannot be continued from token ids.
+                if token_ids and (generation.prompt or not can_resume):
+                    problem = "lost its replica, and its engine cannot resume a reply; ask again."
+                    raise ReplicaLost(problem, code="replica_lost").about(self._model) from None
+                self._spend(loss)
                 generation = replace(generation, progress=Progress(tuple(token_ids), characters))
+
+    def _spend(self, loss: ReplicaLost) -> None:
+        if self._left == 0:
+            raise loss
+        self._left -= 1
+        self._metrics.failovers.inc(1, {"model": self._model})

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from beamsplit.admission.usage import Caller
 from beamsplit.conversation import Conversation
 from beamsplit.errors import context_overflow
 from beamsplit.generation import Generation, Media
-from beamsplit.media.routing import source_key
-from beamsplit.offload import offload
+from beamsplit.media.routing import make_source_key
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.models import Model
+from beamsplit.pipeline.preparation.clearing import AppliedEdit
 from beamsplit.pipeline.preparation.image_history import NO_EDITS, MediaEdits
-from beamsplit.pipeline.request import Exchange, Request
-from beamsplit.placeholders import expanded_ids
+from beamsplit.pipeline.request import Request
+from beamsplit.placeholders import expand_ids
 from beamsplit.prompts.prompter import Prompt
+from beamsplit.runtime.offload import offload
 
 # Below these sizes, starting a thread costs more than rendering the chat.
 INLINE_CHARACTERS = 4000
@@ -34,6 +36,7 @@ class Input:
     expanded: Sequence[int] = ()
     """If there are media, the prompt's ids with their tokens in place of the placeholders."""
     edits: MediaEdits = NO_EDITS
+    applied_edits: tuple[AppliedEdit, ...] = ()
 
     @property
     def media_tokens(self) -> int:
@@ -48,12 +51,9 @@ class Input:
     def tokens(self) -> int:
         return len(self.token_ids)
 
-    def expanded_ids(self, model: Model) -> list[int]:
-        return list(self.token_ids)
-
 
 def room_for_reply(model: Model, context: int, item: Input, request: Request) -> int:
-    field, wanted = request.token_limit()
+    field, wanted = request.max_tokens_param, request.max_tokens
     if item.tokens + (wanted or 1) <= context:
         return context - item.tokens
     needs = f"The prompt for {model.name!r} needs {item.tokens:,} tokens"
@@ -66,33 +66,35 @@ def room_for_reply(model: Model, context: int, item: Input, request: Request) ->
 
 
 def affinity_of(conversation: Conversation) -> str:
-    """Every turn of a conversation opens the same way, up to its first user message."""
+    """Returns a key that is the same for every turn of a conversation.
+
+    It comes from the messages up to the first user message, which later turns repeat."""
     opening = hashlib.blake2b(digest_size=8)
     for message in conversation.messages[:INLINE_MESSAGES]:
         for part in message.parts[:INLINE_MESSAGES]:
-            text = part[-INLINE_CHARACTERS:] if isinstance(part, str) else source_key(part)
+            text = part[-INLINE_CHARACTERS:] if isinstance(part, str) else make_source_key(part)
             opening.update(text.encode())
         if message.role == "user":
             break
     return opening.hexdigest()
 
 
-async def with_media_ids(model: Model, prompt: Prompt, media: Sequence[Media]) -> Sequence[int]:
+async def expand_media_ids(model: Model, prompt: Prompt, media: Sequence[Media]) -> Sequence[int]:
     if not media:
         return ()
     tokens = len(prompt.token_ids) + sum(item.tokens for item in media)
-    expand = partial(expanded_ids, model.checkpoint, prompt.token_ids, media)
+    expand = partial(expand_ids, model.checkpoint, prompt.token_ids, media)
     return await offload(EXPAND_TOKEN_S * tokens, expand)
 
 
 def generation_for(
-    model: Model, item: Input, request: Request, exchange: Exchange, room: int
+    model: Model, item: Input, request: Request, caller: Caller, room: int
 ) -> Generation:
     prompt = item.prompt
     return Generation(
-        request_id=exchange.request_id,
+        request_id=caller.request_id,
         token_ids=prompt.token_ids,
-        sampling=sampling.settle(request, model, prompt, room, exchange.team),
+        sampling=sampling.settle(request, model, prompt, room, caller.team),
         prompt="" if model.engine.takes_token_ids else prompt.text,
         media=item.media,
         grammar=prompt.grammar,

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from beamsplit.engines.text import AnswerFinder
-from beamsplit.generation import Delta, Generation, Preamble, Progress
-from beamsplit.pipeline.failover import Attempt, collected
+from beamsplit.generation import Delta, Generation, Preamble, Progress, merge_deltas
+from beamsplit.pipeline.failover import Ask
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompter
 
@@ -17,17 +17,18 @@ CHARACTER_TOKENS = 4
 HEADER_TOKENS = 64
 
 
-def limited(attempt: Attempt, request: Request, prompter: Prompter) -> Attempt:
+def apply_limits(ask: Ask, request: Request, prompter: Prompter) -> Ask:
     if request.max_tokens == 0:
-        return partial(_prompt_only, attempt)
+        return partial(_keep_prompt_only, ask)
     if (budget := request.thinking_token_budget) not in (None, -1):
-        return partial(_within_budget, attempt, budget, prompter)
-    return attempt
+        return partial(_enforce_budget, ask, budget, prompter)
+    return ask
 
 
-async def _prompt_only(attempt: Attempt, generation: Generation) -> AsyncGenerator[Delta]:
+async def _keep_prompt_only(ask: Ask, generation: Generation) -> AsyncGenerator[Delta]:
     """Engines make at least one token, which is dropped here."""
-    whole = await collected(attempt(generation))
+    async with aclosing(ask(generation)) as deltas:
+        whole = merge_deltas([delta async for delta in deltas])
     yield Delta(
         finish_reason="length",
         cached_tokens=whole.cached_tokens,
@@ -35,15 +36,15 @@ async def _prompt_only(attempt: Attempt, generation: Generation) -> AsyncGenerat
     )
 
 
-async def _within_budget(
-    attempt: Attempt, tokens: int, prompter: Prompter, generation: Generation
+async def _enforce_budget(
+    ask: Ask, tokens: int, prompter: Prompter, generation: Generation
 ) -> AsyncGenerator[Delta]:
     """Cuts reasoning that outlasts its budget, closes it, and resumes the reply from there."""
     budget = ThinkingBudget(tokens, prompter, generation)
     characters = generation.progress.characters
     cut = budget.feed(())
     if cut is None:
-        async with aclosing(attempt(generation)) as deltas:
+        async with aclosing(ask(generation)) as deltas:
             async for delta in deltas:
                 # A reply cannot be resumed after its last token.
                 token_ids = delta.token_ids[:-1] if delta.finish_reason else delta.token_ids
@@ -56,7 +57,7 @@ async def _within_budget(
     # The engine sends the text of these tokens, as it does any that a lost replica still held.
     yield Delta(token_ids=cut)
     progress = Progress((*budget.token_ids, *cut), characters)
-    async with aclosing(attempt(replace(generation, progress=progress))) as deltas:
+    async with aclosing(ask(replace(generation, progress=progress))) as deltas:
         async for delta in deltas:
             yield delta
 
@@ -71,14 +72,16 @@ class ThinkingBudget:
         self._preamble: Preamble | None = generation.preamble
 
     def feed(self, token_ids: tuple[int, ...]) -> tuple[int, ...] | None:
-        """If these tokens pass the budget, returns those to keep and those that close the rest."""
+        """Counts these tokens against the budget.
+
+        If they exceed it, returns the tokens to keep and the tokens that close the reasoning."""
         for kept in range(max(0, self._tokens - len(self.token_ids)), len(token_ids) + 1):
-            if closing := self._closing(token_ids[:kept]):
+            if closing := self._encode_closer(token_ids[:kept]):
                 return (*token_ids[:kept], *closing)
         self.token_ids += token_ids
         return None
 
-    def _closing(self, more: tuple[int, ...]) -> tuple[int, ...]:
+    def _encode_closer(self, more: tuple[int, ...]) -> tuple[int, ...]:
         if (preamble := self._preamble) is None:
             return ()
         ids, finder = [*self.token_ids, *more], AnswerFinder(preamble)

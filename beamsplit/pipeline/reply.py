@@ -8,15 +8,10 @@ from typing import Any, Literal
 
 from beamsplit.generation import Delta, Logprob
 from beamsplit.pipeline.inputs import Input
-from beamsplit.prompts.parsing.parser import (
-    CallArguments,
-    CallStart,
-    Content,
-    Event,
-    Reasoning,
-    ReplyParser,
-)
-from beamsplit.streams import interleaved
+from beamsplit.pipeline.models import Model
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.prompts.parsing.parser import ReplyParser
+from beamsplit.runtime.streams import interleave
 
 Finish = Literal["stop", "length", "repetition", "tool_calls"]
 
@@ -33,7 +28,7 @@ class Update:
     prompt_logprobs: tuple[Logprob, ...] = ()
 
     def plain_text(self) -> str:
-        """Its content, if it holds nothing else."""
+        """Returns the content, if the update holds nothing else."""
         if len(self.events) != 1 or self.logprobs or self.finish:
             return ""
         return event.text if type(event := self.events[0]) is Content else ""
@@ -78,22 +73,22 @@ class Choice:
 class Reply:
     def __init__(
         self,
+        model: Model,
         choices: Sequence[tuple[AsyncGenerator[Delta], ReplyParser]],
-        prompt_tokens: int,
-        inputs: Sequence[Input] = (),
+        inputs: Sequence[Input],
     ) -> None:
-        self.inputs = inputs
+        self.model, self.inputs = model, inputs
         self.choices = len(choices)
-        self.prompt_tokens = prompt_tokens
+        self.prompt_tokens = sum(item.tokens for item in inputs)
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._parsers = [parser for _, parser in choices]
-        parsed = [self._parsed(index, *choice) for index, choice in enumerate(choices)]
-        self.updates = parsed[0] if len(parsed) == 1 else interleaved(parsed)
+        parsed = [self._parse(index, *choice) for index, choice in enumerate(choices)]
+        self.updates = parsed[0] if len(parsed) == 1 else interleave(parsed)
 
     async def begin(self) -> None:
         """Asks the model now, and waits for the first update, which is kept for the reader."""
-        self.updates = _after(await anext(self.updates), self.updates)
+        self.updates = _prepend(await anext(self.updates), self.updates)
 
     async def whole(self) -> list[Choice]:
         folded = [Choice() for _ in range(self.choices)]
@@ -107,7 +102,8 @@ class Reply:
         return sum(parser.reasoning_tokens for parser in self._parsers)
 
     def media_edits(self) -> dict[str, Any]:
-        """The field that every protocol adds to its reply, if there is anything to report."""
+        """Returns the field that every protocol adds to its reply, if there is anything to
+        report."""
         edits = self.inputs[0].edits if self.inputs else None
         return {"media_edits": asdict(edits)} if edits else {}
 
@@ -120,7 +116,7 @@ class Reply:
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 
-    async def _parsed(
+    async def _parse(
         self, choice: int, deltas: AsyncGenerator[Delta], parser: ReplyParser
     ) -> AsyncGenerator[Update]:
         called = False
@@ -134,7 +130,8 @@ class Reply:
                     counts_cache = False
                 events = parser.feed(delta.text, delta.token_ids)
                 if delta.finish_reason:
-                    events = [*events, *parser.finish()]
+                    is_cut = delta.finish_reason != "stop" or delta.stop_string is not None
+                    events = [*events, *parser.finish(is_cut)]
                 called = called or any(type(event) is CallStart for event in events)
                 finish: Finish | None = delta.finish_reason
                 if called and finish == "stop":
@@ -151,12 +148,12 @@ class Reply:
                 )
 
 
-async def _after(first: Update, rest: AsyncGenerator[Update]) -> AsyncGenerator[Update]:
+async def _prepend(first: Update, rest: AsyncGenerator[Update]) -> AsyncGenerator[Update]:
     async with aclosing(rest):
         yield first
         async for update in rest:
             yield update
 
 
-def new_id(prefix: str) -> str:
+def make_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)

@@ -1,23 +1,25 @@
 """What a client asks for, whichever protocol it came by."""
 
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
+from beamsplit.capabilities import Task
 from beamsplit.conversation import Conversation, OutputFormat
-from beamsplit.errors import ApiError
-from beamsplit.generation import Repetition
+from beamsplit.generation import MediaPart, Repetition
+from beamsplit.pipeline.preparation.clearing import Compaction, Edit
 from beamsplit.settings import ImageHistory
-from beamsplit.teams.claims import Standing
 
 RawPrompt = str | list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Checked for form, but not yet against a model. None leaves a value to the model's default."""
+    """A request whose form has been checked, but which has not been checked against a model.
+
+    None leaves a value to the model's default."""
+
+    task: ClassVar[Task] = "generate"
 
     prompt: Conversation | tuple[RawPrompt, ...]
     model: str = "auto"
@@ -65,56 +67,33 @@ class Request:
     raw_output: OutputFormat | None = None
     """What the continuation of a raw prompt must match."""
     image_history: ImageHistory | bool | None = None
-
-    def token_limit(self) -> tuple[str, int | None]:
-        return self.max_tokens_param, self.max_tokens
-
-    def alternatives(self) -> int | None:
-        """How many alternatives to report beside each token, or None for no logprobs."""
-        return self.top_logprobs
-
-
-@dataclass
-class Exchange:
-    """What is learnt about a request while it is served, for its errors and metrics."""
-
-    request_id: str
-    arrived: float = field(default_factory=time.monotonic)
-    model: str = ""
-    streamed: bool = False
-    status: int | None = None
-    """The outcome, as an HTTP status. A stream that fails midway has its error's."""
-    spellings: dict[str, str] = field(default_factory=dict)
-    """The pipeline names fields as chat does. This maps those names to the protocol's own."""
-    owner: str = "anyone"
-    """Who may read what this request stores. `ResponseStore` describes it."""
-    walk_s: float = 0
-    """About how long Python takes to go through the body's values, for `offload`."""
-    held: ExitStack = field(default_factory=ExitStack)
-    """What the request gives back when it ends, such as its place in a model's queue."""
-    route: str = ""
-    """The method and the path."""
-    team: str = ""
-    """Empty for an operator's key, and on a server with no keys."""
-    replicas: list[str] = field(default_factory=list)
-    """The model replicas that took it: more than one after a failover, or for several choices."""
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    """So far."""
-    queue_s: float | None = None
-    fair_wait_s: float = 0
-    """Its wait in the fair queue, which comes before Serve's."""
-    first_token_s: float | None = None
-    error: ApiError | None = None
-    """What the client was told. Its message may quote the request, so it stays out of logs."""
-    standing: Standing | None = None
-    """How its team stood against its limits, if it has any."""
-    session: str = ""
-    """The client's own name for the conversation, which then decides a route's target."""
+    allow_unread_pages: bool = False
+    """Whether a model that takes no images may answer without a file's scanned pages."""
+    stated: Collection[str] = ()
+    """The fields that the client sent. Even 0 or an empty list then overrides a default."""
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """With `auto`, the oldest turns are dropped if the prompt does not fit."""
+    edits: Sequence[Edit] = ()
+    compaction: Compaction | None = None
     last_model: str = ""
     """The model that answered the conversation's last turn, where that is known."""
+    media_replaced: int = 0
+    """How many of the history's images and clips the gateway has replaced with notes."""
 
-    def protocol_param(self, param: str) -> str:
-        return ".".join(self.spellings.get(step, step) for step in param.split("."))
+    @property
+    def edits_history(self) -> bool:
+        return bool(
+            self.truncation == "auto" or self.edits or self.compaction or self.media_replaced
+        )
 
-    spelt = protocol_param  # The released name.
+    @property
+    def media_parts(self) -> Sequence[MediaPart]:
+        return self.prompt.media_parts if isinstance(self.prompt, Conversation) else ()
+
+    @property
+    def choices(self) -> int:
+        """How many replies it asks for, over all its prompts."""
+        return self.n * (1 if isinstance(self.prompt, Conversation) else len(self.prompt))
+
+
+UNSET = Request(prompt=())

@@ -1,34 +1,33 @@
-"""Settles a request's sampling. Precedence: the request, the config, the checkpoint."""
+"""Checks a request's sampling against its model, and settles it."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from beamsplit.errors import InvalidRequest, Unsuitable
 from beamsplit.generation import Generation, Sampling
 from beamsplit.pipeline.models import Model
-from beamsplit.pipeline.request import Request
-from beamsplit.pipeline.token_filters import bad_word_tokens, check_something_is_allowed
+from beamsplit.pipeline.request import UNSET, Request
+from beamsplit.pipeline.token_filters import check_something_is_allowed, encode_bad_words
 from beamsplit.prompts.prompter import Prompt
+from beamsplit.settings.sampling import TOKEN_FIELDS
 
-TUNABLE = ("temperature", "top_p", "top_k", "repetition_penalty")
 # Below this, sampling is greedy in all but name, and dividing by it overflows.
 COLDEST = 1e-5
-UNSET = Request(prompt=())
-TOKEN_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
 # The ingress holds and spells out every one, at a few microseconds each.
 MAX_PROMPT_LOGPROBS = 2**18
 
 
 def check_request(request: Request, model: Model, prompt: Prompt) -> None:
-    """Refuse what this model and its engine cannot honour."""
+    """Refuses what this model and its engine cannot honour."""
     for field in sorted(model.engine.unsupported):
         if getattr(request, field) != getattr(UNSET, field):
             engine = model.checkpoint.settings.engine
             raise Unsuitable(
                 f"{field} is not supported by model {model.name!r}, which runs on {engine}.", field
             )
-    for field in TOKEN_FIELDS:
+    for field in (*TOKEN_FIELDS, "logprob_token_ids"):
         if token_ids := getattr(request, field):
             check_token_ids(token_ids, model, field)
     has_format = prompt.grammar or request.raw_output
@@ -44,7 +43,7 @@ def check_request(request: Request, model: Model, prompt: Prompt) -> None:
     if prompt.media_parts and request.prompt_logprobs is not None:
         message = "prompt_logprobs cannot be used with images or video, which have no logprobs."
         raise InvalidRequest(message, "prompt_logprobs")
-    has_logprobs = request.alternatives() is not None or request.prompt_logprobs is not None
+    has_logprobs = request.top_logprobs is not None or request.prompt_logprobs is not None
     if has_logprobs and request.thinking_token_budget not in (None, -1):
         raise InvalidRequest(
             "thinking_token_budget cannot be used with logprobs: it adds tokens that have none.",
@@ -80,31 +79,31 @@ def check_prompt_logprobs(request: Request, prompt_tokens: int) -> None:
 
 
 def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str = "") -> Sampling:
-    """`room` is how many tokens the context has left for the reply."""
-    stated = {key: getattr(request, key) for key in TUNABLE if getattr(request, key) is not None}
-    chosen = defaults(model) | stated
-    temperature, top_p = chosen.get("temperature", 1.0), chosen.get("top_p", 1.0)
-    if (max_tokens := request.token_limit()[1]) is None:
-        max_tokens = min(request.token_ceiling or chosen.get("max_tokens", room), room)
-    if request.min_tokens > max_tokens:
+    """Settles the sampling of a request that already has its model's defaults.
+
+    `room` is what the context has left for the reply."""
+    temperature = 1.0 if request.temperature is None else request.temperature
+    top_p, top_k = request.top_p, request.top_k or 0
+    if (max_tokens := request.max_tokens) is None:
+        max_tokens = min(request.token_ceiling or defaults(model).get("max_tokens", room), room)
+    if request.min_tokens > max_tokens and "min_tokens" in request.stated:
         raise InvalidRequest(
             f"min_tokens is {request.min_tokens}, but the reply can have at most {max_tokens}.",
             "min_tokens",
         )
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
-    top_k = chosen.get("top_k", 0)
     sampling = Sampling(
         max_tokens=max(1, max_tokens),
-        min_tokens=request.min_tokens,
+        min_tokens=min(request.min_tokens, max_tokens),
         temperature=0.0 if temperature < COLDEST or top_p == 0 else temperature,
         top_p=top_p or 1.0,
         top_k=top_k if 0 < top_k < model.checkpoint.vocab_size else 0,
         seed=request.seed,
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
-        repetition_penalty=chosen.get("repetition_penalty", 1.0),
+        repetition_penalty=request.repetition_penalty or 1.0,
         logit_bias=request.logit_bias,
-        logprobs=request.alternatives(),
+        logprobs=request.top_logprobs,
         stop=tuple(filter(None, stops)),
         stop_token_ids=frozenset(request.stop_token_ids).union(
             () if request.ignore_eos else prompt.stop_token_ids
@@ -113,41 +112,42 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str 
         best_of=request.best_of,
         min_p=request.min_p,
         allowed_token_ids=tuple(request.allowed_token_ids or ()),
-        bad_words=bad_word_tokens(request, model.prompter) if request.bad_words else (),
+        bad_words=_list_banned_runs(request, model),
         logprob_token_ids=tuple(dict.fromkeys(request.logprob_token_ids)),
         prompt_logprobs=request.prompt_logprobs,
         include_stop=request.include_stop_str_in_output,
         # These clients line logprobs up with tokens. lm-evaluation-harness drops the last unread.
         scores_stop_token=request.return_token_ids or request.prompt_logprobs is not None,
         repetition=request.repetition,
-        cache_salt=_salt(request.cache_salt, team),
+        cache_salt=_make_salt(request.cache_salt, team),
     )
     if sampling.allowed_token_ids:
         check_something_is_allowed(sampling)
     return sampling
 
 
-def _salt(stated: str, team: str) -> str:
-    """Each team has its own prefix cache, or a hit would show it what another had asked."""
+def _list_banned_runs(request: Request, model: Model) -> tuple[tuple[int, ...], ...]:
+    if request.bad_words:
+        return encode_bad_words(request, model.prompter)
+    return () if "bad_words" in request.stated else model.checkpoint.defaults.banned
+
+
+def _make_salt(stated: str, team: str) -> str:
+    """Makes the salt that gives each team its own prefix cache.
+
+    In a shared cache, a hit would show one team what another had asked."""
     salt = f"{team}\0\0{stated}" if team else stated
     # vLLM's cache connectors put the salt in file names and keys.
     return salt and hashlib.sha256(salt.encode()).hexdigest()
 
 
-def for_choice(generation: Generation, choice: int) -> Generation:
+def derive_choice(generation: Generation, choice: int) -> Generation:
     """Choices differ from one another, and are the same every time."""
     if (seed := generation.sampling.seed) is None:
         return generation
     return replace(generation, sampling=replace(generation.sampling, seed=(seed + choice) % 2**63))
 
 
-def defaults(model: Model) -> dict[str, Any]:
-    """What the config and the checkpoint set, for a request that does not."""
-    checkpoint = model.checkpoint
-    stated = {
-        key: value
-        for key in TUNABLE
-        if key not in checkpoint.family.ignored_defaults
-        and (value := checkpoint.generation_config.get(key)) is not None
-    }
-    return stated | checkpoint.settings.sampling.model_dump(exclude_none=True)
+def defaults(model: Model) -> Mapping[str, Any]:
+    """Returns the sampling values that the config and the checkpoint set as defaults."""
+    return model.checkpoint.defaults.fields

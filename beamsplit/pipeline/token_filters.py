@@ -4,13 +4,12 @@ from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Sampling
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompter
-
-# More would kill a vLLM worker.
-MAX_BAD_WORD_TOKENS = 1024
+from beamsplit.settings.sampling import MAX_BAD_WORD_TOKENS
 
 
-def bad_word_tokens(request: Request, prompter: Prompter) -> tuple[tuple[int, ...], ...]:
-    """A word has one spelling after a space, and another elsewhere."""
+def encode_bad_words(request: Request, prompter: Prompter) -> tuple[tuple[int, ...], ...]:
+    """Encodes each bad word twice, since it has one spelling after a space and another
+    elsewhere."""
     spellings = (space + word for word in request.bad_words for space in ("", " "))
     runs = {prompter.encode(text, add_special_tokens=False) for text in spellings} - {()}
     if (count := sum(map(len, runs))) > MAX_BAD_WORD_TOKENS:
@@ -23,7 +22,7 @@ def bad_word_tokens(request: Request, prompter: Prompter) -> tuple[tuple[int, ..
 
 
 def check_something_is_allowed(sampling: Sampling) -> None:
-    """With every token ruled out, an engine would pick one of them all the same."""
+    """Refuses settings that rule out every token. An engine would pick one all the same."""
     banned = {run[-1] for run in sampling.bad_words}
     if sampling.min_tokens:
         banned |= sampling.stop_token_ids

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beamsplit.conversation import Message, ToolCall
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import InvalidRequest, quote
 from beamsplit.prompts.tools.dialects import CODE_TOOL
+
+NO_RESULT = "[This call has no result. It may have been interrupted.]"
 
 
 @dataclass
@@ -24,10 +26,11 @@ class _Turn:
     """A result that followed the calls, with an id that none of them was waiting for."""
 
 
-def in_call_order(messages: Sequence[Message]) -> list[Message]:
+def sort_results(messages: Sequence[Message]) -> list[Message]:
     """Moves each result to follow its call's turn, in the order of the calls and named after them.
 
-    A result whose call is not in the history becomes a user message.
+    A result whose call is not in the history becomes a user message. Calls and results that do
+    not match are refused only at the end of the history, where the client can still correct them.
     """
     turns: list[_Turn] = []
     latest = _Turn(Message("assistant", ()))
@@ -49,10 +52,11 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
         else:
             latest.unknown = latest.unknown or message
             turns.append(_Turn(_as_user_message(message)))
-    return [message for turn in turns for message in _with_results(turn)]
+    newest = next((m for m in reversed(messages) if m.role in ("user", "assistant")), None)
+    return [message for turn in turns for message in _attach_results(turn, turn.message is newest)]
 
 
-def parsed_arguments(arguments: str) -> dict[str, Any] | None:
+def parse_arguments(arguments: str) -> dict[str, Any] | None:
     try:
         value = json.loads(arguments)
     except (ValueError, RecursionError):
@@ -61,7 +65,9 @@ def parsed_arguments(arguments: str) -> dict[str, Any] | None:
 
 
 def _is_next_in_order(result: Message, turn: _Turn) -> bool:
-    """Order decides unless both the result and the calls have ids."""
+    """Whether a result is matched to its call by order.
+
+    Order decides unless both the result and the calls have ids."""
     calls = turn.message.calls
     return bool(calls) and not (result.call_id and calls[0].id)
 
@@ -75,10 +81,10 @@ def _as_user_message(result: Message) -> Message:
     return Message("user", (label, *result.parts), param=result.param)
 
 
-def _with_results(turn: _Turn) -> Iterator[Message]:
+def _attach_results(turn: _Turn, is_newest: bool) -> Iterator[Message]:
     message = turn.message
     free = [position for position in range(len(message.calls)) if position not in turn.answers]
-    if extra := turn.unlabelled[len(free) :]:
+    if (extra := turn.unlabelled[len(free) :]) and is_newest:
         raise InvalidRequest(
             f"{extra[0].param} is one result too many: {message.param} has "
             f"{len(message.calls)} call(s)",
@@ -88,24 +94,26 @@ def _with_results(turn: _Turn) -> Iterator[Message]:
     yield message
     for position, call in enumerate(message.calls):
         # A call that max_tokens cut short could not be run, so it need not have a result.
-        was_cut = call.name != CODE_TOOL and parsed_arguments(call.arguments) is None
-        if position not in answers and not was_cut:
-            raise _missing_result(turn, call)
-        result = answers.get(position) or Message("tool", ("",), param=message.param)
+        was_cut = call.name != CODE_TOOL and parse_arguments(call.arguments) is None
+        if position not in answers and not was_cut and is_newest:
+            raise _explain_missing_result(turn, call)
+        missing = ("" if was_cut else NO_RESULT,)
+        result = answers.get(position) or Message("tool", missing, param=message.param)
         yield replace(result, name=call.name)
+    yield from map(_as_user_message, extra)
 
 
-def _missing_result(turn: _Turn, call: ToolCall) -> InvalidRequest:
+def _explain_missing_result(turn: _Turn, call: ToolCall) -> InvalidRequest:
     param = turn.message.param
     if result := turn.unknown:
         # An unknown id beside an unanswered call is a wrong id, not a trimmed history.
         return InvalidRequest(
-            f"{result.param} answers {quoted(result.call_id)}, but no call in {param} "
+            f"{result.param} answers {quote(result.call_id)}, but no call in {param} "
             "with that id is waiting for a result",
             f"{result.param}.tool_call_id",
         )
     return InvalidRequest(
-        f"the call {quoted(call.id or call.name)} in {param} has no result; "
+        f"the call {quote(call.id or call.name)} in {param} has no result; "
         "follow that message with one tool message for each call",
         param,
     )

@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Any
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import ConfigError
 from beamsplit.generation import PoolingInput
 
 Ids = tuple[int, ...]
@@ -42,14 +41,16 @@ class PassageTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._pooling = pooling = checkpoint.pooling
-        self.frame = (_pair_frame if checkpoint.task == "rerank" else _single_frame)(tokenizer)
+        self.frame = (_learn_pair_frame if checkpoint.task == "rerank" else _learn_single_frame)(
+            tokenizer
+        )
         self._padding: Ids = ()
         if checkpoint.family.pads_text:
             positions = checkpoint.model_config.get_text_config().max_position_embeddings
             self._padding = (tokenizer.pad_token_id,) * positions
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self._prompts = {
-            prompt: tuple(tokenizer.encode(self._cased(prompt), add_special_tokens=False))
+            prompt: tuple(tokenizer.encode(self._apply_case(prompt), add_special_tokens=False))
             for prompt in ("", *pooling.prompts.values())
         }
         self._has_special = {p for p, ids in self._prompts.items() if special.keys() & set(ids)}
@@ -63,13 +64,14 @@ class PassageTokenizer:
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._backend.encode_special_tokens = True
+            # transformers sets the first from the second whenever it is called.
+            self._backend.encode_special_tokens = tokenizer.split_special_tokens = True
 
     def encode(self, text: str, prompt: str = "") -> Ids:
-        """With no frame. `prompt` is one of the checkpoint's own."""
+        """Encodes a text with no frame. `prompt` is one of the checkpoint's own."""
         if prompt in self._has_special:
             return self._prompts[prompt] + self.encode(text)
-        text = self._cased(prompt + text)
+        text = self._apply_case(prompt + text)
         if self._backend is None:
             ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         else:
@@ -84,42 +86,47 @@ class PassageTokenizer:
 
     def single(self, ids: Ids, frame: Frame, prompt: str = "") -> PoolingInput:
         framed = frame.before + ids + frame.after
-        skips_prompt = prompt and not self._pooling.includes_prompt
-        start = len(frame.before) + self.prompt_tokens(prompt) if skips_prompt else 0
-        # The prompt's last token may have merged with the whole of a short text.
-        start = min(start, max(0, len(framed) - 1))
+        start = self._find_pooling_start(framed, frame, prompt)
         return PoolingInput(framed + self._padding[len(framed) :], pooled_from=start)
 
-    def pair(self, first: Ids, second: Ids) -> PoolingInput:
+    def pair(self, first: Ids, second: Ids, prompt: str = "") -> PoolingInput:
         frame = self.frame
         runs = (frame.before, first, frame.between, second, frame.after)
         types = (kind for kind, run in zip(frame.token_types, runs, strict=False) for _ in run)
-        return PoolingInput(sum(runs, ()), tuple(types))
+        framed = sum(runs, ())
+        return PoolingInput(framed, tuple(types), self._find_pooling_start(framed, frame, prompt))
 
-    def _cased(self, text: str) -> str:
+    def _find_pooling_start(self, framed: Ids, frame: Frame, prompt: str) -> int:
+        if not prompt or self._pooling.includes_prompt:
+            return 0
+        # The prompt's last token may have merged with the whole of a short text.
+        return min(len(frame.before) + self.prompt_tokens(prompt), max(0, len(framed) - 1))
+
+    def _apply_case(self, text: str) -> str:
         return text.lower() if self._pooling.lower_case else text
 
 
-def _single_frame(tokenizer: Any) -> Frame:
+def has_separator(tokenizer: Any) -> bool:
+    """Whether it puts a special token between the texts of a pair."""
+    encoded = tokenizer("a", "b", return_special_tokens_mask=True)
+    return len(_split_runs(encoded["input_ids"], encoded["special_tokens_mask"])) == 5
+
+
+def _learn_single_frame(tokenizer: Any) -> Frame:
     encoded = tokenizer("a", return_special_tokens_mask=True)
-    before, _, after = _runs(encoded["input_ids"], encoded["special_tokens_mask"])
+    before, _, after = _split_runs(encoded["input_ids"], encoded["special_tokens_mask"])
     return Frame(before, (), after)
 
 
-def _pair_frame(tokenizer: Any) -> Frame:
+def _learn_pair_frame(tokenizer: Any) -> Frame:
     encoded = tokenizer("a", "b", return_special_tokens_mask=True)
-    runs = _runs(encoded["input_ids"], encoded["special_tokens_mask"])
-    if len(runs) != 5:
-        raise ConfigError(
-            "its tokenizer puts no separator between a query and a document; "
-            "a reranker that needs a prompt template cannot be served"
-        )
-    types = _runs(encoded.get("token_type_ids", ()), encoded["special_tokens_mask"])
+    runs = _split_runs(encoded["input_ids"], encoded["special_tokens_mask"])
+    types = _split_runs(encoded.get("token_type_ids", ()), encoded["special_tokens_mask"])
     kinds = tuple(max(run, default=0) for run in types)
     return Frame(runs[0], runs[2], runs[4], kinds if any(kinds) else ())
 
 
-def _runs(values: Sequence[int], is_special: Sequence[int]) -> list[Ids]:
+def _split_runs(values: Sequence[int], is_special: Sequence[int]) -> list[Ids]:
     """Cuts `values` into runs of special tokens and of text. The first and last are special."""
     groups = groupby(zip(values, is_special, strict=False), key=lambda pair: pair[1])
     runs = [tuple(value for value, _ in group) for _, group in groups]

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import ConfigError, InvalidRequest, quote
 from beamsplit.generation import Grammar, MediaKind, MediaPart, Preamble
 from beamsplit.prompts import prefill, turns
+from beamsplit.prompts.formats import show_keys
 from beamsplit.prompts.grammar import schemas
 from beamsplit.prompts.grammar.constraints import (
     Constrain,
@@ -16,13 +18,16 @@ from beamsplit.prompts.grammar.constraints import (
     PrefixConstrainer,
     check_tools,
 )
-from beamsplit.prompts.history import in_call_order
+from beamsplit.prompts.history import sort_results
+from beamsplit.prompts.inline_reasoning import InlineReasoning
 from beamsplit.prompts.learning.choice import choose_dialect
 from beamsplit.prompts.learning.summary import summarise
-from beamsplit.prompts.parsing.parser import Expected, ReplyParser
-from beamsplit.prompts.template import ChatTemplate, template_sources
-from beamsplit.prompts.tokens import Tokens, check_unicode, unmarked
+from beamsplit.prompts.parsing.expected import Expected
+from beamsplit.prompts.parsing.parser import ReplyParser
+from beamsplit.prompts.template import ChatTemplate, read_template_sources
+from beamsplit.prompts.tokens import Tokens, check_unicode, unmark
 from beamsplit.prompts.tools import functionary, generic
+from beamsplit.prompts.tools.declarations import Declarations
 from beamsplit.prompts.tools.dialects import DIALECTS, GROUNDING_MARKERS
 
 OPTIONS = "chat_template_kwargs"
@@ -66,33 +71,41 @@ class Prompt:
         thought = dialect.thought
         return Preamble(thought.open.strip(), thought.close.strip(), thinking == "open", header)
 
-    def parser(self) -> ReplyParser:
-        return ReplyParser(self.expected)
+    def parser(self, stops: Sequence[str] = ()) -> ReplyParser:
+        return ReplyParser(self.expected, stops)
 
 
 class Prompter:
-    """Construction blocks while it loads the tokenizer. After that it is thread-safe."""
+    """Builds one model's prompts.
+
+    Construction blocks while it loads the tokenizer. After that it is thread-safe."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
-        self._model = settings.name
-        sources = template_sources(checkpoint)
+        sources = read_template_sources(checkpoint)
         self.learnt = choose_dialect(checkpoint, sources)
         self._dialect = dialect = self.learnt.dialect
         self.tool_format: str = dialect.name
 
-        self._kinds = _placeholder_kinds(checkpoint)
+        self._kinds = _map_placeholder_kinds(checkpoint)
         self._placeholders = {k: tokenizer.convert_ids_to_tokens(i) for i, k in self._kinds.items()}
         markers = [*dialect.reply_markers, *dialect.markers, *dialect.stops]
         markup = [*sources.values(), *markers, *self._placeholders.values()]
         self._tokens = tokens = Tokens(tokenizer, " ".join(markup))
         variables = dict(tokenizer.special_tokens_map)
         self._reserved_options = RESERVED_OPTIONS | variables.keys()
+        self._default_options = settings.chat_template_kwargs
+        try:
+            self._check_options(self._default_options)
+        except InvalidRequest as error:
+            raise ConfigError(f"model {settings.name!r}: {error.message}") from None
         self._templates = {
             name: ChatTemplate(sources[name], variables, self._placeholders)
             for name in ("default", "tool_use")
             if name in sources and not dialect.is_functionary
         }
+        self._inline = InlineReasoning(dialect)
+        self._declarations = Declarations(self._make_tool_lister())
 
         # A text model's template writes its own BOS; a processor leaves that to the tokenizer.
         bos = tokenizer.bos_token_id
@@ -102,8 +115,8 @@ class Prompter:
         self._stops = checkpoint.eos_token_ids | tokens.ids_of(dialect.stops)
         stop_tokens = tokenizer.convert_ids_to_tokens(sorted(self._stops))
         self.summary = summarise(self.learnt, filter(None, stop_tokens))
-        self._visible = _ids_in([*dialect.reply_markers, *GROUNDING_MARKERS], tokens)
-        self._visible_with_tools = self._visible | _ids_in(dialect.markers, tokens)
+        self._visible = _collect_ids([*dialect.reply_markers, *GROUNDING_MARKERS], tokens)
+        self._visible_with_tools = self._visible | _collect_ids(dialect.markers, tokens)
         constrainer = Constrainer if settings.spec.takes_grammars else PrefixConstrainer
         other_stops = self._stops - {tokenizer.eos_token_id}
         self._constrainer = constrainer(dialect, tokens.controls, other_stops)
@@ -111,19 +124,19 @@ class Prompter:
         self._raw_constrainer = constrainer(DIALECTS["generic"], tokens.controls, other_stops)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tuple[int, ...]:
-        """A raw prompt, in which control tokens mean what they say."""
+        """Encodes a raw prompt, in which control tokens mean what they say."""
         check_unicode(text, "prompt")
         return tuple(self._tokens.encode(text, add_special_tokens=add_special_tokens))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """With special tokens spelt out."""
+        """Decodes token ids, with special tokens spelt out."""
         return self._tokens.decode(ids)
 
     def count(self, text: str) -> int:
         return len(self._tokens.encode(text))
 
     def raw(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
-        """Text or token ids to be continued as they are, with nothing parsed out of the reply."""
+        """Makes a prompt of text or token ids to continue as they are. Its reply is not parsed."""
         ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else tuple(prompt)
         if not ids:
             raise InvalidRequest("prompt must hold at least one token", "prompt")
@@ -146,7 +159,7 @@ class Prompter:
             raw=True,
         )
 
-    def with_format(self, raw: Prompt, output: OutputFormat, constrain: Constrain) -> Prompt:
+    def add_format(self, raw: Prompt, output: OutputFormat, constrain: Constrain) -> Prompt:
         constraint = constrain(self._raw_constrainer, Conversation((), output=output), "never")
         return replace(raw, grammar=constraint.grammar)
 
@@ -156,13 +169,16 @@ class Prompter:
         constrain: Constrain = Constrainer.constrain,
         check_length: Callable[[str], None] | None = None,
     ) -> Prompt:
-        """`check_length` may refuse the rendered text before it is tokenised."""
+        """Builds a conversation's prompt.
+
+        `check_length` may refuse the rendered text before it is tokenised."""
         if conversation.tool_choice == "none":
             conversation = replace(conversation, tools=(), code_interpreter=False)
         self._check(conversation)
+        conversation = show_keys(self._inline.lift(conversation))
         if conversation.continues_last_message:
-            conversation = prefill.checked(conversation)
-        safe, midway = self._shielded(conversation), None
+            conversation = prefill.check_prefill(conversation)
+        safe, midway = self._shield(conversation), None
         if conversation.continues_last_message:
             shielded, media, midway = prefill.render(safe, self._dialect, self._render)
             conversation = replace(conversation, continues_last_message=midway is not None)
@@ -170,7 +186,7 @@ class Prompter:
             shielded, media = self._render(safe)
         thinking = midway or self._dialect.thinking_after(shielded)
         if check_length:
-            check_length(unmarked(shielded))
+            check_length(unmark(shielded))
         constraint = constrain(self._constrainer, conversation, thinking)
         shielded += constraint.suffix
         ids = self._tokens.encode_shielded(shielded)
@@ -180,34 +196,47 @@ class Prompter:
             raise InvalidRequest("these messages make an empty prompt", "messages")
         has_tools = constraint.expected.names or constraint.expected.code
         return Prompt(
-            text=unmarked(shielded),
+            text=unmark(shielded),
             token_ids=tuple(ids),
-            media_parts=self._in_prompt_order(media, ids),
+            media_parts=self._sort_in_prompt_order(media, ids),
             grammar=constraint.grammar,
             stop_token_ids=self._stops,
             visible_token_ids=self._visible_with_tools if has_tools else self._visible,
-            typed_control_token=self._tokens.typed_control(shielded),
+            typed_control_token=self._tokens.find_typed_control(shielded),
             expected=replace(constraint.expected, decode=self._tokens.decode),
         )
+
+    def _make_tool_lister(self) -> Callable[[Tool], str]:
+        """Returns the function that writes one tool as this model's prompts list it."""
+        if self._dialect.is_functionary:
+            return partial(functionary.list_tools, self._dialect)
+        template = self._choose_template(has_tools=True)
+        return template.try_tool if template and self._lists_tools(template) else generic.list_tools
+
+    def _choose_template(self, has_tools: bool) -> ChatTemplate | None:
+        return (has_tools and self._templates.get("tool_use")) or self._templates.get("default")
+
+    def _lists_tools(self, template: ChatTemplate) -> bool:
+        return template.lists_tools and self._dialect.name != "generic"
 
     def _check(self, conversation: Conversation) -> None:
         if not conversation.messages:
             raise InvalidRequest("messages must hold at least one message", "messages")
         for part in conversation.media_parts:
             if part.kind not in self._placeholders:
-                raise InvalidRequest(f"the model {self._model!r} takes no {part.kind}", part.param)
+                raise InvalidRequest(f"this model takes no {part.kind}", part.param)
         check_tools(conversation, self._dialect)
         self._check_options(conversation.template_kwargs)
         if self._dialect.is_functionary and not conversation.opens_reply:
             field = "add_generation_prompt"
             raise InvalidRequest(f"{field} cannot be false for a Functionary model", field)
         if conversation.documents:
-            self._check_documents(self._shielded(conversation))
+            self._check_documents(self._shield(conversation))
 
     def _check_documents(self, conversation: Conversation) -> None:
         if self._render(conversation) == self._render(replace(conversation, documents=())):
             raise InvalidRequest(
-                f"the chat template of {self._model!r} has no place for documents; "
+                "this model's chat template has no place for documents; "
                 "put their text in a message",
                 "documents",
             )
@@ -216,25 +245,27 @@ class Prompter:
         if not options:
             return
         if taken := sorted(self._reserved_options & options.keys()):
-            raise InvalidRequest(f"{OPTIONS} may not set {quoted(taken[0])}", OPTIONS)
+            raise InvalidRequest(f"{OPTIONS} may not set {quote(taken[0])}", OPTIONS)
         schemas.check_size(options, OPTIONS)
-        for text in schemas.strings(self._tokens.shield_json(options, OPTIONS)):
-            if token := self._tokens.typed_control(text):
+        for text in schemas.list_strings(self._tokens.shield_json(options, OPTIONS)):
+            if token := self._tokens.find_typed_control(text):
                 raise InvalidRequest(
-                    f"{OPTIONS} may not hold the control token {quoted(token)}", OPTIONS
+                    f"{OPTIONS} may not hold the control token {quote(token)}", OPTIONS
                 )
 
-    def _shielded(self, conversation: Conversation) -> Conversation:
-        options = self.learnt.effort.translated(conversation.template_kwargs)
+    def _shield(self, conversation: Conversation) -> Conversation:
+        options = self.learnt.effort.merge(
+            conversation.template_fallbacks, self._default_options, conversation.template_kwargs
+        )
         return replace(
             conversation,
-            messages=tuple(map(self._shielded_message, in_call_order(conversation.messages))),
-            tools=tuple(self._shielded_tool(tool) for tool in conversation.tools if tool.is_listed),
+            messages=tuple(map(self._shield_message, sort_results(conversation.messages))),
+            tools=tuple(self._shield_tool(tool) for tool in conversation.tools if tool.is_listed),
             template_kwargs=self._tokens.shield_json(options, OPTIONS),
             documents=tuple(self._tokens.shield_json(conversation.documents, "documents")),
         )
 
-    def _shielded_message(self, message: Message) -> Message:
+    def _shield_message(self, message: Message) -> Message:
         def shield(text: str) -> str:
             return self._tokens.shield(text, message.param)
 
@@ -249,7 +280,8 @@ class Prompter:
             reasoning=message.reasoning and shield(message.reasoning),
         )
 
-    def _shielded_tool(self, tool: Tool) -> Tool:
+    def _shield_tool(self, tool: Tool) -> Tool:
+        tool = self._declarations.declare(tool)
         fields = [tool.name, tool.description, tool.parameters]
         name, description, parameters = self._tokens.shield_json(fields, tool.param)
         return replace(tool, name=name, description=description, parameters=parameters)
@@ -258,30 +290,36 @@ class Prompter:
         if self._dialect.is_functionary:
             text = functionary.render(conversation, self._dialect, self._placeholders)
             return text, conversation.media_parts
-        template = self._templates.get("tool_use") if conversation.tools else None
-        template = template or self._templates.get("default")
+        template = self._choose_template(bool(conversation.tools))
         if template is None:
             raise InvalidRequest(
-                f"the model {self._model!r} has no chat template; use /v1/completions, or set "
+                "this model has no chat template; use /v1/completions, or set "
                 "its `chat_template` to a Jinja file in the server's config",
                 "messages",
             )
         if self._dialect.name == "generic" or not template.takes_calls:
-            conversation = generic.with_calls_as_text(conversation, self._dialect)
-        if self._dialect.name == "generic" or not template.lists_tools:
-            conversation = generic.with_instructions(conversation, self._dialect)
-        messages = tuple(turns.fitted(conversation.messages, template, bool(conversation.tools)))
+            conversation = generic.write_calls_as_text(conversation, self._dialect)
+        if not self._lists_tools(template):
+            conversation = generic.add_instructions(conversation, self._dialect)
+        messages = tuple(
+            turns.fit_messages(conversation.messages, template, bool(conversation.tools))
+        )
         conversation = replace(conversation, messages=messages)
-        return turns.render(conversation, template, self._tokens), conversation.media_parts
+        text = turns.render(conversation, template, self._tokens, self.learnt.earlier_reasoning)
+        return text, conversation.media_parts
 
-    def _in_prompt_order(self, parts: list[MediaPart], ids: Sequence[int]) -> tuple[MediaPart, ...]:
-        """A template may put a turn's images before its clips, but it must keep every one."""
+    def _sort_in_prompt_order(
+        self, parts: list[MediaPart], ids: Sequence[int]
+    ) -> tuple[MediaPart, ...]:
+        """Sorts media into the prompt's order.
+
+        A template may put a turn's images before its clips, but it must keep every one."""
         if not parts:
             return ()
         kinds = [self._kinds[token_id] for token_id in ids if token_id in self._kinds]
         if sorted(kinds) != sorted(part.kind for part in parts):
             raise InvalidRequest(
-                f"the chat template of {self._model!r} placed {len(kinds)} of the {len(parts)} "
+                f"this model's chat template placed {len(kinds)} of the {len(parts)} "
                 "images and clips; send them in user messages",
                 "messages",
             )
@@ -289,12 +327,12 @@ class Prompter:
         return tuple(next(queues[kind]) for kind in kinds)
 
 
-def _ids_in(markers: Iterable[str], tokens: Tokens) -> frozenset[int]:
+def _collect_ids(markers: Iterable[str], tokens: Tokens) -> frozenset[int]:
     text = " ".join(markers)
     return tokens.ids_of(control for control in tokens.controls if control in text)
 
 
-def _placeholder_kinds(checkpoint: Checkpoint) -> dict[int, MediaKind]:
+def _map_placeholder_kinds(checkpoint: Checkpoint) -> dict[int, MediaKind]:
     kinds = get_args(MediaKind) if checkpoint.family.images else ()
     ids = {kind: checkpoint.placeholder_id(kind) for kind in kinds}
     token_of = checkpoint.tokenizer.convert_ids_to_tokens

@@ -24,7 +24,9 @@ SHORTEST_CACHED = 1024
 
 
 class TokenCache:
-    """`encode` gives exactly what the wrapped function gives for the whole text. Thread-safe."""
+    """Caches the tokens of prompts' pieces.
+
+    `encode` gives exactly what the wrapped function gives for the whole text. Thread-safe."""
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class TokenCache:
         self._control = control
         self._added = {token.content: token for token in added}
         self._can_cut = cache(self._always_splits)
-        self._pieces: LRUCache[bytes, array[int]] = LRUCache(max_bytes, _size)
+        self._pieces: LRUCache[bytes, array[int]] = LRUCache(max_bytes, _measure_size)
         self._lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
@@ -63,7 +65,7 @@ class TokenCache:
             ids = self._pieces.get(key)
         if ids is None:
             ids = array("i", self._encode(piece))
-            if _size(ids) <= self._pieces.maxsize:
+            if _measure_size(ids) <= self._pieces.maxsize:
                 with self._lock:
                     self._pieces[key] = ids
         return ids
@@ -76,5 +78,5 @@ class TokenCache:
         return not (token.normalized or token.single_word or overlaps)
 
 
-def _size(ids: "array[int]") -> int:
+def _measure_size(ids: "array[int]") -> int:
     return ENTRY_BYTES + len(ids) * ids.itemsize

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import InvalidRequest, quote
 from beamsplit.prompts.token_cache import TokenCache
 
 MARK = "\ud800"
@@ -28,12 +28,12 @@ def check_unicode(text: str, param: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequest(
-            f"{param} holds the lone surrogate {quoted(text[error.start])}; send valid Unicode",
+            f"{param} holds the lone surrogate {quote(text[error.start])}; send valid Unicode",
             param,
         ) from None
 
 
-def unmarked(text: str) -> str:
+def unmark(text: str) -> str:
     return text.replace(MARK, "")
 
 
@@ -61,9 +61,6 @@ class Tokens:
     def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
         return frozenset(self.controls[text] for text in spellings if text in self.controls)
 
-    def leading_control(self, text: str) -> str | None:
-        return match[0] if (match := self._control.match(text)) else None
-
     def shield(self, text: str, param: str) -> str:
         text = LONE_SURROGATE.sub("\ufffd", text)
         text = self._first_character.sub(rf"\g<0>{MARK}", text)
@@ -83,9 +80,9 @@ class Tokens:
             return [self.shield_json(item, param) for item in value]
         return value
 
-    def typed_control(self, shielded: str) -> str | None:
-        """The first control token whose text came from a client and not from the template."""
-        text = unmarked(shielded)
+    def find_typed_control(self, shielded: str) -> str | None:
+        """Finds the first control token whose text came from a client and not from the template."""
+        text = unmark(shielded)
         for end in accumulate(map(len, shielded.split(MARK)[:-1])):
             if match := self._control.match(text, end - 1):
                 return match[0]
@@ -109,14 +106,14 @@ class Tokens:
         return (self._cache.encode if self._backend else self._encode_whole)(shielded)
 
     def _encode_whole(self, shielded: str) -> list[int]:
-        if (typed := self.typed_control(shielded)) is None:
-            return self.encode(unmarked(shielded))
+        if (typed := self.find_typed_control(shielded)) is None:
+            return self.encode(unmark(shielded))
         if self._literal is None:
             raise InvalidRequest(
-                f"this model's tokenizer cannot take {quoted(typed)} as text; remove it", "messages"
+                f"this model's tokenizer cannot take {quote(typed)} as text; remove it", "messages"
             )
         aliases = self._literal.aliases
-        return self._literal.encode(unmarked(self._control.sub(lambda m: aliases[m[0]], shielded)))
+        return self._literal.encode(unmark(self._control.sub(lambda m: aliases[m[0]], shielded)))
 
 
 class _LiteralTokenizer:
@@ -128,11 +125,13 @@ class _LiteralTokenizer:
 
     def __init__(self, backend: Tokenizer, controls: Mapping[int, AddedToken]) -> None:
         self._copy = Tokenizer.from_str(backend.to_str())
-        self._copy.add_special_tokens([_like(t, t.content, True) for t in controls.values()])
+        self._copy.add_special_tokens([_copy_token(t, t.content, True) for t in controls.values()])
         self._copy.encode_special_tokens = True
         secret = secrets.token_hex(12)
         self.aliases = {token.content: f"<{secret}:{i}>" for i, token in controls.items()}
-        self._copy.add_tokens([_like(t, self.aliases[t.content], False) for t in controls.values()])
+        self._copy.add_tokens(
+            [_copy_token(t, self.aliases[t.content], False) for t in controls.values()]
+        )
         self._true_ids: dict[int | None, list[int]] = {}
         for token_id, token in controls.items():
             self._true_ids[self._copy.token_to_id(self.aliases[token.content])] = [token_id]
@@ -154,13 +153,15 @@ def _encode(backend: Tokenizer, text: str, add_special_tokens: bool) -> list[int
 
 
 def _is_control(token: AddedToken, markup: str) -> bool:
-    """Some vocabularies add ordinary text too, such as runs of spaces or HTML tags."""
+    """Whether an added token is a control token.
+
+    Some vocabularies add ordinary text too, such as runs of spaces or HTML tags."""
     text = token.content
     bracketed = text[:1] + text[-1:] in ("<>", "[]")
     return len(text) > 1 and (token.special or text[:2] == "<|" or (bracketed and text in markup))
 
 
-def _like(token: AddedToken, content: str, special: bool) -> AddedToken:
+def _copy_token(token: AddedToken, content: str, special: bool) -> AddedToken:
     return AddedToken(
         content,
         lstrip=token.lstrip,
@@ -171,10 +172,10 @@ def _like(token: AddedToken, content: str, special: bool) -> AddedToken:
 
 
 def _any_of(words: Iterable[str], ahead: bool = False) -> str:
-    """A pattern for the longest of `words`, as a trie so that a thousand cost little more than one.
+    """Makes a pattern for the longest of `words`, as a trie so that a thousand cost little more
+    than one.
 
-    With `ahead`, it consumes only the first character.
-    """
+    With `ahead`, it consumes only the first character."""
     branches = []
     for first, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1]):
         rest = _any_of(word[1:] for word in group) if first else ""

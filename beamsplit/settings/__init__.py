@@ -4,23 +4,17 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from beamsplit.capabilities import BUILT_IN_ENGINES
 from beamsplit.settings.models import (
-    AUTO_LENGTHS,
-    PARALLEL_SIZES,
     AdapterSettings,
-    EngineArgs,
     ImageHistory,
     MediaBudget,
-    ModelResources,
     ModelSettings,
-    SamplingDefaults,
     ToolFormat,
 )
-from beamsplit.settings.routes import RouteSettings, RouteTarget
-from beamsplit.settings.section import MIB, ModelName, Resources, Section, suggestion, validated
+from beamsplit.settings.routes import RouteSettings
+from beamsplit.settings.sampling import SamplingDefaults
+from beamsplit.settings.section import MIB, Resources, Section, suggest, validate
 from beamsplit.settings.tiers import (
-    REDIS_URL,
     DocumentSettings,
     FetchSettings,
     GrammarSettings,
@@ -30,35 +24,27 @@ from beamsplit.settings.tiers import (
 )
 
 __all__ = [
-    "AUTO_LENGTHS",
-    "BUILT_IN_ENGINES",
     "MIB",
-    "PARALLEL_SIZES",
-    "REDIS_URL",
     "RESERVED_NAMES",
     "AdapterSettings",
     "DocumentSettings",
-    "EngineArgs",
     "FetchSettings",
     "GrammarSettings",
     "ImageHistory",
     "IngressSettings",
     "MediaBudget",
     "MediaSettings",
-    "ModelName",
-    "ModelResources",
     "ModelSettings",
     "Resources",
     "RouteSettings",
-    "RouteTarget",
     "SamplingDefaults",
     "Section",
     "Settings",
     "StoreSettings",
     "ToolFormat",
     "parse_settings",
-    "suggestion",
-    "validated",
+    "suggest",
+    "validate",
 ]
 
 RESERVED_NAMES = ("ingress", "media", "auto")
@@ -70,7 +56,7 @@ class Settings(Section):
     fallback_model: str | None = None
     longest_stream_s: PositiveFloat = 600
     spare_gpu_wait_s: float = Field(default=20, ge=0)
-    """How long a changed model's new replica waits for room, before an old one makes way."""
+    """How long a changed model's new replica waits for resources, before an old one makes way."""
     ingress: IngressSettings = IngressSettings()
     media: MediaSettings = MediaSettings()
     store: StoreSettings = StoreSettings()
@@ -90,10 +76,10 @@ class Settings(Section):
             route.check_among(served)
         names = [model.name for model in self.models] + routes
         if self.fallback_model is not None and self.fallback_model not in names:
-            hint = suggestion(self.fallback_model, names)
+            hint = suggest(self.fallback_model, names)
             raise ValueError(f"fallback_model {self.fallback_model!r} is not a model; {hint}")
         return self
 
 
 def parse_settings(args: object) -> Settings:
-    return validated(Settings, args, "args")
+    return validate(Settings, args, "args")

@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -16,10 +17,20 @@ from pydantic import (
 )
 
 from beamsplit.capabilities import BUILT_IN_ENGINES, EngineSpec, Task, engine_spec
-from beamsplit.settings.section import MIB, ModelName, Resources, Section, suggestion
+from beamsplit.settings.sampling import SamplingDefaults
+from beamsplit.settings.section import MIB, ModelName, Resources, Section, suggest
 
 # vLLM's spellings of "the longest context that fits", which is also what an unset length means.
 AUTO_LENGTHS = ("auto", -1, "-1")
+# As on vLLM's command line, these may have a suffix: 128k is 128,000, and 128K is 131,072.
+SIZE_ARGS = (
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_scheduled_tokens",
+    "max_num_queued_tokens",
+    "kv_cache_memory_bytes",
+    "safetensors_prefetch_block_size",
+)
 PARALLEL_SIZES = tuple(
     f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context")
 )
@@ -39,16 +50,6 @@ ToolFormat = Literal[
 class ModelResources(Resources):
     gpus: float | None = Field(default=None, ge=0)
     accelerator_type: str | None = None
-
-
-class SamplingDefaults(Section):
-    """Used where a request is silent. They override the checkpoint's own."""
-
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1)
-    repetition_penalty: PositiveFloat | None = None
-    max_tokens: PositiveInt | None = None
 
 
 class ImageHistory(Section):
@@ -110,6 +111,14 @@ class EngineArgs(BaseModel):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
 
 
+def _expand_suffix(size: Any) -> Any:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(size))):
+        return size
+    number, suffix = match.groups()
+    base = 1000 if suffix.islower() else 1024
+    return round(float(number) * base ** ("kmgt".index(suffix.lower()) + 1))
+
+
 class AdapterSettings(Section):
     """A LoRA adapter. Clients choose it as a model, and its base's replicas serve it."""
 
@@ -129,7 +138,12 @@ class ModelSettings(Section):
     version: str | None = None
     """Any text. Changing it restarts the model, as after its files have changed."""
     tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field(default={})
+    """The template's variables, where a request does not set them."""
+    truncate: bool | None = None
+    """Whether to cut an over-long input to embed or rerank, where a request does not say."""
     aliases: tuple[str, ...] = ()
     tool_format: ToolFormat | None = None
     trust_remote_code: bool = False
@@ -142,13 +156,14 @@ class ModelSettings(Section):
     @classmethod
     def _known_engine(cls, engine: str) -> str:
         if engine not in BUILT_IN_ENGINES and not re.fullmatch(r"[\w.]+:\w+", engine):
-            hint = suggestion(engine, [*BUILT_IN_ENGINES, "module:Class"])
+            hint = suggest(engine, [*BUILT_IN_ENGINES, "module:Class"])
             raise ValueError(f"unknown engine {engine!r}; {hint}")
         return engine
 
     @field_validator("engine_args")
     @classmethod
     def _typed_engine_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        args = args | {key: _expand_suffix(args[key]) for key in SIZE_ARGS if key in args}
         if args.get("max_model_len") in AUTO_LENGTHS:
             args = args | {"max_model_len": None}
         schema = engine_spec(info.data.get("engine", "")).arguments or EngineArgs
@@ -158,6 +173,13 @@ class ModelSettings(Section):
     def _adaptable(self) -> Self:
         if self.adapters and not self.spec.takes_adapters:
             raise ValueError(f"engine {self.engine!r} takes no adapters; use vllm or transformers")
+        return self
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        for key, value in self.sampling:
+            if value and key in self.spec.unsupported:
+                raise ValueError(f"engine {self.engine!r} cannot apply sampling.{key}; remove it")
         return self
 
     @model_validator(mode="after")

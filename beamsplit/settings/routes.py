@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from beamsplit.settings.section import ModelName, Section, suggestion
+from beamsplit.settings.section import ModelName, Section, suggest
 
 
 class RouteTarget(Section):
@@ -28,10 +28,10 @@ class RouteSettings(Section):
         return (*(target.model for target in self.targets), *self.fallbacks)
 
     def check_among(self, names: list[str]) -> None:
-        """`names` are those of the models, their aliases and their adapters."""
+        """Checks the route against the names of the models, their aliases and their adapters."""
         for position, name in enumerate(self.models):
             if name not in names:
-                problem = f"is not a model, an alias or an adapter; {suggestion(name, names)}"
+                problem = f"is not a model, an alias or an adapter; {suggest(name, names)}"
                 raise ValueError(f"route {self.name!r}: {name!r} {problem}")
             if name in self.models[:position]:
                 raise ValueError(f"route {self.name!r} lists {name!r} twice; remove one")

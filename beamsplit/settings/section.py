@@ -5,14 +5,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from beamsplit.errors import ConfigError, quoted
+from beamsplit.errors import ConfigError, quote
 
 MIB = 1024 * 1024
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
 Block = TypeVar("Block", bound=BaseModel)
 
 
-def suggestion(word: str, known: list[str], otherwise: str = "") -> str:
+def suggest(word: str, known: list[str], otherwise: str = "") -> str:
     near = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {near[0]!r}?" if near else otherwise or f"use one of: {', '.join(known)}"
 
@@ -29,7 +29,7 @@ class Section(BaseModel):
             return values
         for key in values:
             if key not in cls.model_fields:
-                hint = suggestion(str(key), list(cls.model_fields))
+                hint = suggest(str(key), list(cls.model_fields))
                 raise ValueError(f"unknown key {key!r}; {hint}")
         # YAML reads a key with nothing after it as null.
         return {key: value for key, value in values.items() if value is not None}
@@ -43,7 +43,7 @@ class Resources(Section):
     node_labels: dict[str, str] = {}
 
 
-def validated(schema: type[Block], values: object, root: str) -> Block:
+def validate(schema: type[Block], values: object, root: str) -> Block:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -51,7 +51,7 @@ def validated(schema: type[Block], values: object, root: str) -> Block:
 
 
 def describe(error: ValidationError, root: str) -> str:
-    """One line for each fault, led by the path of its key."""
+    """Writes one line for each fault, led by the path of its key."""
     faults = error.errors()
     # A list whose only item is wrong is reported as too short as well.
     faults = [fault for fault in faults if fault["type"] != "too_short"] or faults
@@ -59,7 +59,7 @@ def describe(error: ValidationError, root: str) -> str:
     for fault in faults:
         path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in fault["loc"])
         explained = fault["type"] in ("missing", "value_error")
-        got = "" if explained else f"; got {quoted(fault['input'])}"
+        got = "" if explained else f"; got {quote(fault['input'])}"
         message = fault["msg"].removeprefix("Value error, ")
         lines.append(f"{(root + path).lstrip('.')}: {message}{got}")
     return "\n".join(lines)

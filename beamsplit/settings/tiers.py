@@ -3,11 +3,13 @@
 import ipaddress
 import re
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from beamsplit.settings.section import MIB, Resources, Section
 
+PASSWORD_VARIABLE = "BEAMSPLIT_STORE_PASSWORD"
 REDIS_URL = r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?"
 
 
@@ -82,6 +84,8 @@ class IngressSettings(Section):
     api_keys_env: str | None = None
     api_keys_file: Path | None = None
     teams_file: Path | None = None
+    allow_anonymous: bool = False
+    """Lets a server that has no keys admit everyone, at any address."""
     cors_origins: tuple[str, ...] = ()
     replica_wait_s: PositiveFloat = 120
     keep_alive_s: PositiveFloat = 10
@@ -101,4 +105,11 @@ class StoreSettings(Section):
         # The value is not quoted, because it may hold a password.
         if not re.fullmatch(REDIS_URL, url):
             raise ValueError("write it as redis://HOST:PORT/DATABASE, or with rediss:// for TLS")
+        parts = urlsplit(url)
+        if parts.password or any("password" in name for name in parse_qs(parts.query)):
+            raise ValueError(
+                "it holds a password, and Serve prints and logs all of `args`. Put the password "
+                f"in the variable {PASSWORD_VARIABLE} on the ingress's nodes, and change it if "
+                "`serve run` or `serve deploy` has been given this config"
+            )
         return url

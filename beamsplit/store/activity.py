@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from heapq import nlargest
 from typing import NamedTuple
 
-from beamsplit.store.tallies import Account, Batch, Failure, Failures, Load, Tally
+from beamsplit.store.tallies import Account, ActivityBatch, Failure, Failures, Load, Tally
 
 BUCKETS = 60
 STEPS_S = {"5m": 5, "1h": 60, "24h": 1440}
@@ -38,7 +38,7 @@ class Figures:
 
 
 @dataclass
-class Usage:
+class AccountUsage:
     team: str
     model: str
     requests: int
@@ -49,10 +49,10 @@ class Usage:
     first_token_p50_s: float | None
 
 
-class Report(NamedTuple):
+class ActivityReport(NamedTuple):
     time: float
     figures: dict[str, Figures]
-    usage: list[Usage]
+    usage: list[AccountUsage]
     failures: list[Failure]
 
 
@@ -64,7 +64,9 @@ class _Bucket:
 
 
 class Activity:
-    """It files everything by its own clock, so the nodes' clocks need not agree."""
+    """Keeps the recent usage, load and failures that the console shows.
+
+    It files everything by its own clock, so the nodes' clocks need not agree."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
@@ -73,11 +75,11 @@ class Activity:
         self._failures = Failures()
         self._asked_for_replicas: _Bucket | None = None
 
-    async def add(self, ingress: str, batch: Batch) -> bool:
+    async def add(self, ingress: str, batch: ActivityBatch) -> bool:
         """Returns True to one ingress a bucket, which should then call `count_replicas`."""
         now = self._clock()
         self._loads[ingress] = now, batch.loads
-        loads, buckets = self._total_loads(now), self._current(now)
+        loads, buckets = self._sum_loads(now), self._open_buckets(now)
         for bucket in buckets.values():
             for (team, model), tally in batch.tallies.items():
                 bucket.tallies[team, model].add(tally)
@@ -91,15 +93,17 @@ class Activity:
         return asked is not buckets[FINEST]
 
     async def count_replicas(self, replicas: Mapping[str, int]) -> None:
-        for bucket in self._current(self._clock()).values():
+        for bucket in self._open_buckets(self._clock()).values():
             for model, count in replicas.items():
                 bucket.replicas[model] = max(count, bucket.replicas.get(model, 0))
 
     async def report(
         self, span: str, team: str | None, replicas: Mapping[str, int], routes: Collection[str] = ()
-    ) -> Report:
-        """`replicas` and `routes` name what the reader may see. An operator's team is None, and
-        its usage and failures also cover names that are no longer served."""
+    ) -> ActivityReport:
+        """Reports one span's activity to one reader.
+
+        `replicas` and `routes` name what the reader may see. An operator's team is None, and its
+        usage and failures also cover names that are no longer served."""
         await self.count_replicas(replicas)
         now, names = self._clock(), {"", *replicas, *routes}
 
@@ -107,25 +111,25 @@ class Activity:
             return team is None or (own_team == team and model in names)
 
         totals: defaultdict[Account, Tally] = defaultdict(Tally)
-        for bucket in self._buckets(span, now):
+        for bucket in self._list_buckets(span, now):
             for (own_team, model), tally in bucket.tallies.items():
                 if own_team is not None and is_visible(own_team, model):
                     totals[own_team, model].add(tally)
-            # Requests wait on this actor for their turn, so a long report must let them by.
+            # Requests wait on this actor for admission, so a long report must let them by.
             await asyncio.sleep(0)
         failures = (each for each in self._failures if is_visible(each.team, each.model))
-        return Report(
+        return ActivityReport(
             now,
-            self._figures(span, team, replicas, now),
-            [_usage(account, totals[account]) for account in sorted(totals)],
+            self._compute_figures(span, team, replicas, now),
+            [_summarise_usage(account, totals[account]) for account in sorted(totals)],
             nlargest(MOST_FAILURES, failures),
         )
 
-    def _figures(
+    def _compute_figures(
         self, span: str, team: str | None, models: Collection[str], now: float
     ) -> dict[str, Figures]:
-        buckets, latest = self._buckets(span, now), self._buckets(FINEST, now)[-2:]
-        loads, nothing, figures = self._total_loads(now), Tally(), {}
+        buckets, latest = self._list_buckets(span, now), self._list_buckets(FINEST, now)[-2:]
+        loads, nothing, figures = self._sum_loads(now), Tally(), {}
         for model in models:
             tallies = [bucket.tallies.get((team, model), nothing) for bucket in buckets]
             recent = [bucket.tallies.get((team, model), nothing) for bucket in latest]
@@ -135,18 +139,19 @@ class Activity:
             figures[model] = Figures(
                 waiting=load.waiting,
                 running=load.running,
-                tokens_per_s=_rates(recent, STEPS_S[FINEST], now)[-1],
+                tokens_per_s=_compute_rates(recent, STEPS_S[FINEST], now)[-1],
                 first_token_p50_s=total.first_token_s(0.5),
                 first_token_p95_s=total.first_token_s(0.95),
                 replicas_series=[bucket.replicas.get(model) for bucket in buckets],
                 waiting_series=[tally.most_waiting for tally in tallies],
                 first_token_series=[tally.first_token_s(0.5) for tally in tallies],
-                tokens_per_s_series=_rates(tallies, STEPS_S[span], now),
+                tokens_per_s_series=_compute_rates(tallies, STEPS_S[span], now),
             )
         return figures
 
-    def _current(self, now: float) -> dict[str, _Bucket]:
-        """Each span's newest bucket. Starting one drops those that have left the span."""
+    def _open_buckets(self, now: float) -> dict[str, _Bucket]:
+        """Returns each span's newest bucket. Starting a new one drops those that have left the
+        span."""
         current = {}
         for span, buckets in self._spans.items():
             if (number := int(now // STEPS_S[span])) not in buckets:
@@ -156,11 +161,11 @@ class Activity:
             current[span] = buckets[number]
         return current
 
-    def _buckets(self, span: str, now: float) -> list[_Bucket]:
+    def _list_buckets(self, span: str, now: float) -> list[_Bucket]:
         last, empty = int(now // STEPS_S[span]), _Bucket()
         return [self._spans[span].get(last - age, empty) for age in reversed(range(BUCKETS))]
 
-    def _total_loads(self, now: float) -> dict[tuple[str | None, str], Load]:
+    def _sum_loads(self, now: float) -> dict[tuple[str | None, str], Load]:
         self._loads = {key: last for key, last in self._loads.items() if now - last[0] < SILENT_S}
         totals: defaultdict[tuple[str | None, str], Load] = defaultdict(Load)
         for _, loads in self._loads.values():
@@ -171,7 +176,7 @@ class Activity:
         return totals
 
 
-def _rates(tallies: list[Tally], step_s: int, now: float) -> list[float]:
+def _compute_rates(tallies: list[Tally], step_s: int, now: float) -> list[float]:
     """Tokens a second. The newest bucket is unfinished, and joins the one before while young."""
     tokens = [tally.completion_tokens for tally in tallies]
     # Batches leave on whole seconds, and the one at a bucket's start holds the second before it.
@@ -181,7 +186,7 @@ def _rates(tallies: list[Tally], step_s: int, now: float) -> list[float]:
     return [round(rate, 2) for rate in (*(count / step_s for count in tokens[:-1]), newest)]
 
 
-def _usage(account: Account, tally: Tally) -> Usage:
+def _summarise_usage(account: Account, tally: Tally) -> AccountUsage:
     requests = tally.requests, tally.refused, tally.failed
     tokens = tally.prompt_tokens, tally.completion_tokens
-    return Usage(*account, *requests, *tokens, tally.first_token_s(0.5))
+    return AccountUsage(*account, *requests, *tokens, tally.first_token_s(0.5))

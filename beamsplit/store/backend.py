@@ -1,4 +1,4 @@
-"""What the store needs from a place that keeps records: the cluster's memory, or Redis."""
+"""What the store needs from whatever keeps its records: the cluster's memory, or Redis."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,7 +9,9 @@ TIMEOUT_S = 5
 
 
 class StoreDown(Exception):
-    """Its message goes to the log, so it must hold no record and no password."""
+    """The store cannot be used.
+
+    Its message goes to the log, so it must hold no record and no password."""
 
 
 class StoreBackend(Protocol):
@@ -18,7 +20,7 @@ class StoreBackend(Protocol):
     async def put(self, key: str, record: Record, ttl_s: float, max_bytes: int) -> None: ...
 
     async def get(self, keys: Sequence[str], fields: Sequence[str]) -> list[Record]:
-        """Those fields of each record. A record that is not there has none."""
+        """Returns the given fields of each record. A missing record has no fields."""
 
     async def delete(self, key: str) -> None: ...
 

@@ -18,16 +18,16 @@ class _Entry(NamedTuple):
 
 
 class MemoryBackend:
-    """When it is full, the record that was used longest ago goes first."""
+    """Keeps records in memory. When it is full, the record that was used longest ago goes first."""
 
     def __init__(self) -> None:
-        self._entries = _cache(0)
+        self._entries = _make_cache(0)
         self._sweep: asyncio.TimerHandle | None = None
 
     async def put(self, key: str, record: Record, ttl_s: float, max_bytes: int) -> None:
         # The limits come with each record, because the store outlives a change of config.
         if max_bytes != self._entries.maxsize:
-            earlier, self._entries = self._entries, _cache(max_bytes)
+            earlier, self._entries = self._entries, _make_cache(max_bytes)
             with earlier.timer:  # No entry expires while it is being copied.
                 kept = {k: e for k, e in dict(earlier).items() if size_of(e.record) <= max_bytes}
             self._entries.update(kept)
@@ -43,13 +43,15 @@ class MemoryBackend:
         self._entries.pop(key, None)
 
     def _expire(self) -> None:
-        """The cache alone would hold an expired record until the next one is written."""
+        """Drops expired records.
+
+        The cache alone would hold an expired record until the next one is written."""
         self._entries.expire()
         loop = asyncio.get_running_loop()
         self._sweep = loop.call_later(SWEEP_S, self._expire) if self._entries else None
 
 
-def _cache(max_bytes: int) -> "TLRUCache[str, _Entry]":
+def _make_cache(max_bytes: int) -> "TLRUCache[str, _Entry]":
     return TLRUCache(
         max_bytes,
         ttu=lambda _key, entry, _now: entry.expires,

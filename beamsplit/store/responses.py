@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from beamsplit.errors import NotFound, TooLarge, Unavailable, quoted
+from beamsplit.errors import NotFound, TooLarge, Unavailable, quote
 from beamsplit.settings import StoreSettings
 from beamsplit.store.backend import StoreBackend, StoreDown, size_of
-from beamsplit.store.memory import MemoryBackend
 
 KEY_PREFIX = "beamsplit:response:"
 VERSION = b"1"
@@ -23,10 +22,10 @@ class ResponseStore:
     More owners may follow on further lines. What those stored can be read too, so that a key keeps
     its responses when it joins a team."""
 
-    def __init__(self, settings: StoreSettings, memory: StoreBackend | None = None) -> None:
-        """`memory` is used unless the settings name a Redis. By default it is this process's."""
+    def __init__(self, settings: StoreSettings, memory: StoreBackend) -> None:
+        """`memory` is used unless the settings name a Redis."""
         self._settings = settings
-        self._backend = memory or MemoryBackend()
+        self._backend = memory
         if settings.url:
             # Imported here, so that an ingress with no Redis does not load its client.
             from beamsplit.store.redis import RedisBackend
@@ -47,17 +46,18 @@ class ResponseStore:
                 f"{max_bytes:,}. Send images by URL, or set store to false.",
                 "store",
             )
-        with _reporting_outages():
+        with _report_outages():
             await self._backend.put(KEY_PREFIX + response_id, record, ttl_s, max_bytes)
 
     async def read(
         self, response_ids: Sequence[str], owner: str, fields: Sequence[Field]
     ) -> dict[str, list[bytes]]:
-        """The fields of each response that `owner` has. Another owner's looks like none."""
+        """Reads the fields of each of `owner`'s responses. Another owner's looks like a missing
+        one."""
         if not self.is_on:
             return {}
         keys = [KEY_PREFIX + response_id for response_id in response_ids]
-        with _reporting_outages():
+        with _report_outages():
             records = await self._backend.get(keys, ["version", "owner", *fields])
         found = {}
         for response_id, record in zip(response_ids, records, strict=True):
@@ -83,21 +83,21 @@ class ResponseStore:
 
     async def delete(self, response_id: str, owner: str) -> None:
         await self.read_one(response_id, owner, ())
-        with _reporting_outages():
+        with _report_outages():
             await self._backend.delete(KEY_PREFIX + response_id)
 
     def not_found(self, kind: str, missing_id: str, param: str | None) -> NotFound:
         settings = self._settings
-        room = "Redis's maxmemory" if settings.url else f"store.max_bytes ({settings.max_bytes:,})"
+        limit = "Redis's maxmemory" if settings.url else f"store.max_bytes ({settings.max_bytes:,})"
         why = (
             "A response is kept, for the API key or team that made it, until it is older than the "
-            f"server's store.ttl_s ({settings.ttl_s:,.10g} s) or newer ones fill {room}."
+            f"server's store.ttl_s ({settings.ttl_s:,.10g} s) or newer ones fill {limit}."
             if self.is_on
             else "Nothing is stored, because the server's store.ttl_s or store.max_bytes is 0."
         )
         previous = "previous_" if param == "previous_response_id" else ""
         return NotFound(
-            f"No {kind} {quoted(missing_id)} is stored. {why} To go on without it, send the "
+            f"No {kind} {quote(missing_id)} is stored. {why} To go on without it, send the "
             "earlier items again in input.",
             param,
             f"{previous}{kind}_not_found",
@@ -105,7 +105,7 @@ class ResponseStore:
 
 
 @contextmanager
-def _reporting_outages() -> Iterator[None]:
+def _report_outages() -> Iterator[None]:
     try:
         yield
     except StoreDown as cause:

@@ -1,4 +1,4 @@
-"""State that every ingress replica shares. `deployments.store` keeps it in one actor."""
+"""State that every ingress replica shares. `deployments.cluster.store` keeps it in actors."""
 
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
@@ -11,11 +11,12 @@ class Shared(Protocol):
         """Awaits `method` on the one object of class `kind`. It may raise `StoreDown`.
 
         The actor imports the class, so its module must be light. The object is made with no
-        arguments, and starts empty again if the actor dies."""
+        arguments, and starts empty again if the actor dies or, stored responses apart, when the
+        code is upgraded."""
 
 
 class SharedObjects:
-    """Holds those objects in this process."""
+    """Holds those objects in this process. Running actors know it by this module and name."""
 
     def __init__(self) -> None:
         self._objects: dict[type, Any] = {}

@@ -77,7 +77,7 @@ class Failures:
 
 
 @dataclass
-class Batch:
+class ActivityBatch:
     """What one ingress replica has seen since its last batch."""
 
     tallies: defaultdict[Account, Tally] = field(default_factory=lambda: defaultdict(Tally))

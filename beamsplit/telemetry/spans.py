@@ -6,41 +6,44 @@ from contextlib import contextmanager
 
 from opentelemetry import trace
 
-from beamsplit.pipeline.request import Exchange
+from beamsplit.admission.usage import UsageRecord
 
 _tracer = trace.get_tracer("beamsplit")
 
 
 @contextmanager
-def traced(exchange: Exchange) -> Iterator[None]:
+def trace_request(usage: UsageRecord) -> Iterator[None]:
     if not trace.get_current_span().is_recording():
         yield
         return
     started_ns = time.time_ns()
-    with _tracer.start_as_current_span("request", start_time=started_ns) as span:
+    # An exception's message may quote the request, so it stays out of the span.
+    with _tracer.start_as_current_span(
+        "request", start_time=started_ns, record_exception=False, set_status_on_exception=False
+    ) as span:
         try:
             yield
         finally:
-            _describe(span, exchange, started_ns)
+            _describe(span, usage, started_ns)
 
 
-def _describe(span: trace.Span, exchange: Exchange, started_ns: int) -> None:
-    """The names are OpenTelemetry's conventions, where it has one."""
-    span.update_name(f"request {exchange.model}".strip())
+def _describe(span: trace.Span, usage: UsageRecord, started_ns: int) -> None:
+    """Makes a span's attributes, under OpenTelemetry's names where it has one."""
+    span.update_name(f"request {usage.model}".strip())
     span.set_attributes(
         {
-            "beamsplit.request_id": exchange.request_id,
-            "beamsplit.route": exchange.route,
-            "beamsplit.team": exchange.team,
-            "gen_ai.response.model": exchange.model,
-            "gen_ai.usage.input_tokens": exchange.prompt_tokens,
-            "gen_ai.usage.output_tokens": exchange.completion_tokens,
-            "http.response.status_code": exchange.status or 0,
+            "beamsplit.request_id": usage.caller.request_id,
+            "beamsplit.route": usage.endpoint,
+            "beamsplit.team": usage.caller.team,
+            "gen_ai.response.model": usage.model,
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.output_tokens": usage.completion_tokens,
+            "http.response.status_code": usage.status or 0,
         }
     )
-    if exchange.first_token_s is not None:
-        span.add_event("first token", timestamp=started_ns + int(exchange.first_token_s * 1e9))
-    if error := exchange.error:
+    if usage.first_token_s is not None:
+        span.add_event("first token", timestamp=started_ns + int(usage.first_token_s * 1e9))
+    if error := usage.error:
         span.set_attribute("error.type", error.any_code)
         # By the conventions, a client's mistake is not the server's error.
         if error.status >= 500:

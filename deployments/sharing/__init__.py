@@ -1,1 +1,1 @@
-"""How more models than GPUs take turns on them."""
+"""How more models than GPUs share them, each for a time slice."""

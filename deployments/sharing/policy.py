@@ -10,18 +10,16 @@ from typing import Any, TypeVar
 
 from ray.serve.config import AutoscalingContext, AutoscalingPolicy
 
-from deployments.monitoring.reports import Records
-from deployments.monitoring.survey import NotBuilt, Surveyor
-from deployments.sharing.demand import Demand, Turns, Use, combined
-from deployments.sharing.turns import Plan, Planner, Timing
+from deployments.cluster.records import POLICY, Demand, Records, Use, WaitNotes
+from deployments.cluster.snapshot import NotBuilt, SnapshotReader
+from deployments.internals.autoscaler import hide_requests, skip_downscale_delays
+from deployments.sharing.planner import Planner, SharingPlan, Timing, merge_demands
 
 logger = logging.getLogger("ray.serve")
 
 SHARING_POLICY = "deployments.sharing.policy:GpuSharingPolicy"
 PLAN_S = 0.5
 QUIET_PLAN_S = 10
-# Serve applies these to whatever a policy returns.
-AT_ONCE = {"downscale_delay_s": 0, "downscale_to_zero_delay_s": 0, "downscaling_factor": 1}
 
 Id = TypeVar("Id")
 Decision = tuple[float, dict[str, Any]]
@@ -34,10 +32,10 @@ class GpuSharingPolicy:
         self._planner = Planner(Timing(**timing))
         self._policies: dict[tuple[str, AutoscalingPolicy], Callable[..., Decision]] = {}
         self._thread = ThreadPoolExecutor(1, "gpu-sharing")
-        self._readers: tuple[Surveyor, Records[Demand]] | None = None
+        self._readers: tuple[SnapshotReader, Records[Demand]] | None = None
         self._planning: Future[None] | None = None
         self._planned_at = -math.inf
-        self._plan = self._no_plan_yet = Plan()
+        self._plan = self._no_plan_yet = SharingPlan()
 
     def __call__(
         self, contexts: dict[Id, AutoscalingContext]
@@ -50,9 +48,9 @@ class GpuSharingPolicy:
             {key: state for key, (_, state) in decisions.items()},
         )
 
-    def _decide(self, context: AutoscalingContext, plan: Plan) -> Decision:
+    def _decide(self, context: AutoscalingContext, plan: SharingPlan) -> Decision:
         name, target = context.deployment_name, context.target_num_replicas
-        wanted, state = self._own_policy(context)(context)
+        wanted, state = self._load_own_policy(context)(context)
         # An update makes a new policy, while Serve's averages still hold the earlier requests.
         is_asleep = plan is self._no_plan_yet or name in plan.asleep
         limit = 0 if is_asleep and not target else plan.limits.get(name)
@@ -60,16 +58,15 @@ class GpuSharingPolicy:
             return wanted, state
         if max(limit, context.capacity_adjusted_min_replicas) < target:
             logger.info("%r is giving up replicas, for a model that waits for a GPU.", name)
-            context.config = _config(context).model_copy(update=AT_ONCE)
+            skip_downscale_delays(context)
             wanted = limit
         if not context.current_num_replicas:
-            # Or Serve would start a replica whatever the policy says.
-            context.total_num_requests = 0
+            hide_requests(context)
         return min(wanted, limit), state
 
-    def _own_policy(self, context: AutoscalingContext) -> Callable[..., Decision]:
-        """Serve ignores a deployment's policy when the application has one."""
-        policy = _config(context).policy
+    def _load_own_policy(self, context: AutoscalingContext) -> Callable[..., Decision]:
+        """Returns the deployment's own policy, which Serve ignores when the application has one."""
+        policy = _get_config(context).policy
         if (key := (context.deployment_name, policy)) not in self._policies:
             found: Any = policy.get_policy()
             is_class = inspect.isclass(found)
@@ -85,8 +82,8 @@ class GpuSharingPolicy:
         down = [context for context in contexts if not context.current_num_replicas]
         # Serve's count stays up for this long after the last request.
         asked = {
-            context.deployment_name: _config(context).look_back_period_s
-            + 2 * _config(context).metrics_interval_s
+            context.deployment_name: _get_config(context).look_back_period_s
+            + 2 * _get_config(context).metrics_interval_s
             for context in down
             if context.total_num_requests
         }
@@ -98,28 +95,28 @@ class GpuSharingPolicy:
     def _replan(self, application: str, asked: dict[str, float]) -> None:
         last = self._plan
         try:
-            self._plan = plan = self._new_plan(application, asked)
+            self._plan = plan = self._make_plan(application, asked)
             if plan.notes or last.notes:
-                turns = Turns(notes=plan.notes, written_at=time.time())
-                Records(application, Turns).write("policy", turns)
+                notes = WaitNotes(notes=plan.notes, written_at=time.time())
+                Records(application, WaitNotes).write(POLICY, notes)
         except NotBuilt:
             return
         except Exception:
             # Without a plan, each deployment scales as it would with no sharing.
-            self._plan = Plan()
+            self._plan = SharingPlan()
             logger.exception("GPUs cannot be shared out.")
 
-    def _new_plan(self, application: str, asked: dict[str, float]) -> Plan:
-        self._readers = self._readers or (Surveyor(application), Records(application, Demand))
-        surveyor, demands = self._readers
-        survey, now = surveyor.read(), time.time()
-        uses = combined(demands.read(r.id for r in survey["ingress"].replicas).values())
+    def _make_plan(self, application: str, asked: dict[str, float]) -> SharingPlan:
+        self._readers = self._readers or (SnapshotReader(application), Records(application, Demand))
+        reader, demands = self._readers
+        snapshot, now = reader.read(), time.time()
+        uses = merge_demands(demands.read(r.id for r in snapshot["ingress"].replicas).values())
         for name, memory_s in asked.items():
             # No ingress explains these requests, so they are new, or came through another handle.
             use = uses.setdefault(name, Use())
             use.is_awaited |= not use.is_busy and now - use.last_used > memory_s
-        return self._planner.plan(survey, uses, now)
+        return self._planner.plan(snapshot, uses, now)
 
 
-def _config(context: AutoscalingContext) -> Any:
+def _get_config(context: AutoscalingContext) -> Any:
     return context.config

@@ -14,24 +14,24 @@ from opentelemetry import trace
 from beamsplit.errors import ApiError, Overloaded, Unavailable
 from beamsplit.generation import PoolingInput, Vectors
 
-# One for the engine to work on, and one for it to turn to next.
+# One for the engine to work on, and one for it to take next.
 CALLS_FOR_A_REPLICA = 2
 LONGEST_WAIT_S = 0.05
 MOST_INPUTS = 32
 MOST_TOKENS = 2048
 
 
-class Pooled(NamedTuple):
+class PoolResult(NamedTuple):
     vectors: Vectors
     replica: str
 
 
-Call = Callable[[Sequence[PoolingInput], str], Awaitable[Pooled]]
+Call = Callable[[Sequence[PoolingInput], str], Awaitable[PoolResult]]
 """Takes the inputs and a request's id."""
 
 
-class Batch:
-    call: asyncio.Task[Pooled]
+class PoolBatch:
+    call: asyncio.Task[PoolResult]
 
     def __init__(self) -> None:
         self.inputs: list[PoolingInput] = []
@@ -48,27 +48,27 @@ class Batcher:
     ) -> None:
         self._call, self._replicas, self._count_held = call, replicas, count_held
         self._open_calls = 0
-        self._filling: Batch | None = None
+        self._filling: PoolBatch | None = None
 
-    async def pool(self, inputs: Sequence[PoolingInput], request_id: str) -> Pooled:
+    async def pool(self, inputs: Sequence[PoolingInput], request_id: str) -> PoolResult:
         # A trace follows one request to its replica, so that request needs a call of its own.
         if not _fits(inputs) or trace.get_current_span().is_recording():
             return await self._call(inputs, request_id)
         enough_calls = CALLS_FOR_A_REPLICA * max(self._replicas(), 1)
         if not self._filling and self._open_calls < enough_calls:
-            return await self._counted_call(inputs, request_id)
+            return await self._call_and_count(inputs, request_id)
         try:
-            return await self._in_a_batch(inputs, request_id)
+            return await self._join_batch(inputs, request_id)
         except (Overloaded, Unavailable):
             raise
         except ApiError:
             # The fault may lie in another request's input.
             return await self._call(inputs, request_id)
 
-    async def _in_a_batch(self, inputs: Sequence[PoolingInput], request_id: str) -> Pooled:
+    async def _join_batch(self, inputs: Sequence[PoolingInput], request_id: str) -> PoolResult:
         if self._filling and not _fits([*self._filling.inputs, *inputs]):
             self._close(self._filling)
-        batch = self._filling = self._filling or self._new_batch(request_id)
+        batch = self._filling = self._filling or self._start_batch(request_id)
         first = len(batch.inputs)
         batch.inputs += inputs
         batch.requests += 1
@@ -82,22 +82,22 @@ class Batcher:
             if not batch.requests:
                 self._close(batch)
                 batch.call.cancel()
-        return Pooled(vectors[first : first + len(inputs)], replica)
+        return PoolResult(vectors[first : first + len(inputs)], replica)
 
-    def _new_batch(self, request_id: str) -> Batch:
-        async def send() -> Pooled:
+    def _start_batch(self, request_id: str) -> PoolBatch:
+        async def send() -> PoolResult:
             with suppress(TimeoutError):
                 async with asyncio.timeout(LONGEST_WAIT_S):
                     await batch.is_closed.wait()
             self._close(batch)
-            return await self._counted_call(batch.inputs, request_id)
+            return await self._call_and_count(batch.inputs, request_id)
 
-        batch = Batch()
+        batch = PoolBatch()
         # In its first request's context, Serve would cancel the call when that client hung up.
         batch.call = asyncio.create_task(send(), context=contextvars.Context())
         return batch
 
-    async def _counted_call(self, inputs: Sequence[PoolingInput], request_id: str) -> Pooled:
+    async def _call_and_count(self, inputs: Sequence[PoolingInput], request_id: str) -> PoolResult:
         self._open_calls += 1
         try:
             return await self._call(inputs, request_id)
@@ -106,7 +106,7 @@ class Batcher:
             if self._filling:
                 self._close(self._filling)
 
-    def _close(self, batch: Batch) -> None:
+    def _close(self, batch: PoolBatch) -> None:
         batch.is_closed.set()
         if self._filling is batch:
             self._filling = None

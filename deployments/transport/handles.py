@@ -15,6 +15,7 @@ from ray.exceptions import ObjectLostError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from beamsplit.admission.states import ModelState
 from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
 from beamsplit.generation import (
     Delta,
@@ -26,19 +27,20 @@ from beamsplit.generation import (
     Vectors,
 )
 from beamsplit.media.cache import SingleFlight
-from beamsplit.media.routing import source_key
+from beamsplit.media.routing import make_source_key
 from beamsplit.metrics import Metrics
-from beamsplit.pipeline.backend import ModelState
+from beamsplit.pipeline.backend import OnTaken
 from beamsplit.settings import Settings
-from beamsplit.telemetry.request_log import record_replica
-from deployments.ray_internals import BY_REFERENCE, count_held_calls
-from deployments.status import ClusterStatus
+from deployments.cluster.versions import strip_ingress_settings
+from deployments.cluster.view import ClusterView
+from deployments.internals.constants import BY_REFERENCE
+from deployments.internals.routers import count_held_calls
 from deployments.transport import matching
-from deployments.transport.batching import Batcher, Pooled
+from deployments.transport.batching import Batcher, PoolResult
+from deployments.transport.calls import OpenCalls
 from deployments.transport.inbox import Inbox, Mailbox
 from deployments.transport.liveness import Destination
-from deployments.transport.pixels import PixelsNotHeld, is_named
-from deployments.updates.versions import for_replica
+from deployments.transport.pixels import PixelsNotHeld, is_reference
 
 Handle = DeploymentHandle[Any]
 
@@ -55,7 +57,12 @@ PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serializ
 
 class RemoteBackend:
     def __init__(
-        self, settings: Settings, media: Handle, models: dict[str, Handle], metrics: Metrics
+        self,
+        settings: Settings,
+        media: Handle,
+        models: dict[str, Handle],
+        metrics: Metrics,
+        cluster: ClusterView,
     ) -> None:
         self._wait_s = settings.ingress.replica_wait_s
         self._longest_s = settings.longest_stream_s
@@ -63,36 +70,35 @@ class RemoteBackend:
         self._models = models
         self._metrics = metrics
         self._inbox = Inbox(ray.util.get_node_ip_address())
-        self._calls: set[asyncio.Task[None]] = set()
+        self._outcomes: set[asyncio.Task[None]] = set()
         self._hold_pixels = {model.name for model in settings.models if model.media.cache_bytes}
         self._pixel_sources: WeakKeyDictionary[Media, Callable[[], Awaitable[Media]]] = (
             WeakKeyDictionary()
         )
         # Each call to the media tier carries these, so that it need not restart when they change.
-        self._settings = {model.name: for_replica(model) for model in settings.models}
+        self._settings = {model.name: strip_ingress_settings(model) for model in settings.models}
         self._batchers = {
             name: Batcher(
                 partial(self._pool, name),
-                partial(matching.callable_replicas, name),
+                partial(matching.count_callable_replicas, name),
                 partial(count_held_calls, handle),
             )
             for name, handle in models.items()
         }
-        self.status = ClusterStatus(settings)
-        matching.interfaces.update(self.status.interfaces)
+        self._calls = OpenCalls(settings, cluster)
+        self._cluster = matching.cluster = cluster
         # This starts each handle's router, so replicas are watched before their first request.
         for handle in (media, *models.values()):
             handle.options()
 
     async def states(self) -> dict[str, ModelState]:
-        states = await self.status.states()
-        return {name: states[name] for name in self._models}
+        return {name: self._cluster.get_state(name) for name in self._models}
 
     async def prepare(self, model: str, part: MediaPart, room: int, image_count: int) -> Media:
         settings = self._settings[model]
         ask = partial(self._ask_media, "prepare", part, settings, part, room, image_count)
         media: Media = await ask(model in self._hold_pixels)
-        if is_named(media):
+        if is_reference(media):
             self._pixel_sources[media] = partial(ask, False)
         return media
 
@@ -113,42 +119,45 @@ class RemoteBackend:
 
         drawn: list[Media] = await ask(model in self._hold_pixels)
         for index, media in enumerate(drawn):
-            if is_named(media):
+            if is_reference(media):
                 self._pixel_sources[media] = partial(with_pixels, index)
         return drawn
 
     async def _ask_media(self, method: str, about: MediaPart, *arguments: object) -> Any:
         handle = self._media.options(
-            method_name=method, session_id=source_key(about), **BY_REFERENCE
+            method_name=method, session_id=make_source_key(about), **BY_REFERENCE
         )
-        async with self._calling("media", handle, *arguments) as (call, _):
+        async with self._open_call("media", handle, *arguments) as (call, _):
             result = await call
         if isinstance(result, ApiError):
             raise result
         return result
 
     async def generate(
-        self, model: str, generation: Generation, *, stream: bool, affinity: str
+        self, model: str, generation: Generation, *, stream: bool, affinity: str, on_taken: OnTaken
     ) -> AsyncGenerator[Delta]:
-        with self.status.calls.to(model):
+        with self._calls.count(model):
+            asked = time.monotonic()
             try:
-                mailbox = await self._place(model, generation, stream, affinity)
+                mailbox = await self._call_when_queue_allows(model, generation, stream, affinity)
             except PixelsNotHeld:
-                media = await asyncio.gather(*map(self._with_pixels, generation.media))
+                media = await asyncio.gather(*map(self._fetch_pixels, generation.media))
                 generation = replace(generation, media=tuple(media))
-                mailbox = await self._place(model, generation, stream, affinity)
+                mailbox = await self._call_when_queue_allows(model, generation, stream, affinity)
+            self._metrics.queue.observe(queue_s := time.monotonic() - asked, {"model": model})
+            on_taken(mailbox.destination.replica, queue_s)
             try:
                 while not mailbox.is_finished:
                     yield await mailbox.take()
             except NOT_SERVED as error:
-                raise await self._fault(error, model, taken=True) from None
+                raise self._translate_error(error, model, taken=True) from None
             finally:
                 self._inbox.close(mailbox)
 
-    async def _place(
+    async def _call_when_queue_allows(
         self, model: str, generation: Generation, stream: bool, affinity: str
     ) -> Mailbox:
-        """A reply that has begun cannot be told to come back later, so it waits for the queue."""
+        """Makes the call. A resumed reply retries on a full queue: it is too late to send a 429."""
         deadline = time.monotonic() + self._wait_s
         while True:
             try:
@@ -168,83 +177,76 @@ class RemoteBackend:
         )
         # These limits are for an engine that hangs in a replica that still answers.
         mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
-        asked = time.monotonic()
         try:
-            async with self.status.waiting_for(model, self._wait_s) as mailbox.destination:
+            async with self._calls.wait_for(model) as mailbox.destination:
                 response = handle.remote(generation, stream, mailbox.address)
                 mailbox.cancel_call = response.cancel
-                self._calls.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
-                call.add_done_callback(self._calls.discard)
-                await mailbox.taken()
+                self._outcomes.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
+                call.add_done_callback(self._outcomes.discard)
+                await mailbox.wait_until_taken()
         except BaseException as error:
             self._inbox.close(mailbox)
             if isinstance(error, NOT_SERVED):
-                raise await self._fault(error, model) from None
+                raise self._translate_error(error, model) from None
             raise
-        queue_s = time.monotonic() - asked
-        self._metrics.queue.observe(queue_s, {"model": model})
-        record_replica(mailbox.destination.replica, queue_s)
         return mailbox
 
-    async def pool(self, model: str, inputs: Sequence[PoolingInput], request_id: str) -> Vectors:
+    async def pool(
+        self, model: str, inputs: Sequence[PoolingInput], request_id: str, on_taken: OnTaken
+    ) -> Vectors:
         batch = [
-            replace(item, image=await self._with_pixels(item.image)) if item.image else item
+            replace(item, image=await self._fetch_pixels(item.image)) if item.image else item
             for item in inputs
         ]
         vectors, replica = await self._batchers[model].pool(batch, request_id)
-        record_replica(replica)
+        on_taken(replica, None)
         return vectors
 
-    async def _pool(self, model: str, batch: Sequence[PoolingInput], request_id: str) -> Pooled:
+    async def _pool(self, model: str, batch: Sequence[PoolingInput], request_id: str) -> PoolResult:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
         transport = BY_REFERENCE if is_bulky else PICKLED
         handle = self._models[model].options(method_name="pool", stream=True, **transport)
-        with self.status.calls.to(model):
-            async with self._calling(model, handle, batch, request_id) as (call, destination):
+        with self._calls.count(model):
+            async with self._open_call(model, handle, batch, request_id) as (call, destination):
                 results: list[Vectors | ApiError] = [result async for result in call]
         if isinstance(results[0], ApiError):
             raise results[0]
-        return Pooled(results[0], destination.replica)
+        return PoolResult(results[0], destination.replica)
 
     @asynccontextmanager
-    async def _calling(
+    async def _open_call(
         self, name: str, handle: Handle, *arguments: object
     ) -> AsyncIterator[tuple[Any, Destination]]:
-        """A Serve call to await inside. It is cancelled if it fails or is given up."""
+        """Makes a Serve call to await inside, and cancels it if it fails or is given up."""
         response: Any = None
         try:
-            async with self.status.waiting_for(name, self._wait_s) as destination:
+            async with self._calls.wait_for(name) as destination:
                 yield (response := handle.remote(*arguments)), destination
         except BaseException as error:
             if response is not None:
                 response.cancel()
             if isinstance(error, NOT_SERVED):
-                raise await self._fault(error, name) from None
+                raise self._translate_error(error, name) from None
             raise
 
-    async def _with_pixels(self, media: Media) -> Media:
-        if not is_named(media):
+    async def _fetch_pixels(self, media: Media) -> Media:
+        if not is_reference(media):
             return media
         again = await self._pixel_sources[media]()
         if (again.tokens, again.expansion) != (media.tokens, media.expansion):
             raise Unavailable("An image changed size at its URL while it was read; ask again.")
         return again
 
-    async def _fault(self, error: BaseException, name: str, taken: bool = False) -> ApiError:
-        who = "The media tier" if name == "media" else f"Model {name!r}"
+    def _translate_error(self, error: BaseException, name: str, taken: bool = False) -> ApiError:
         if taken or isinstance(error, LOST):
-            return ReplicaLost(f"{who} lost its replica.", code="replica_lost")
+            return ReplicaLost("lost its replica.", code="replica_lost").about(name)
         if isinstance(error, BackPressureError):
-            return Overloaded(f"{who} is at capacity and its queue is full.", code="overloaded")
-        state = (await self.status.states())[name]
-        if name in self.status.stranded:
-            return Unavailable(
-                f"{who} was changed or removed as this request came; send it again.",
-                code="model_changed",
-            )
-        if isinstance(error, DeploymentUnavailableError) or state.state == "failed":
-            return Unavailable(f"{who} failed to start: {state.detail}", code="model_failed")
-        return state.no_free_replica(who, self._wait_s)
+            full = Overloaded("is at capacity and its queue is full.", code="overloaded")
+            return full.about(name)
+        state = self._cluster.get_state(name)
+        if isinstance(error, DeploymentUnavailableError):
+            state = replace(state, state="failed")
+        return state.explain_wait(name, self._wait_s)
 
 
 async def _report_outcome(response: Any, mailbox: Mailbox) -> None:

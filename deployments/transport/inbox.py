@@ -12,14 +12,15 @@ from aiohttp import WSMsgType, web
 
 from beamsplit.errors import Unavailable
 from beamsplit.generation import Delta, merge_deltas
+from beamsplit.runtime.loops import Loop
 from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, decode_frame
 from deployments.transport.liveness import Destination
 
 # Unread tokens and logprobs, of a few megabytes, at which a client counts as no longer reading.
 LONGEST_BACKLOG = 65_536
 LOOSE_DELTAS = 256
-# After a round of chunks that took this long, the loop is left to other work for as long again.
-# The rest grows with the square of the round, so a crowded ingress spends less of its time writing.
+# After a flush that took this long, the loop is left to other work for as long again.
+# The pause grows with the square of the flush, so a crowded ingress spends less time writing.
 EVEN_ROUND_S = 0.005
 LONGEST_REST_S = 0.05
 SWEEP_S = 1
@@ -44,14 +45,14 @@ class Mailbox:
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def taken(self) -> None:
+    async def wait_until_taken(self) -> None:
         while self.socket is None:
-            await self._change()
+            await self._wait_for_change()
 
     async def take(self) -> Delta:
-        """Everything that has arrived, as one delta."""
+        """Returns everything that has arrived, as one delta."""
         while not self._deltas:
-            await self._change()
+            await self._wait_for_change()
         deltas, self._deltas, self._backlog = self._deltas, [], 0
         self.is_finished = deltas[-1].finish_reason is not None
         return merge_deltas(deltas)
@@ -87,7 +88,7 @@ class Mailbox:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _change(self) -> asyncio.Future[None]:
+    def _wait_for_change(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
         self._waiter = asyncio.get_running_loop().create_future()
@@ -106,13 +107,15 @@ class Inbox:
         self._is_resting = False
         self._last_round_s = 0.0
         self._listening: asyncio.Task[str] | None = None
+        self._sweeping = Loop(self._sweep)
 
     async def open(self, first_s: float, next_s: float) -> Mailbox:
-        """Silence for `first_s` before a delta, or `next_s` after one, fails the mailbox."""
+        """Returns a mailbox that fails after `first_s` with no delta, or `next_s` after one."""
         self._listening = self._listening or asyncio.create_task(self._listen())
         url = await asyncio.shield(self._listening)
         mailbox = Mailbox(ReplyAddress(url, self._secret, next(self._numbers)), first_s, next_s)
         self._mailboxes[mailbox.address.reply] = mailbox
+        self._sweeping.start()
         return mailbox
 
     def close(self, mailbox: Mailbox) -> None:
@@ -123,7 +126,6 @@ class Inbox:
     async def _listen(self) -> str:
         handler = web.Server(self._serve, access_log=None)
         self._server = await asyncio.get_running_loop().create_server(handler, self._host, 0)
-        self._sweep()
         host = f"[{self._host}]" if ":" in self._host else self._host
         return f"ws://{host}:{self._server.sockets[0].getsockname()[1]}"
 
@@ -155,8 +157,10 @@ class Inbox:
             self._wake_readers()
 
     def _wake_readers(self) -> None:
-        """Backpressure by the loop's own lag. Deltas that arrive during the rest are merged, so
-        an idle ingress sends each token alone, and a busy one still has time for new requests."""
+        """Flushes the unread deltas to their readers, and then pauses.
+
+        Deltas that arrive in the pause are merged. So an idle ingress sends each token alone, and
+        a busy one still has time for new requests."""
         unread, self._unread = self._unread, []
         self._is_resting = bool(unread)
         for mailbox in unread:
@@ -166,16 +170,18 @@ class Inbox:
             asyncio.get_running_loop().call_soon(self._rest, time.thread_time())
 
     def _rest(self, began: float) -> None:
-        """A round counts by its CPU time, and only if the last was as long. Otherwise one photo,
-        or a thread that holds the GIL, would make the gap that it causes longer still."""
+        """Pauses before the next flush, by the smaller CPU time of the last two flushes.
+
+        So one slow flush, as for a photo, does not lengthen the pause."""
         before_s, self._last_round_s = self._last_round_s, time.thread_time() - began
         rest_s = min(min(before_s, self._last_round_s) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
         asyncio.get_running_loop().call_later(rest_s, self._wake_readers)
 
-    def _sweep(self) -> None:
-        """One timer for all replies, since a timeout for each chunk would cost as much as it."""
-        now = time.monotonic()
-        for mailbox in self._mailboxes.values():
-            if now > mailbox.deadline or mailbox.destination.is_silent:
-                mailbox.fail(ConnectionError())
-        asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
+    async def _sweep(self) -> None:
+        """Fails the silent replies. A timeout on each chunk would double a chunk's cost."""
+        while self._mailboxes:
+            now = time.monotonic()
+            for mailbox in self._mailboxes.values():
+                if now > mailbox.deadline or mailbox.destination.is_silent:
+                    mailbox.fail(ConnectionError())
+            await asyncio.sleep(SWEEP_S)

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.request_router import ReplicaID, RunningReplica
 
+from beamsplit.runtime.loops import start_loop
+
 logger = logging.getLogger(__name__)
 
 PING_GAP_S = 2
@@ -22,14 +24,14 @@ SILENT_TICKS = 9
 
 
 class Watch:
-    """Pings one replica until it dies. One that is draining still has streams, so it counts."""
+    """Pings one replica until it dies. That includes its drain, when it still has streams."""
 
     def __init__(self, replica: RunningReplica, on_death: Callable[[ReplicaID], object]) -> None:
         self.is_silent = False
         self._replica, self._on_death = replica, on_death
-        self._task = asyncio.create_task(self._run())
+        start_loop(self._ping_until_dead)
 
-    async def _run(self) -> None:
+    async def _ping_until_dead(self) -> None:
         replica_id = self._replica.replica_id
         try:
             while await self._answers():
@@ -37,8 +39,10 @@ class Watch:
                     logger.warning("%s answers again.", replica_id)
                 self.is_silent = False
                 await asyncio.sleep(PING_GAP_S)
-        finally:
-            del _watches[replica_id.unique_id]
+        except asyncio.CancelledError:
+            _watches.pop(replica_id.unique_id, None)
+            raise
+        _watches.pop(replica_id.unique_id, None)
         self.is_silent = True
         self._on_death(replica_id)
 
@@ -70,12 +74,12 @@ def start_watching(replica: RunningReplica, on_death: Callable[[ReplicaID], obje
         _watches[key] = Watch(replica, on_death)
 
 
-def watch_of(replica_id: str) -> Watch | None:
+def get_watch(replica_id: str) -> Watch | None:
     return _watches.get(replica_id)
 
 
 def is_silent(replica_id: str) -> bool:
-    return (watch := watch_of(replica_id)) is not None and watch.is_silent
+    return (watch := get_watch(replica_id)) is not None and watch.is_silent
 
 
 @dataclass(eq=False)
@@ -94,7 +98,7 @@ current_destination: ContextVar[Destination | None] = ContextVar("destination", 
 
 
 def record_destination(replica: RunningReplica | None) -> None:
-    """Serve pickles a router's module by value, so the state that it shares must stay here."""
+    """Tells the current call which replica the router chose, or None while it waits."""
     if destination := current_destination.get():
         destination.replica = replica.replica_id.unique_id if replica else ""
-        destination.watch = watch_of(destination.replica)
+        destination.watch = get_watch(destination.replica)

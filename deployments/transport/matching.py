@@ -1,25 +1,21 @@
 """Keeps a router to the replicas that would read its token ids as the ingress means them."""
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 from ray.serve.request_router import RunningReplica
 
-from deployments.monitoring.survey import Surveyor
-from deployments.transport.liveness import watch_of
-
-POLL_S = 2
+from beamsplit.runtime.loops import Loop
+from deployments.cluster.view import ClusterView
+from deployments.transport.liveness import get_watch
 
 # Serve makes the routers, so they and the rest of the ingress meet here.
-interfaces: dict[str, str] = {}
-"""This ingress's, by model."""
+cluster: ClusterView | None = None
 _latest: dict[str, list[RunningReplica]] = {}
 
 
-def callable_replicas(model: str) -> int:
-    """How many of the last replicas that matched are alive."""
-    return len(_alive(_latest.get(model, [])))
+def count_callable_replicas(model: str) -> int:
+    """Counts the live ones among the last replicas that matched."""
+    return len(_drop_dead(_latest.get(model, [])))
 
 
 class Matcher:
@@ -28,48 +24,50 @@ class Matcher:
     def __init__(self, use: Callable[[list[RunningReplica]], None]) -> None:
         self._use = use
         self._last: list[RunningReplica] = []
-        self._keeping: asyncio.Task[None] | None = None
+        self._kept: list[RunningReplica] = []
+        self._keeping = Loop(self._keep_last_replicas)
 
     def update(self, replicas: list[RunningReplica]) -> None:
         matching = [replica for replica in replicas if _matches(replica)]
         if matching:
-            _latest[_model(matching[0])] = matching
-            if self._keeping:
-                self._keeping.cancel()
-        if matching or not self._keeping or self._keeping.done():
+            _latest[_get_model(matching[0])] = matching
+            self._keeping.stop()
+        if matching or not self._keeping.is_running:
             self._use(matching)
-        # One that is still listed has said that it is leaving.
+        # A replica that Serve still lists has said that it is leaving, so it is not kept.
         listed = {replica.replica_id for replica in replicas}
         dropped = [replica for replica in self._last if replica.replica_id not in listed]
-        if not matching and dropped and _model(dropped[0]) in interfaces:
-            self._keeping = asyncio.create_task(self._keep(dropped))
+        if not matching and dropped and _get_interface(dropped[0]):
+            self._kept = dropped
+            self._keeping.start()
         self._last = matching
 
-    async def _keep(self, replicas: list[RunningReplica]) -> None:
-        """The last replicas of a changed or removed model serve on, until this ingress has gone."""
-        model = _model(replicas[0])
-        surveyor = Surveyor(replicas[0].replica_id.deployment_id.app_name)
-        while True:
-            # There is no survey while Serve builds another config.
-            with suppress(Exception):
-                if not (await asyncio.to_thread(surveyor.read))[model].has_left(interfaces[model]):
-                    replicas = []
-            self._use(replicas := _alive(replicas))
-            if not replicas:
-                return
-            await asyncio.sleep(POLL_S)
+    async def _keep_last_replicas(self) -> None:
+        """Goes on using the last replicas of a changed or removed model, until they have ended."""
+        while cluster and self._kept:
+            model = _get_model(self._kept[0])
+            # There is no snapshot while Serve builds another config.
+            snapshot = await cluster.wait_for_snapshot()
+            is_scaled_away = snapshot and not snapshot[model].has_dropped(cluster.interfaces[model])
+            self._kept = [] if is_scaled_away else _drop_dead(self._kept)
+            self._use(self._kept)
+
+
+def _get_interface(replica: RunningReplica) -> str | None:
+    """Returns the interface that this ingress needs of the replica. The media tier has none."""
+    return cluster.interfaces.get(_get_model(replica)) if cluster else None
 
 
 def _matches(replica: RunningReplica) -> bool:
-    if (wanted := interfaces.get(_model(replica))) is None:
+    if (wanted := _get_interface(replica)) is None:
         return True
     is_leaving = replica.routing_stats.get("is_leaving")
     return replica.replica_metadata.get("interface", wanted) == wanted and not is_leaving
 
 
-def _alive(replicas: list[RunningReplica]) -> list[RunningReplica]:
-    return [replica for replica in replicas if watch_of(replica.replica_id.unique_id)]
+def _drop_dead(replicas: list[RunningReplica]) -> list[RunningReplica]:
+    return [replica for replica in replicas if get_watch(replica.replica_id.unique_id)]
 
 
-def _model(replica: RunningReplica) -> str:
+def _get_model(replica: RunningReplica) -> str:
     return replica.replica_id.deployment_id.name

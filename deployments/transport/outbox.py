@@ -18,7 +18,7 @@ class ChannelClosed(Exception):
 
 
 class Outbox:
-    """What is put in during one turn of the event loop leaves in one frame."""
+    """Sends what is put in during one pass of the event loop as one frame."""
 
     def __init__(self, address: ReplyAddress) -> None:
         self._frame: Frame = []
@@ -58,8 +58,8 @@ class Outboxes:
     def __init__(self) -> None:
         self._open: dict[str, Outbox] = {}
 
-    def to(self, address: ReplyAddress) -> Outbox:
-        """The ingress's outbox. After its connection breaks, the next reply makes a new one."""
+    def open(self, address: ReplyAddress) -> Outbox:
+        """Returns the ingress's outbox. If its connection has broken, this makes another."""
         key = address.secret
         if key not in self._open:
             self._open[key] = Outbox(address)

@@ -14,14 +14,14 @@ ENTRY_BYTES = 1024
 
 
 class PixelsNotHeld(Unavailable):
-    """The replica lacks a picture that was only named. The ingress asks again, with pixels."""
+    """The replica lacks a picture that came as a reference. The ingress asks again, with pixels."""
 
 
-def named(media: Media) -> Media:
+def to_reference(media: Media) -> Media:
     return replace(media, pixels=NO_PIXELS)
 
 
-def is_named(media: Media) -> bool:
+def is_reference(media: Media) -> bool:
     return not media.pixels.size
 
 
@@ -32,18 +32,18 @@ class HeldPixels:
         self._held: LRUCache[str, NDArray[np.uint8]] = LRUCache(max_bytes, _size)
 
     def complete(self, generation: Generation) -> Generation:
-        """Fills in the named pictures, and keeps the others for later turns."""
+        """Fills in the pixels of the references, and keeps the others for later turns."""
         if not generation.media:
             return generation
         try:
             media = [
-                replace(item, pixels=self._held[item.digest]) if is_named(item) else item
+                replace(item, pixels=self._held[item.digest]) if is_reference(item) else item
                 for item in generation.media
             ]
         except KeyError:
             raise PixelsNotHeld("The model's replica no longer holds a picture.") from None
         for item in generation.media:
-            if not is_named(item) and _size(item.pixels) <= self._held.maxsize:
+            if not is_reference(item) and _size(item.pixels) <= self._held.maxsize:
                 # A copy, because a view would keep the whole call pinned in Ray's object store.
                 self._held[item.digest] = item.pixels.copy()
         return replace(generation, media=tuple(media))

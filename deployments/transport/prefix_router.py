@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from beamsplit.generation import Generation
-from deployments.transport.prefixes import BLOCK_TOKENS, PrefixIndex, blocks_of
-from deployments.transport.router import AffinityRouter, answering, favourite_for
+from deployments.internals.routers import replace_first_argument
+from deployments.transport.prefixes import BLOCK_TOKENS, PrefixIndex, split_into_blocks
+from deployments.transport.router import AffinityRouter, drop_silent, pick_favourite
 
 # Decoding beside a request delays a prompt far less than prefilling it would. So a running
 # request counts as this share of its tokens.
@@ -34,13 +35,13 @@ class ReplicaState:
     _prefill_tokens: float = 0
     _sent_at: float = 0
 
-    def prefill_tokens(self, now: float) -> float:
+    def estimate_prefill_tokens(self, now: float) -> float:
         return float(self._prefill_tokens * 0.5 ** ((now - self._sent_at) / PREFILL_HALF_LIFE_S))
 
     def expect(self, tokens: int, cached: int, now: float) -> None:
         # Cached tokens count a little too: Serve counts a burst's requests only after routing all.
         work = tokens - cached + RUNNING_SHARE * cached
-        self._prefill_tokens, self._sent_at = self.prefill_tokens(now) + work, now
+        self._prefill_tokens, self._sent_at = self.estimate_prefill_tokens(now) + work, now
         self.mean_tokens += (tokens - self.mean_tokens) * (NEWEST_SHARE if self.mean_tokens else 1)
 
     def fall_idle(self) -> None:
@@ -66,8 +67,8 @@ class PrefixRouter(AffinityRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        candidate_replicas = answering(candidate_replicas)
-        generation = pending_request and _generation_of(pending_request)
+        candidate_replicas = drop_silent(candidate_replicas)
+        generation = pending_request and _get_generation(pending_request)
         # A prompt shorter than a block has no prefix to look up, so its affinity key decides.
         is_short = not generation or generation.prompt_tokens < BLOCK_TOKENS
         if not (pending_request and generation) or is_short or len(candidate_replicas) < 2:
@@ -75,25 +76,27 @@ class PrefixRouter(AffinityRouter):
         pending_request.routing_context.should_backoff = True
         # Serve asks again while every replica is full, so the blocks are kept with the request.
         is_new = generation.blocks is None
-        blocks = blocks_of(generation) if generation.blocks is None else generation.blocks
+        blocks = split_into_blocks(generation) if generation.blocks is None else generation.blocks
         tokens, now = generation.prompt_tokens, asyncio.get_running_loop().time()
         states = {replica: self._states[replica.replica_id] for replica in candidate_replicas}
-        cached = {replica: state.index.cached_tokens(blocks) for replica, state in states.items()}
+        cached = {
+            replica: state.index.count_cached_tokens(blocks) for replica, state in states.items()
+        }
         longest = max(cached.values())
         prefix = next((key for key in reversed(blocks) if blocks[key] == longest), None)
         # Many prompts will gain from another copy of a popular prefix, so they share its cost.
         sharers = min(1 + self._matched.count(prefix), MOST_SHARERS)
         costs = {
             replica: (longest - cached[replica]) / sharers
-            + state.prefill_tokens(now)
-            + RUNNING_SHARE * self._load(replica) * (state.mean_tokens or tokens)
+            + state.estimate_prefill_tokens(now)
+            + RUNNING_SHARE * self._get_load(replica) * (state.mean_tokens or tokens)
             for replica, state in states.items()
         }
-        favourite = favourite_for(pending_request.metadata.session_id, candidate_replicas)
+        favourite = pick_favourite(pending_request.metadata.session_id, candidate_replicas)
         costs[favourite] -= FAVOURITE_SHARE * (tokens - longest)
         best, *others = sorted(costs, key=costs.__getitem__)
         if is_new:
-            pending_request.args[0] = replace(generation, blocks=blocks)
+            replace_first_argument(pending_request, replace(generation, blocks=blocks))
             self._matched.append(prefix)
             # This is counted before it is sent, so that the rest of a burst goes elsewhere.
             states[best].expect(tokens, cached[best], now)
@@ -102,7 +105,7 @@ class PrefixRouter(AffinityRouter):
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
     ) -> None:
-        generation = _generation_of(pending_request)
+        generation = _get_generation(pending_request)
         if generation and generation.blocks and (state := self._states.get(replica_id)):
             state.index.add(generation.blocks)
 
@@ -115,5 +118,5 @@ class PrefixRouter(AffinityRouter):
             state.fall_idle()
 
 
-def _generation_of(request: PendingRequest) -> Generation | None:
+def _get_generation(request: PendingRequest) -> Generation | None:
     return request.args[0] if request.args and isinstance(request.args[0], Generation) else None

@@ -13,16 +13,16 @@ INDEXED_BLOCKS = 4096
 REPORTED_PROMPTS = 128
 
 
-def blocks_of(generation: Generation) -> Blocks:
-    """A block is `BLOCK_TOKENS` of text, or an image with the text that leads up to it.
+def split_into_blocks(generation: Generation) -> Blocks:
+    """Cuts a prompt into blocks: `BLOCK_TOKENS` of text, or an image with the text before it.
 
-    Its key covers everything before it too. Python hashes integers alike in every process, so
+    A key covers the earlier blocks too. Python hashes integers alike in every process, so
     every router finds the same keys. A collision costs only a cache miss."""
     ids, blocks = generation.token_ids, {}
     # An adapter's prompts share no cache with its base's, or with another adapter's.
     key = zlib.crc32(generation.adapter.encode()) if generation.adapter else 0
     start = image_tokens = 0
-    for stop, item in (*_placeholders(generation), (len(ids), None)):
+    for stop, item in (*_find_placeholders(generation), (len(ids), None)):
         while (end := start + BLOCK_TOKENS) <= stop:
             key = hash((key, ids[start:end]))
             blocks[key], start = end + image_tokens, end
@@ -33,14 +33,16 @@ def blocks_of(generation: Generation) -> Blocks:
     return blocks
 
 
-def _placeholders(generation: Generation) -> Iterator[tuple[int, Media]]:
-    place = -1
+def _find_placeholders(generation: Generation) -> Iterator[tuple[int, Media]]:
+    position = -1
     for item in generation.media:
-        place += 1
+        position += 1
         # A prompt for an engine that takes text may have none. Its images then count as its start.
         with suppress(ValueError):
-            place = generation.token_ids.index(generation.placeholder_ids.get(item.kind), place)
-        yield place, item
+            position = generation.token_ids.index(
+                generation.placeholder_ids.get(item.kind), position
+            )
+        yield position, item
 
 
 class PrefixIndex:
@@ -56,8 +58,8 @@ class PrefixIndex:
             self._newer, self._older = set(), self._newer
         self._newer.update(keys)
 
-    def cached_tokens(self, blocks: Blocks) -> int:
-        """The tokens up to the end of the last of `blocks` that is here."""
+    def count_cached_tokens(self, blocks: Blocks) -> int:
+        """Counts the tokens up to the end of the last of `blocks` that is here."""
         found = (filter(keys.__contains__, reversed(blocks)) for keys in (self._newer, self._older))
         return max(next(map(blocks.__getitem__, keys), 0) for keys in found)
 
@@ -74,5 +76,5 @@ class RecentPrompts:
         if generation.blocks:
             self._keys.append(next(reversed(generation.blocks)))
 
-    def routing_stats(self) -> dict[str, list[int]]:
+    def get_routing_stats(self) -> dict[str, list[int]]:
         return {"blocks": list(self._keys)}

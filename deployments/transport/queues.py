@@ -4,19 +4,26 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 
-from beamsplit.pipeline.backend import Queue
-from deployments.ray_internals import count_held_calls, router_load, routes_to_any
+from beamsplit.admission.states import Queue
+from deployments.internals.routers import count_held_calls, read_router_load, routes_to_any
 from deployments.transport.handles import Handle
+from deployments.transport.slots import ASSUMED_SLOTS, ENGINE_CHOOSES, choose_queue_length
 
 
-def queue_of(handles: Mapping[str, Handle], model: str) -> Queue | None:
-    """By the deployment's live settings, which a config's `deployments` may have changed."""
-    config, waiting, replicas = router_load(handle := handles[model])
+def read_queue(handles: Mapping[str, Handle], model: str) -> Queue | None:
+    """Reads the queue by the live settings, which a config's `deployments` may have changed."""
+    config, waiting, replicas = read_router_load(handle := handles[model])
     if config is None:
         return None
-    limit = sys.maxsize if config.max_queued_requests < 0 else config.max_queued_requests
     # A model that is asleep will have a replica.
-    slots = max(replicas, 1) * config.max_ongoing_requests
-    return Queue(
-        waiting, limit, slots, partial(count_held_calls, handle), partial(routes_to_any, handle)
-    )
+    most = config.max_ongoing_requests
+    slots = [replica.max_ongoing_requests for replica in replicas] or [
+        ASSUMED_SLOTS if most == ENGINE_CHOOSES else most
+    ]
+    limit = config.max_queued_requests
+    if limit < 0:
+        limit = sys.maxsize
+    elif limit == choose_queue_length(ENGINE_CHOOSES):
+        limit = choose_queue_length(max(slots))
+    count_held, routes = partial(count_held_calls, handle), partial(routes_to_any, handle)
+    return Queue(waiting, limit, sum(slots), count_held, routes)

@@ -1,11 +1,11 @@
 """Sends equal keys to the same replica, for its caches, unless that replica is overloaded."""
 
-import hashlib
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, RunningReplica
 
-from deployments.ray_internals import PerRequestRouter
+from beamsplit.runtime.rendezvous import measure_distance
+from deployments.internals.routers import PerRequestRouter
 from deployments.transport.liveness import is_silent, record_destination, start_watching
 from deployments.transport.matching import Matcher
 
@@ -37,31 +37,26 @@ class AffinityRouter(PerRequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        candidate_replicas = answering(candidate_replicas)
+        candidate_replicas = drop_silent(candidate_replicas)
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
         key = pending_request.metadata.session_id
         if not key or len(candidate_replicas) < 2:
             return [candidate_replicas]
-        favourite = favourite_for(key, candidate_replicas)
-        lead = self._load(favourite) - min(map(self._load, candidate_replicas))
+        favourite = pick_favourite(key, candidate_replicas)
+        lead = self._get_load(favourite) - min(map(self._get_load, candidate_replicas))
         if lead > LEAD * favourite.max_ongoing_requests:
             return [candidate_replicas]
         return [[favourite], candidate_replicas]
 
-    def _load(self, replica: RunningReplica) -> int:
+    def _get_load(self, replica: RunningReplica) -> int:
         return self.replica_queue_len_cache.get(replica.replica_id) or 0
 
 
-def answering(replicas: list[RunningReplica]) -> list[RunningReplica]:
+def drop_silent(replicas: list[RunningReplica]) -> list[RunningReplica]:
     return [replica for replica in replicas if not is_silent(replica.replica_id.unique_id)]
 
 
-def favourite_for(key: str, replicas: list[RunningReplica]) -> RunningReplica:
-    """Rendezvous hashing: a replica that comes or goes moves only its own keys."""
-    return max(replicas, key=lambda replica: _weight(key, replica))
-
-
-def _weight(key: str, replica: RunningReplica) -> bytes:
-    return hashlib.blake2b(f"{key}{replica.replica_id.unique_id}".encode()).digest()
+def pick_favourite(key: str, replicas: list[RunningReplica]) -> RunningReplica:
+    return min(replicas, key=lambda replica: measure_distance(replica.replica_id.unique_id, key))

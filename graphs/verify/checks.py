@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from graphs.verify import samples
 from graphs.verify.client import Client
-from graphs.verify.replies import Card, Failure, Reply, parse
+from graphs.verify.replies import Card, CheckFailed, ReceivedReply, parse
 
 TEXT_TOKENS = 32
 JSON_TOKENS = 512
@@ -36,11 +36,11 @@ async def ask(
     *,
     stream: bool = True,
     **fields: Any,
-) -> Reply:
+) -> ReceivedReply:
     """Sends one message, and checks what must hold for every reply."""
     if card.max_model_len:
         max_tokens = min(max_tokens, card.max_model_len // 2)
-    send = client.streamed if stream else client.whole
+    send = client.fetch_streamed if stream else client.fetch_whole
     reply = await send(
         {
             "model": card.id,
@@ -54,23 +54,25 @@ async def ask(
     usage = reply.usage
     card.require_own(reply.model)
     if usage.completion_tokens > max_tokens:
-        raise Failure(f"the reply has {usage.completion_tokens} tokens; the limit was {max_tokens}")
+        raise CheckFailed(
+            f"the reply has {usage.completion_tokens} tokens; the limit was {max_tokens}"
+        )
     if usage.total_tokens != usage.prompt_tokens + usage.completion_tokens:
-        raise Failure(f"the usage does not add up: {usage}")
+        raise CheckFailed(f"the usage does not add up: {usage}")
     if "tools" not in fields and (reply.calls or reply.finish_reason == "tool_calls"):
-        raise Failure("the reply is a tool call, though no tool was offered")
+        raise CheckFailed("the reply is a tool call, though no tool was offered")
     return reply
 
 
-async def chat(client: Client, card: Card) -> Reply:
+async def chat(client: Client, card: Card) -> ReceivedReply:
     return await ask(client, card, "What is the capital of France?", stream=False)
 
 
-async def stream(client: Client, card: Card) -> Reply:
+async def stream(client: Client, card: Card) -> ReceivedReply:
     return await ask(client, card, "Count from 1 to 20.")
 
 
-async def tool_call(client: Client, card: Card) -> Reply:
+async def tool_call(client: Client, card: Card) -> ReceivedReply:
     function = {
         "name": TOOL,
         "description": "Get the weather in a city.",
@@ -87,14 +89,14 @@ async def tool_call(client: Client, card: Card) -> Reply:
     )
     _require_finish(reply, "tool_calls")
     if (names := [call.name for call in reply.calls]) != [TOOL]:
-        raise Failure(f"expected one call to {TOOL}; got {names}")
+        raise CheckFailed(f"expected one call to {TOOL}; got {names}")
     if not reply.calls[0].id:
-        raise Failure("the call has no id")
+        raise CheckFailed("the call has no id")
     parse(Weather, reply.calls[0].arguments, "the call's arguments object")
     return reply
 
 
-async def json_schema(client: Client, card: Card) -> Reply:
+async def json_schema(client: Client, card: Card) -> ReceivedReply:
     schema = {"name": "capital", "schema": Capital.model_json_schema(), "strict": True}
     reply = await ask(
         client,
@@ -108,15 +110,17 @@ async def json_schema(client: Client, card: Card) -> Reply:
     return reply
 
 
-async def photo(client: Client, card: Card) -> Reply:
-    return await _ask_about(client, card, "image", samples.photo(), "What color is the ball?")
+async def photo(client: Client, card: Card) -> ReceivedReply:
+    return await _ask_about(client, card, "image", samples.make_photo(), "What color is the ball?")
 
 
-async def clip(client: Client, card: Card) -> Reply:
-    return await _ask_about(client, card, "video", samples.clip(), "Which way does the ball move?")
+async def clip(client: Client, card: Card) -> ReceivedReply:
+    return await _ask_about(
+        client, card, "video", samples.make_clip(), "Which way does the ball move?"
+    )
 
 
-def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[Reply]]]:
+def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[ReceivedReply]]]:
     checks = [chat, stream, tool_call, json_schema]
     for modality, check in (("image", photo), ("video", clip)):
         if card.input_modalities is None or modality in card.input_modalities:
@@ -124,7 +128,9 @@ def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[Reply
     return {check.__name__: check for check in checks}
 
 
-async def _ask_about(client: Client, card: Card, kind: str, url: str, question: str) -> Reply:
+async def _ask_about(
+    client: Client, card: Card, kind: str, url: str, question: str
+) -> ReceivedReply:
     if card.input_modalities is None:
         raise Skipped(f"the server does not say whether this model takes {kind}s")
     text = {"type": "text", "text": question}
@@ -132,16 +138,16 @@ async def _ask_about(client: Client, card: Card, kind: str, url: str, question: 
     # A route might send the text alone to another model, with another template.
     without = await ask(client, Card(id=reply.model), [text], max_tokens=1)
     if reply.usage.prompt_tokens <= without.usage.prompt_tokens:
-        raise Failure(f"the {kind} added no tokens to the prompt, so the model did not see it")
+        raise CheckFailed(f"the {kind} added no tokens to the prompt, so the model did not see it")
     return reply
 
 
-def _require_finish(reply: Reply, expected: str) -> None:
+def _require_finish(reply: ReceivedReply, expected: str) -> None:
     tokens = reply.usage.completion_tokens
     if reply.finish_reason == "length" and reply.reasoning:
         raise Skipped(f"the model used up its {tokens} tokens on reasoning")
     if reply.finish_reason != expected:
-        raise Failure(
+        raise CheckFailed(
             f"the reply ended with {reply.finish_reason!r} after {tokens} tokens, "
             f"not with {expected!r}: {reply.text[:200]}"
         )

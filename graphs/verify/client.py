@@ -1,24 +1,27 @@
-"""Sends requests to the server, and turns every way that they can go wrong into a `Failure`."""
+"""Sends requests through OpenAI's SDK, and turns all that can go wrong into a `CheckFailed`."""
 
+import asyncio
+import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
+import httpx2
+import openai
 
 from graphs.verify.replies import (
     Card,
     Cards,
-    Chunk,
-    Completion,
+    CheckFailed,
     Error,
     ErrorReply,
-    Failure,
     Form,
-    Reply,
-    Status,
+    ReceivedReply,
+    ServerStatus,
+    WireChunk,
+    WireCompletion,
     parse,
 )
 
@@ -28,102 +31,107 @@ CONNECT_S = 10
 LOOKUP_S = 60
 
 
-class Busy(Failure):
+class Busy(CheckFailed):
     """The model is full or still starting, so the request is worth sending again."""
 
 
 class Client:
-    def __init__(
-        self, session: aiohttp.ClientSession, url: str, key: str, timeout_s: float
-    ) -> None:
+    def __init__(self, url: str, key: str, timeout_s: float) -> None:
         self.url = url
         self.timeout_s = timeout_s
-        self._session = session
-        # One session keeps a route on one target, so that its replies can be compared.
-        self._headers = {"x-session-id": "verify"}
-        if key:
-            self._headers["Authorization"] = f"Bearer {key}"
+        # The SDK would send what is meant for OpenAI, such as OPENAI_CUSTOM_HEADERS, to this URL.
+        for name in [name for name in os.environ if name.startswith("OPENAI_")]:
+            del os.environ[name]
+        self.sdk = openai.AsyncOpenAI(
+            base_url=url,
+            api_key=key or "unsent",
+            max_retries=0,
+            timeout=httpx2.Timeout(None, connect=CONNECT_S),
+            # One session keeps a route on one target, so that its replies can be compared.
+            default_headers={"x-session-id": "verify"},
+            http_client=httpx2.AsyncClient(trust_env=False),
+        )
+        self._options: openai.RequestOptions = (
+            {} if key else {"headers": {"Authorization": openai.omit}}
+        )
 
-    async def cards(self) -> dict[str, Card]:
+    async def fetch_cards(self) -> dict[str, Card]:
         async with self._request("/v1/models") as response:
-            cards = parse(Cards, await response.read(), f"the reply from {self.url}/v1/models")
+            cards = parse(Cards, response.content, f"the reply from {self.url}/v1/models")
         return {card.id: card for card in cards.data}
 
-    async def status(self) -> Status:
+    async def status(self) -> ServerStatus:
         """A gateway may pass on only `/v1`, so a server that gives no status is still checked."""
-        with suppress(Failure):
+        with suppress(CheckFailed):
             async with self._request("/status") as response:
-                return parse(Status, await response.read(), "the status")
-        return Status(models={})
+                return parse(ServerStatus, response.content, "the status")
+        return ServerStatus(models={})
 
-    async def whole(self, body: dict[str, Any]) -> Reply:
-        async with self._request(CHAT, body) as response:
-            return Reply.from_completion(parse(Completion, await response.read(), "the reply"))
+    async def fetch_whole(self, body: dict[str, Any]) -> ReceivedReply:
+        return ReceivedReply.from_completion(await self.post(CHAT, body, WireCompletion))
 
     async def post(self, path: str, body: dict[str, Any], form: type[Form]) -> Form:
         async with self._request(path, body) as response:
-            return parse(form, await response.read(), "the reply")
+            return parse(form, response.content, "the reply")
 
-    async def streamed(self, body: dict[str, Any]) -> Reply:
+    async def fetch_streamed(self, body: dict[str, Any]) -> ReceivedReply:
         body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        chunks: list[Chunk] = []
+        chunks: list[WireChunk] = []
         arrivals: list[float] = []
         sent = time.perf_counter()
         async with self._request(CHAT, body) as response:
-            if response.content_type != "text/event-stream":
-                raise Failure(f"the stream came as {response.content_type}, not text/event-stream")
-            async for line in response.content:
-                if not line.startswith(b"data:"):
-                    continue
-                data = line.removeprefix(b"data:").strip()
-                if data == b"[DONE]" and chunks:
-                    return Reply.from_chunks(chunks, arrivals[0], arrivals[-1])
-                if error := _error(data):
-                    raise Failure(f"the stream ended with an error: {error.message}")
+            kind = response.headers.get("Content-Type", "").partition(";")[0]
+            if kind != "text/event-stream":
+                raise CheckFailed(f"the stream came as {kind}, not text/event-stream")
+            # The SDK's own stream would hide whether [DONE] came.
+            async for event in httpx2.EventSource(response):
+                if event.data == "[DONE]" and chunks:
+                    return ReceivedReply.from_chunks(chunks, arrivals[0], arrivals[-1])
+                if error := _parse_error(event.data):
+                    raise CheckFailed(f"the stream ended with an error: {error.message}")
                 arrivals.append(time.perf_counter() - sent)
-                chunks.append(parse(Chunk, data, "a chunk"))
-        raise Failure("the stream ended without [DONE]")
+                chunks.append(parse(WireChunk, event.data, "a chunk"))
+        raise CheckFailed("the stream ended without [DONE]")
 
     @asynccontextmanager
     async def _request(
         self, path: str, body: dict[str, Any] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[httpx2.Response]:
         limit_s = self.timeout_s if body else min(self.timeout_s, LOOKUP_S)
+        stream = bool(body and body.get("stream"))
+        send = partial(self.sdk.post, body=body) if body else self.sdk.get
         try:
-            async with self._session.request(
-                "POST" if body else "GET",
-                self.url + path,
-                json=body,
-                headers=self._headers,
-                timeout=aiohttp.ClientTimeout(total=limit_s, sock_connect=CONNECT_S),
-                allow_redirects=False,
-            ) as response:
-                if response.status != 200:
-                    raise await self._refusal(response)
-                yield response
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Failure(f"cannot reach {self.url}: {error}") from None
+            async with asyncio.timeout(limit_s):
+                response = await send(
+                    path, cast_to=httpx2.Response, stream=stream, options=self._options
+                )
+                async with aclosing(response):
+                    yield response
+        except openai.APIStatusError as error:
+            raise self._explain_refusal(error.response) from None
         except TimeoutError:
-            raise Failure(f"{self.url}{path} gave no full reply in {limit_s:g} s") from None
-        except (aiohttp.ClientError, HttpProcessingError) as error:
-            raise Failure(f"the request to {self.url}{path} broke off: {error}") from None
+            raise CheckFailed(f"{self.url}{path} gave no full reply in {limit_s:g} s") from None
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            cause = error.__cause__ if isinstance(error, openai.APIError) else error
+            if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+                raise CheckFailed(f"cannot reach {self.url}: {str(cause) or error}") from None
+            raise CheckFailed(f"the request to {self.url}{path} broke off: {cause}") from None
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> Failure:
-        if response.status == 401:
-            fault = (
-                "refused the API key" if "Authorization" in self._headers else "needs an API key"
+    def _explain_refusal(self, response: httpx2.Response) -> CheckFailed:
+        if (status := response.status_code) == 401:
+            fault = "needs an API key" if self._options else "refused the API key"
+            return CheckFailed(
+                f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}"
             )
-            return Failure(f"the server {fault} (HTTP 401); give one with --key or {KEY_VARIABLE}")
         if location := response.headers.get("Location"):
-            return Failure(f"{response.url} redirects to {location}; give that server's URL")
-        body = await response.read()
-        error = _error(body) or Error(message=body.decode(errors="replace")[:200])
-        message = f"HTTP {response.status} from {response.url.path}: {error.message}"
-        busy = response.status in (429, 503, 504) and error.code != "model_failed"
-        return Busy(message) if busy else Failure(message)
+            return CheckFailed(f"{response.url} redirects to {location}; give that server's URL")
+        error = _parse_error(response.text) or Error(message=response.text[:200])
+        message = f"HTTP {status} from {response.url.path}: {error.message}"
+        busy = status in (429, 503, 504) and error.code != "model_failed"
+        return Busy(message) if busy else CheckFailed(message)
 
 
-def _error(data: bytes) -> Error | None:
+def _parse_error(data: str) -> Error | None:
     with suppress(ValueError):
         return ErrorReply.model_validate_json(data).error
     return None

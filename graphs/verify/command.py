@@ -8,22 +8,20 @@ import sys
 from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from graphs.verify import retrieval
 from graphs.verify.checks import Skipped, ask, checks_for
 from graphs.verify.client import KEY_VARIABLE, Busy, Client
-from graphs.verify.replies import Card, Failure
-from graphs.verify.report import Report, Result, Table, inert
+from graphs.verify.replies import Card, CheckFailed
+from graphs.verify.report import Report, Result, Table, make_inert
 
 RETRY_S = 1
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", type=_base_url, metavar="URL", help="with or without /v1")
+    parser.add_argument("url", type=_parse_base_url, metavar="URL", help="with or without /v1")
     parser.add_argument(
         "--key",
-        type=_key,
+        type=_parse_key,
         default=os.environ.get(KEY_VARIABLE, ""),
         help=f"an API key; default: the variable {KEY_VARIABLE}",
     )
@@ -35,7 +33,7 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=_parse_seconds,
         default=600,
         metavar="SECONDS",
         help="how long to wait for a model to start, and for each reply; default: 600",
@@ -48,7 +46,7 @@ def verify(flags: argparse.Namespace) -> None:
     report = Report(flags.url)
     try:
         asyncio.run(_check_server(flags, report))
-    except Failure as failure:
+    except CheckFailed as failure:
         report.error = str(failure)
     except KeyboardInterrupt:
         report.error = "stopped before the checks were done"
@@ -57,13 +55,13 @@ def verify(flags: argparse.Namespace) -> None:
     elif not report.error:
         print(f"\n{report.summary()}")
     if not report.ok:
-        sys.exit(f"beamsplit: {inert(report.error)}" if report.error else 1)
+        sys.exit(f"beamsplit: {make_inert(report.error)}" if report.error else 1)
 
 
 async def _check_server(flags: argparse.Namespace, report: Report) -> None:
-    async with aiohttp.ClientSession() as session:
-        client = Client(session, flags.url, flags.key, flags.timeout)
-        cards = _chosen(await client.cards(), flags.model)
+    client = Client(flags.url, flags.key, flags.timeout)
+    async with client.sdk:
+        cards = _choose_models(await client.fetch_cards(), flags.model)
         report.serve_mode = (await client.status()).serve_mode
         table = Table([card.id for card in cards])
         if not flags.json:
@@ -75,12 +73,12 @@ async def _check_server(flags: argparse.Namespace, report: Report) -> None:
                     print(table.row(result), flush=True)
 
 
-def _chosen(cards: dict[str, Card], names: list[str] | None) -> list[Card]:
+def _choose_models(cards: dict[str, Card], names: list[str] | None) -> list[Card]:
     if not cards:
-        raise Failure("the server lists no models")
+        raise CheckFailed("the server lists no models")
     for name in names or ():
         if name not in cards:
-            raise Failure(f"the server has no model {name!r}; it lists {', '.join(cards)}")
+            raise CheckFailed(f"the server has no model {name!r}; it lists {', '.join(cards)}")
     return [cards[name] for name in dict.fromkeys(names or cards)]
 
 
@@ -88,8 +86,8 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
     try:
         await _wake(client, card)
         # The card is complete only once the model's files have been read.
-        card = (await client.cards()).get(card.id, card)
-    except Failure as failure:
+        card = (await client.fetch_cards()).get(card.id, card)
+    except CheckFailed as failure:
         yield Result(card.id, "start", "failed", str(failure))
         return
     for name, check in (retrieval.checks_for(card) or checks_for(card)).items():
@@ -100,7 +98,7 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
                 yield Result.passed(card.id, name, reply)
         except Skipped as reason:
             yield Result(card.id, name, "skipped", str(reason))
-        except Failure as failure:
+        except CheckFailed as failure:
             yield Result(card.id, name, "failed", str(failure))
 
 
@@ -112,10 +110,10 @@ async def _wake(client: Client, card: Card) -> None:
             while True:
                 state = (await client.status()).models.get(card.id)
                 if state and state.state == "failed":
-                    raise Failure(f"the model has {state}")
+                    raise CheckFailed(f"the model has {state}")
                 if state and state.state != "ready" and str(state) != told:
                     told = str(state)
-                    print(inert(f"Waiting for {card.id}, which is {told}"), file=sys.stderr)
+                    print(make_inert(f"Waiting for {card.id}, which is {told}"), file=sys.stderr)
                 try:
                     await _greet(client, card)
                     return
@@ -125,21 +123,21 @@ async def _wake(client: Client, card: Card) -> None:
     except TimeoutError:
         state = (await client.status()).models.get(card.id)
         facts = [f"no answer in {client.timeout_s:g} s", state and f"the model is {state}", refusal]
-        raise Failure("; ".join(fact for fact in facts if fact)) from None
+        raise CheckFailed("; ".join(fact for fact in facts if fact)) from None
 
 
 async def _greet(client: Client, card: Card) -> None:
     # A card has no task until the model's files have been read.
-    card = card if card.task else (await client.cards()).get(card.id, card)
+    card = card if card.task else (await client.fetch_cards()).get(card.id, card)
     if card.task == "embed":
-        await retrieval.vectors(client, card, ["Hello"])
+        await retrieval.fetch_vectors(client, card, ["Hello"])
     elif card.task == "rerank":
-        await retrieval.scores(client, card, ["Hello"])
+        await retrieval.fetch_scores(client, card, ["Hello"])
     else:
         await ask(client, card, "Hello", max_tokens=1, stream=False)
 
 
-def _base_url(text: str) -> str:
+def _parse_base_url(text: str) -> str:
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
         valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
@@ -153,13 +151,13 @@ def _base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
 
 
-def _key(text: str) -> str:
-    if not (key := text.strip()).isprintable():
-        raise argparse.ArgumentTypeError("a key is one line of text")
+def _parse_key(text: str) -> str:
+    if not (key := text.strip()).isprintable() or not key.isascii():
+        raise argparse.ArgumentTypeError("a key is one line of ASCII text")
     return key
 
 
-def _seconds(text: str) -> float:
+def _parse_seconds(text: str) -> float:
     try:
         seconds = float(text)
     except ValueError:

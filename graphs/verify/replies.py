@@ -9,7 +9,7 @@ Form = TypeVar("Form", bound=BaseModel)
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Failure(Exception):
+class CheckFailed(Exception):
     """Why a check failed, in words for the operator."""
 
 
@@ -18,10 +18,10 @@ def parse(form: type[Form], text: str | bytes, what: str) -> Form:
         return form.model_validate_json(text, strict=True)
     except ValidationError as error:
         fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        reason = f"{place}: {fault['msg']}" if place else fault["msg"]
+        location = ".".join(map(str, fault["loc"]))
+        reason = f"{location}: {fault['msg']}" if location else fault["msg"]
         start = text.decode(errors="replace") if isinstance(text, bytes) else text
-        raise Failure(f"{what} has the wrong form ({reason}): {start[:200]}") from None
+        raise CheckFailed(f"{what} has the wrong form ({reason}): {start[:200]}") from None
 
 
 class Card(BaseModel):
@@ -35,7 +35,7 @@ class Card(BaseModel):
     def require_own(self, model: str) -> None:
         """A route's reply names the model that answered."""
         if model not in (self.id, *(self.targets or ()), *(self.fallbacks or ())):
-            raise Failure(f"the reply came from the model {model!r}")
+            raise CheckFailed(f"the reply came from the model {model!r}")
 
 
 class Cards(BaseModel):
@@ -57,7 +57,7 @@ class State(BaseModel):
         return words
 
 
-class Status(BaseModel):
+class ServerStatus(BaseModel):
     models: dict[str, State]
     serve_mode: str | None = None
 
@@ -67,7 +67,7 @@ class Error(BaseModel):
     code: str | int | None = None
 
 
-class Usage(BaseModel):
+class WireUsage(BaseModel):
     prompt_tokens: PositiveInt
     completion_tokens: PositiveInt
     total_tokens: PositiveInt
@@ -78,47 +78,47 @@ class Function(BaseModel):
     arguments: str | None = None
 
 
-class Call(BaseModel):
+class WireCall(BaseModel):
     index: int
     id: str | None = None
     function: Function
 
 
-class Delta(BaseModel):
+class WireDelta(BaseModel):
     role: Literal["assistant"] | None = None
     content: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[WireCall] | None = None
 
 
 class ChunkChoice(BaseModel):
-    delta: Delta
+    delta: WireDelta
     finish_reason: FinishReason | None = None
 
 
-class Chunk(BaseModel):
+class WireChunk(BaseModel):
     object: Literal["chat.completion.chunk"]
     model: str
     choices: list[ChunkChoice] = Field(max_length=1)
-    usage: Usage | None = None
+    usage: WireUsage | None = None
 
 
-class Message(BaseModel):
+class WireMessage(BaseModel):
     role: Literal["assistant"]
     content: str
     reasoning_content: str | None = None
 
 
-class Choice(BaseModel):
-    message: Message
+class WireChoice(BaseModel):
+    message: WireMessage
     finish_reason: FinishReason
 
 
-class Completion(BaseModel):
+class WireCompletion(BaseModel):
     object: Literal["chat.completion"]
     model: str
-    choices: list[Choice] = Field(min_length=1, max_length=1)
-    usage: Usage
+    choices: list[WireChoice] = Field(min_length=1, max_length=1)
+    usage: WireUsage
 
 
 class ErrorReply(BaseModel):
@@ -126,41 +126,41 @@ class ErrorReply(BaseModel):
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ReceivedCall:
     id: str
     name: str
     arguments: str
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReceivedReply:
     """One answer, whether it came whole or as a stream."""
 
     model: str
     text: str
     reasoning: str
     finish_reason: FinishReason
-    usage: Usage
-    calls: tuple[ToolCall, ...] = ()
+    usage: WireUsage
+    calls: tuple[ReceivedCall, ...] = ()
     first_token_s: float | None = None
     tokens_per_s: float | None = None
 
     @classmethod
-    def from_completion(cls, completion: Completion) -> "Reply":
+    def from_completion(cls, completion: WireCompletion) -> "ReceivedReply":
         choice = completion.choices[0]
         text, reasoning = choice.message.content, choice.message.reasoning_content or ""
         return cls(completion.model, text, reasoning, choice.finish_reason, completion.usage)
 
     @classmethod
-    def from_chunks(cls, chunks: list[Chunk], first_s: float, last_s: float) -> "Reply":
+    def from_chunks(cls, chunks: list[WireChunk], first_s: float, last_s: float) -> "ReceivedReply":
         choices = [choice for chunk in chunks for choice in chunk.choices]
         if not choices or choices[0].delta.role is None:
-            raise Failure("the stream does not open with the assistant's role")
+            raise CheckFailed("the stream does not open with the assistant's role")
         *earlier, finish_reason = (choice.finish_reason for choice in choices)
         if finish_reason is None or any(earlier):
-            raise Failure("the stream must have one finish_reason, on its last choice")
+            raise CheckFailed("the stream must have one finish_reason, on its last choice")
         if (usage := chunks[-1].usage) is None:
-            raise Failure("the stream does not end with its usage")
+            raise CheckFailed("the stream does not end with its usage")
         deltas = [choice.delta for choice in choices]
         later_tokens, later_s = usage.completion_tokens - 1, last_s - first_s
         return cls(
@@ -169,18 +169,18 @@ class Reply:
             "".join(delta.reasoning_content or "" for delta in deltas),
             finish_reason,
             usage,
-            _joined([piece for delta in deltas for piece in delta.tool_calls or ()]),
+            _join_calls([piece for delta in deltas for piece in delta.tool_calls or ()]),
             first_token_s=first_s,
             tokens_per_s=later_tokens / later_s if later_tokens and later_s else None,
         )
 
 
-def _joined(pieces: list[Call]) -> tuple[ToolCall, ...]:
-    calls: dict[int, list[Call]] = {}
+def _join_calls(pieces: list[WireCall]) -> tuple[ReceivedCall, ...]:
+    calls: dict[int, list[WireCall]] = {}
     for piece in pieces:
         calls.setdefault(piece.index, []).append(piece)
     return tuple(
-        ToolCall(
+        ReceivedCall(
             call[0].id or "",
             "".join(piece.function.name or "" for piece in call),
             "".join(piece.function.arguments or "" for piece in call),

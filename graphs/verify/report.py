@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from graphs.verify.replies import Reply
+from graphs.verify.replies import ReceivedReply
 
 ANSWER_WIDTH = 56
 
@@ -21,7 +21,7 @@ class Result:
     tokens_per_s: float | None = None
 
     @classmethod
-    def passed(cls, model: str, check: str, reply: Reply) -> "Result":
+    def passed(cls, model: str, check: str, reply: ReceivedReply) -> "Result":
         calls = "".join(f"{call.name}({call.arguments})" for call in reply.calls)
         answer = calls or reply.text or reply.reasoning
         return cls(model, check, "passed", None, answer, reply.first_token_s, reply.tokens_per_s)
@@ -46,7 +46,7 @@ class Report:
         counts = Counter(result.outcome for result in self.results)
         totals = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
         return f"{totals}." + (
-            f" Serve's mode: {inert(self.serve_mode)}" if self.serve_mode else ""
+            f" Serve's mode: {make_inert(self.serve_mode)}" if self.serve_mode else ""
         )
 
 
@@ -54,27 +54,31 @@ class Table:
     """Its widths are fixed at the start, so that each row can be printed as its check ends."""
 
     def __init__(self, models: list[str]) -> None:
-        self._width = max(len(inert(name)) for name in ["Model", *models])
-        self.heading = self._line("Model", "Check", "Result", "First token", "Tokens/s", "Answer")
+        self._width = max(len(make_inert(name)) for name in ["Model", *models])
+        self.heading = self._write_line(
+            "Model", "Check", "Result", "First token", "Tokens/s", "Answer"
+        )
 
     def row(self, result: Result) -> str:
-        answer = inert(result.answer or "")
+        answer = make_inert(result.answer or "")
         if len(answer) > ANSWER_WIDTH:
             answer = answer[: ANSWER_WIDTH - 3] + "..."
-        return self._line(
-            inert(result.model),
+        return self._write_line(
+            make_inert(result.model),
             result.check,
             "FAILED" if result.outcome == "failed" else result.outcome,
             "" if result.first_token_s is None else f"{result.first_token_s * 1000:,.0f} ms",
             "" if result.tokens_per_s is None else f"{result.tokens_per_s:,.1f}",
-            inert(result.reason) if result.reason else answer,
+            make_inert(result.reason) if result.reason else answer,
         )
 
-    def _line(self, model: str, check: str, outcome: str, first: str, rate: str, text: str) -> str:
+    def _write_line(
+        self, model: str, check: str, outcome: str, first: str, rate: str, text: str
+    ) -> str:
         return f"{model:{self._width}}  {check:11}  {outcome:7}  {first:>11}  {rate:>8}  {text}"
 
 
-def inert(text: str) -> str:
+def make_inert(text: str) -> str:
     """Puts a server's text on one line, with nothing in it that a terminal would obey."""
     line = " ".join(text.split())
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from beamsplit import hub
-from tests.downloads import SMOLLM
 from tests.scripted import ENGINE
 from tests.servers import Answer, eventually
+from tests.support.downloads import SMOLLM
 
 CHAT = "/v1/chat/completions"
 
 
 def scripted(name, source=None, **engine_args):
-    source = source or hub.small_files(SMOLLM)
+    source = source or hub.fetch_small_files(SMOLLM)
     return {"name": name, "source": str(source), "engine": ENGINE, "engine_args": engine_args}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,11 +17,12 @@ def host(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, body = answer(self.path.partition("?")[0])
+            commit = re.search(r"\b[0-9a-f]{40}\b", self.path)
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(body)))
                 self.send_header("ETag", hashlib.sha1(body).hexdigest())
-                self.send_header("X-Repo-Commit", COMMIT)
+                self.send_header("X-Repo-Commit", commit[0] if commit else COMMIT)
                 self.end_headers()
                 self.wfile.write(body if self.command == "GET" else b"")
 
@@ -42,21 +44,29 @@ class Hub:
 
     def __init__(self, folder):
         self.files = {file.name: file.read_bytes() for file in folder.glob("*.json")}
-        self.up = False
+        self.up, self.commit = False, COMMIT
+        self._commits = {COMMIT: self.files}
+
+    def push(self, files):
+        """Moves `main` to a new commit."""
+        self.commit, self.files = str(len(self._commits) + 1) * 40, self.files | files
+        self._commits[self.commit] = self.files
 
     def __call__(self, path):
         if not self.up:
             return 503, b""
+        commit = next((commit for commit in self._commits if commit in path), self.commit)
+        files = self._commits[commit]
         if "/resolve/" in path:
-            return 200, self.files[path.rpartition("/")[2]]
+            return 200, files[path.rpartition("/")[2]]
         if "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(body), "oid": _oid(body)}
-                for name, body in self.files.items()
+                for name, body in files.items()
             ]
             return 200, json.dumps(listing).encode()
-        siblings = [{"rfilename": name} for name in self.files]
-        return 200, json.dumps({"id": "any/model", "sha": COMMIT, "siblings": siblings}).encode()
+        siblings = [{"rfilename": name} for name in files]
+        return 200, json.dumps({"id": "any/model", "sha": commit, "siblings": siblings}).encode()
 
 
 def _oid(body):

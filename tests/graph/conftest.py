@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.collector import collecting
-from tests.downloads import SMOLLM, SMOLVLM, downloaded
 from tests.scripted import scripted_model
 from tests.servers import KEY, beamsplit_serve, write_config
+from tests.support.collector import collecting
+from tests.support.downloads import SMOLLM, SMOLVLM, downloaded
 from tests.tiny import tiny_checkpoint
 
 NO_CPU = {"resources": {"cpus": 0}}

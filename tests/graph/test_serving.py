@@ -151,3 +151,14 @@ def test_a_request_that_offers_an_upgrade_to_h2c_is_answered(endpoint):
     connection.request("POST", "/v1/chat/completions", body, HEADERS | offer)
     assert json.load(connection.getresponse())["choices"][0]["message"]["content"] == "Hello"
     connection.close()
+
+
+def test_nothing_listens_on_another_interface(endpoint):
+    listening = [
+        (process.name(), connection.laddr.ip, connection.laddr.port)
+        for process in endpoint.process.family()
+        for connection in process.net_connections()
+        if connection.status == "LISTEN"
+    ]
+    assert len(listening) > 10
+    assert [each for each in listening if not re.search(r"^::1$|\b127\.", each[1])] == []

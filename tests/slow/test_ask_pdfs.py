@@ -5,10 +5,10 @@ import sys
 import pytest
 import yaml
 
-from tests.downloads import downloaded
-from tests.pdfs import pdf, scanned
 from tests.servers import ROOT, beamsplit_serve
 from tests.slow.clients.programs import output_of
+from tests.support.downloads import downloaded
+from tests.support.pdfs import pdf, scanned
 
 EXAMPLE = ROOT / "examples" / "ask_pdfs"
 FILES = {

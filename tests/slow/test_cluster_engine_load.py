@@ -16,7 +16,9 @@ SESSIONS = 8
 @pytest.fixture(scope="module")
 def cluster():
     with local_cluster(gpus=[2], BEAMSPLIT_API_KEYS=KEY) as cluster:
-        model = scripted("model", max_model_len=16384) | {"engine": "tests.prefilling:Prefilling"}
+        model = scripted("model", max_model_len=16384) | {
+            "engine": "tests.support.prefilling:Prefilling"
+        }
         cluster.add_model(model, 0, 2)
         cluster.set_scaling("ingress", 2)
         cluster.wait_until_serving()

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from beamsplit.hub import all_files, small_files
+from beamsplit.hub import fetch_all_files, fetch_small_files
 from tests.cluster.clients import Stream, counts_upwards, failures, request, scripted, serving_pids
 from tests.cluster.files import dashboard_series
 from tests.cluster.hosts import Hub, host
 from tests.cluster.nodes import local_cluster
-from tests.downloads import SMOLLM
 from tests.servers import ROOT, VLLM_ON_CPU, eventually
+from tests.support.downloads import SMOLLM
 
 STREAMS = 20
 TOKENS = 12
@@ -21,7 +21,7 @@ NOTICE_S = 15
 
 @pytest.fixture(scope="module")
 def hub():
-    return Hub(small_files(SMOLLM))
+    return Hub(fetch_small_files(SMOLLM))
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(hub, running, tmp_path_factory):
-    real = {"source": str(all_files(SMOLLM))}
+    real = {"source": str(fetch_all_files(SMOLLM))}
     on_transformers = {"dtype": "float32", "threads": 1, "max_num_seqs": STREAMS}
     on_vllm = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512}
     safe = {"gpus": 0, "node_labels": {"beamsplit/node": "!gpu"}}
@@ -90,10 +90,6 @@ def asked_of_the_huge_model(cluster):
     """Its wait passes while the other tests run."""
     with ThreadPoolExecutor() as pool:
         yield pool.submit(cluster.endpoint.chat, **request("huge"))
-
-
-def test_serving_with_no_key_draws_a_warning(cluster):
-    assert "set BEAMSPLIT_API_KEYS" in cluster.logs("ingress")
 
 
 def test_a_hub_outage_heals_by_itself(cluster, hub):

@@ -1,7 +1,6 @@
 """Limits and fair shares hold over two ingress replicas, and when one or their ledger dies."""
 
 import asyncio
-import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -26,16 +25,11 @@ def as_team(cluster, key):
     return Endpoint(cluster.endpoint.url, key)
 
 
-def ingresses_that_served(cluster, team):
-    logs = cluster.folder.glob("ray/session_latest/logs/serve/replica_beamsplit_ingress_*")
-    return sum(bool(re.search(rf'team\\?": \\?"{team}', log.read_text())) for log in logs)
-
-
 def test_a_flood_leaves_another_team_its_turn(cluster):
     quiet, flood = asyncio.run(teams.beside_a_flood(cluster.endpoint.url, "quiet", 8))
     assert {outcome.status for outcome in quiet} == {200}
     assert {outcome.status for outcome in flood} == {200, 429}
-    assert ingresses_that_served(cluster, "flood") == 2
+    assert cluster.count_ingresses_that_served("flood") == 2
     # In order of arrival, over a hundred of the flood's replies would end during each wait.
     for outcome in quiet:
         began = outcome.ended - teams.TICK_S * teams.REPLY_TOKENS[1] - outcome.first_token_s
@@ -49,7 +43,7 @@ def test_a_token_limit_holds_within_a_tenth(cluster):
     outcomes = asyncio.run(teams.metered(cluster.endpoint.url, 30))
     assert {outcome.status for outcome in outcomes} == {200, 429}
     assert teams.tokens_in_minute(outcomes, 0) == pytest.approx(teams.TOKEN_LIMIT, rel=0.1)
-    assert ingresses_that_served(cluster, "metered") == 2
+    assert cluster.count_ingresses_that_served("metered") == 2
 
 
 def test_a_concurrency_limit_outlives_the_ledger_and_hang_ups_free_it(cluster):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.cluster.nodes import local_cluster
-from tests.collector import collecting
 from tests.suites.tracing import TracingContract
+from tests.support.collector import collecting
 from tests.tiny import tiny_checkpoint
 
 

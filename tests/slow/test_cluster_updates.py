@@ -13,10 +13,10 @@ import pytest
 from beamsplit import hub
 from tests.cluster.clients import Stream, counts_upwards, request, scripted, steady_load
 from tests.cluster.nodes import local_cluster
-from tests.downloads import SMOLLM
 from tests.pictures import image_part, scene
 from tests.scripted import say
 from tests.servers import KEY, eventually
+from tests.support.downloads import SMOLLM
 from tests.tiny import tiny_checkpoint
 
 WORDS = "the cat sat"
@@ -31,7 +31,9 @@ PICTURE = image_part(scene(1, (56, 56)))
 @pytest.fixture(scope="module")
 def other_tokenizer(tmp_path_factory):
     """A prompt that is tokenised for one checkpoint and read by the other says "dog" for "cat"."""
-    folder = shutil.copytree(hub.small_files(SMOLLM), tmp_path_factory.mktemp("swapped") / "model")
+    folder = shutil.copytree(
+        hub.fetch_small_files(SMOLLM), tmp_path_factory.mktemp("swapped") / "model"
+    )
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"]
     ids["Ġcat"], ids["Ġdog"] = ids["Ġdog"], ids["Ġcat"]

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.downloads import SMOLLM, downloaded
 from tests.pictures import asking, disc, image_part
 from tests.servers import BIN, ROOT, beamsplit_serve, free_port, started
+from tests.support.downloads import SMOLLM, downloaded
 from tests.tiny import tiny_checkpoint
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

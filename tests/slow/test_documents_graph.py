@@ -6,10 +6,10 @@ from itertools import pairwise
 import pytest
 
 from beamsplit.settings import MIB
-from tests.downloads import SMOLVLM, downloaded
-from tests.pdfs import file_part, pdf, scanned
 from tests.pictures import asking, image_part, scene
 from tests.servers import beamsplit_serve, write_config
+from tests.support.downloads import SMOLVLM, downloaded
+from tests.support.pdfs import file_part, pdf, scanned
 from tests.tiny import tiny_checkpoint
 
 NO_CPU = {"resources": {"cpus": 0}}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from beamsplit.store.redis import PASSWORD_VARIABLE
+from beamsplit.settings.tiers import PASSWORD_VARIABLE
 from graphs.config import parse_config
 from tests.servers import ROOT, free_port, started
 

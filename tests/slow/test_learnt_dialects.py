@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from tests.downloads import SMOLLM
 from tests.inprocess import serving
-from tests.templates import real_templates
+from tests.support.downloads import SMOLLM
+from tests.support.templates import real_templates
 
 NAMES = ["qwen3_coder", "olmo3_instruct"]
 SCHEMA = {

@@ -3,11 +3,11 @@
 import pytest
 from huggingface_hub import constants
 
-from tests.downloads import downloaded
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.engine import CAPITAL
-from tests.tiny_legacy import namo, original_llava
+from tests.support.downloads import downloaded
+from tests.support.tiny_legacy import namo, original_llava
 
 
 def test_eight_bit_weights_take_less_memory_and_still_answer():

@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 
 import openai
 
-from tests import tiny_legacy
-from tests.fake_docker import ID, fake_docker
-from tests.fake_tgi import fake_tgi
 from tests.pictures import asking, data_url, encoded, scene
 from tests.servers import ROOT, beamsplit_serve, eventually
 from tests.suites.tools import TOOL, WEATHER, Forecast, named
+from tests.support import tiny_legacy
+from tests.support.fake_docker import ID, fake_docker
+from tests.support.fake_tgi import fake_tgi
 from tests.tiny import tiny_checkpoint
 
 JPEG = encoded(scene(1, (140, 112)), "JPEG")

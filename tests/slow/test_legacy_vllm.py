@@ -7,7 +7,7 @@ from tests.pictures import asking, image_part, scene
 from tests.servers import ROOT, VLLM_ON_CPU, beamsplit_serve, write_config
 from tests.suites.tools import TOOL, Forecast, named
 from tests.suites.vision import greedy_text
-from tests.tiny_legacy import original_llava
+from tests.support.tiny_legacy import original_llava
 
 NO_CPU = {"resources": {"cpus": 0}}
 ON_CPU = {

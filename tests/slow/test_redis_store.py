@@ -5,9 +5,9 @@ import json
 import pytest
 
 from beamsplit.store import redis as redis_backend
-from tests.redis_server import redis_server
 from tests.scripted import say
 from tests.suites.store import StoreContract, respond, storing
+from tests.support.redis_server import redis_server
 
 
 class TestInRedis(StoreContract):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.downloads import SMOLLM
 from tests.suites.resume import ResumeContract, cutting
+from tests.support.downloads import SMOLLM
 
 
 @pytest.fixture(scope="module")

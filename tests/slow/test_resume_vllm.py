@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.downloads import SMOLLM
 from tests.slow.test_vision_vllm import ON_CPU, VARIABLES
 from tests.suites.resume import ResumeContract, cutting
+from tests.support.downloads import SMOLLM
 from tests.tiny import tiny_checkpoint
 
 pytest.importorskip("vllm", reason="`make test-slow` runs this file in .venv-vllm")
@@ -22,7 +22,7 @@ def endpoint(request):
             patch.setenv(name, value)
         with cutting(model) as server:
             yield server
-            server.backend.engines.pop("text").__del__()
+            server.backend.engines.pop("text").shutdown()
 
 
 class TestTinyQwen2VL(ResumeContract):

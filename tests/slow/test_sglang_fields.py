@@ -1,4 +1,4 @@
-from tests.field_lists import ignored_in_silence
+from tests.support.field_lists import ignored_in_silence
 
 
 def test_no_field_of_sglangs_is_ignored_in_silence():

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.downloads import downloaded
 from tests.inprocess import serving
+from tests.support.downloads import downloaded
 
 SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 

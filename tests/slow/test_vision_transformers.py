@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.downloads import SMOLVLM2, downloaded
 from tests.inprocess import serving
 from tests.suites import families
 from tests.suites.vision import VideoContract, VisionContract, serving_tiny
+from tests.support.downloads import SMOLVLM2, downloaded
 
 
 @pytest.fixture(scope="class")

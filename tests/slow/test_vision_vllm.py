@@ -4,12 +4,12 @@ from types import MappingProxyType
 
 import pytest
 
-from tests.downloads import SMOLVLM2, downloaded
 from tests.inprocess import serving
 from tests.pictures import asking, image_part
 from tests.servers import VLLM_ON_CPU
 from tests.suites import families
 from tests.suites.vision import IMAGES, frames_part
+from tests.support.downloads import SMOLVLM2, downloaded
 from tests.tiny import tiny_checkpoint
 
 pytest.importorskip("vllm", reason="`make test-slow` runs this file in .venv-vllm")
@@ -45,7 +45,7 @@ def endpoint(request):
             started = server.chat(model=kind, messages=asking("Hi"), max_tokens=1)
             assert started.status == 200, started.text
             yield server
-            server.backend.engines.pop(kind).__del__()
+            server.backend.engines.pop(kind).shutdown()
 
 
 class TestQwen3VL(families.Qwen3VL):

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import oracle
-from tests.downloads import SMOLLM
+from tests.support import oracle
+from tests.support.downloads import SMOLLM
 
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]

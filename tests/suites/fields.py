@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests import oracle
-from tests.downloads import SMOLLM
+from tests.support import oracle
+from tests.support.downloads import SMOLLM
 
 CAPITAL = "The capital of France is"
 PARIS, COMMA, END = 7042, 28, 2

@@ -4,12 +4,12 @@ import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
-from tests.downloads import SMOLVLM
 from tests.inprocess import serving
 from tests.pictures import data_url, disc, encoded
-from tests.responses import byte_model, call, check_response
 from tests.scripted import scripted_model
 from tests.servers import KEY, Endpoint, eventually
+from tests.support.downloads import SMOLVLM
+from tests.support.responses import byte_model, call, check_response
 
 OTHER_KEY = "other-key"
 CLOCK = {"type": "function", "name": "clock"}

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from beamsplit.capabilities import engine_spec
-from tests.fake_tgi import fake_tgi, tgi_model
 from tests.inprocess import serving
 from tests.suites.engine import EngineContract
 from tests.suites.tools import GREEDY, WEATHER, Forecast
+from tests.support.fake_tgi import fake_tgi, tgi_model
 
 
 class TgiContract(EngineContract):

@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
-from tests.downloads import SMOLLM
 from tests.pictures import asking, image_part, scene
+from tests.support.downloads import SMOLLM
 
 # Every field is bounded, so that even random weights finish.
 Word = Annotated[str, Field(pattern=r"^[A-Za-z]{1,10}$")]

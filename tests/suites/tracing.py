@@ -2,9 +2,9 @@
 
 import secrets
 
-from tests.collector import attributes
 from tests.pictures import asking, image_part, scene
 from tests.servers import KEY, eventually
+from tests.support.collector import attributes
 
 
 def traced_chat(endpoint, **fields):

@@ -8,9 +8,9 @@ import pytest
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.settings import ModelSettings
-from tests import oracle
 from tests.inprocess import serving
 from tests.pictures import asking, data_url, image_part, lossless_clip, scene
+from tests.support import oracle
 from tests.tiny import tiny_checkpoint
 
 IMAGES = [scene(1, (500, 375)), scene(2, (230, 410))]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import tiny_legacy
+from tests.support import tiny_legacy
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from beamsplit.metrics import Metrics
-from tests.monitoring import ALERTS, alert_rules, panel_queries, promtool, series_in
 from tests.servers import ROOT
+from tests.support.monitoring import ALERTS, alert_rules, panel_queries, promtool, series_in
 
 CASES = ALERTS.with_name("alerts_test.yml")
 NAMES = {rule["alert"] for rule in alert_rules()}

@@ -17,7 +17,7 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.common_pb2 import LABEL_OPERATOR_NOT_IN
 
 from deployments.ingress import IngressReplica
-from deployments.model import ModelReplica
+from deployments.text import TextModel
 from graphs.config import parse_config
 from kuberay.generate import RAY_CLUSTER, RAY_SERVICE, SPARE_GPU_WAIT_S, generated
 from tests.cluster.files import image_flags, ray_flags, shipped
@@ -105,7 +105,7 @@ def test_every_drain_time_follows_the_longest_stream(tmp_path):
     flags = yaml.safe_load(files["serve_config.yaml"])["controller_options"]["runtime_env"]
     assert flags["env_vars"]["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"] == "1234"
     ingress = IngressReplica.options(settings)
-    for options in (ingress, ModelReplica.options(settings, settings.models[0])):
+    for options in (ingress, TextModel.options(settings, settings.models[0])):
         assert options["graceful_shutdown_timeout_s"] == 1234
     service = yaml.safe_load(files[RAY_SERVICE])["spec"]
     assert service["rayClusterDeletionDelaySeconds"] == 1234

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from beamsplit.generation import Media
-from beamsplit.placeholders import expanded_ids
+from beamsplit.placeholders import expand_ids
 from tests.unit.media.inputs import model
 
 IMAGE = Media("image", np.zeros((1, 1, 3), np.uint8), "", 0)
@@ -21,7 +21,7 @@ def expand(before, expansion, after):
     typed = {"split_special_tokens": True}
     prompt = [*encode(before, **typed), checkpoint.placeholder_id("image"), *encode(after, **typed)]
     item = replace(IMAGE, expansion=tuple(encode(expansion)))
-    return expanded_ids(checkpoint, prompt, [item]), encode(before + expansion + after)
+    return expand_ids(checkpoint, prompt, [item]), encode(before + expansion + after)
 
 
 @pytest.mark.parametrize(("before", "after"), [("", ""), ("user\n", "\nHi"), ("海🌊\n", "🌊海")])

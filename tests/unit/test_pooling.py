@@ -5,13 +5,14 @@ from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.vllm.arguments import engine_arguments
+from beamsplit.engines.vllm.arguments import build_engine_arguments
 from beamsplit.errors import ConfigError
 from beamsplit.prompts.passages import PassageTokenizer
 from beamsplit.settings import ModelSettings, parse_settings
-from graphs.app import replica_class
+from deployments.transport.slots import ENGINE_CHOOSES
+from graphs.app import choose_replica_class
 from graphs.dialects import describe
-from tests.tiny_retrieval import MODULES, tiny_embedder, tiny_reranker, write_json
+from tests.support.tiny_retrieval import MODULES, tiny_embedder, tiny_reranker, write_json
 
 
 def model(folder, **settings):
@@ -55,9 +56,12 @@ def test_check_shows_how_a_model_pools(tmp_path):
 
 def test_it_takes_a_share_of_a_gpu_and_enough_calls_to_batch(tmp_path):
     embedder = model(tiny_embedder(tmp_path), resources={"gpus": 0.25})
-    options = replica_class(embedder).options(parse_settings({"models": [embedder]}), embedder)
-    assert (options["ray_actor_options"]["num_gpus"], options["max_ongoing_requests"]) == (0.25, 64)
-    arguments = engine_arguments(Checkpoint(embedder), [])
+    replica = choose_replica_class(embedder, Checkpoint(embedder))
+    options = replica.options(parse_settings({"models": [embedder]}), embedder)
+    assert options["ray_actor_options"]["num_gpus"] == 0.25
+    assert options["max_ongoing_requests"] == ENGINE_CHOOSES
+    assert replica.choose_capacity(model(tmp_path, engine="transformers")) == 64
+    arguments = build_engine_arguments(Checkpoint(embedder), [])
     assert (arguments["gpu_memory_utilization"], arguments["runner"]) == (0.225, "pooling")
 
 
@@ -65,7 +69,7 @@ def test_what_cannot_be_served_correctly_is_refused(tmp_path):
     def refusal(folder, **settings):
         with pytest.raises(ConfigError) as caught:
             list(describe(model(folder, **settings)))
-            engine_arguments(Checkpoint(model(folder, **settings)), [])
+            build_engine_arguments(Checkpoint(model(folder, **settings)), [])
         return str(caught.value)
 
     assert "has 3 labels" in refusal(tiny_reranker(tmp_path / "a", num_labels=3))

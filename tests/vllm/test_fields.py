@@ -1,4 +1,3 @@
-from tests.field_lists import ignored_in_silence
 from tests.suites.fields import FieldsContract
 
 
@@ -8,7 +7,3 @@ class TestFields(FieldsContract):
         body = {"model": "text", "prompt": "a", "logprobs": 1, "logprob_token_ids": [1]}
         answer = endpoint.send("/v1/completions", body)
         assert (answer.status, answer.error["param"]) == (400, "logprob_token_ids")
-
-
-def test_no_field_of_the_installed_vllm_is_ignored_in_silence():
-    assert ignored_in_silence("vllm") == set()

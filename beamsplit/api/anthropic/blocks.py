@@ -4,22 +4,38 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from beamsplit.api.anthropic.tools import MessagesTool, Toolbox, as_json
+from beamsplit.api.anthropic.tools import MessagesTool, ToolTracker
+from beamsplit.api.http.foreign import OR_FOREIGN, Foreign, as_text, mark_stored_elsewhere
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
-from beamsplit.pipeline.preparation.documents import framed
-from beamsplit.prompts.replay import decoded_reasoning
+from beamsplit.pipeline.preparation.documents import frame_document
+from beamsplit.prompts.replay import decode_reasoning
 
 Parts = list[str | MediaPart]
-BY_TYPE = Field(discriminator="type")
 FAILED = "The tool reported an error."
+RUNNING = "The tool is still running. Its result so far:"
+BOOKKEEPING = ("fallback", "mcp_tool_listing")
+"""Blocks that say nothing about the conversation."""
+
+
+class ForeignBlock(Foreign):
+    """Such as the use of a tool that Anthropic's servers run, or its result."""
+
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
+        return [] if self.type in BOOKKEEPING else [self.as_part(param)]
+
+
+class ForeignSource(Foreign):
+    def parts(self, param: str, name: str | None = None) -> Parts:
+        return [mark_stored_elsewhere(name, f"{param}.source", "send a base64 or url source")]
 
 
 class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
+    citations: Any = None
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
         return [self.text]
 
 
@@ -39,20 +55,22 @@ class UrlSource(BaseModel):
 
 
 class ImageTransformations(BaseModel):
-    oversized_image: Literal["downsize"] = "downsize"
+    oversized_image: Literal["downsize", "error"] = "downsize"
 
 
 class ImageBlock(BaseModel):
     type: Literal["image"]
-    source: Annotated[Base64Source | UrlSource, BY_TYPE]
+    source: Annotated[Base64Source | UrlSource | ForeignSource, OR_FOREIGN]
     transformations: ImageTransformations | None = None
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
+        if isinstance(self.source, ForeignSource):
+            return self.source.parts(param)
         return [MediaPart("image", self.source.url, param)]
 
 
-class PdfSource(Base64Source):
-    media_type: Literal["application/pdf"] = "application/pdf"
+class FileSource(Base64Source):
+    media_type: str = Field(default="application/pdf", max_length=200, pattern="^[^,]*$")
 
     @property
     def url(self) -> str:
@@ -66,28 +84,32 @@ class TextSource(BaseModel):
 
 class ContentSource(BaseModel):
     type: Literal["content"]
-    content: str | list[Annotated[TextBlock | ImageBlock, BY_TYPE]]
+    content: str | list[Annotated[TextBlock | ImageBlock | ForeignBlock, OR_FOREIGN]]
 
 
 class DocumentBlock(BaseModel):
     type: Literal["document"]
-    source: Annotated[PdfSource | UrlSource | TextSource | ContentSource, BY_TYPE]
+    source: Annotated[
+        FileSource | UrlSource | TextSource | ContentSource | ForeignSource, OR_FOREIGN
+    ]
     title: str | None = None
     context: str | None = None
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
         source, parts = self.source, list[str | MediaPart]()
         if self.context:
             parts.append(f"{self.context}\n")
-        if isinstance(source, PdfSource | UrlSource):
+        if isinstance(source, ForeignSource):
+            return parts + source.parts(param, self.title)
+        if isinstance(source, FileSource | UrlSource):
             return [*parts, MediaPart("document", source.url, param, name=self.title)]
         content = source.data if isinstance(source, TextSource) else source.content
         if isinstance(content, str):
-            return parts + framed([content], self.title)
+            return parts + frame_document([content], self.title)
         inner: Parts = []
         for index, block in enumerate(content):
             inner += block.parts(f"{param}.source.content[{index}]", toolbox)
-        return parts + framed(inner, self.title)
+        return parts + frame_document(inner, self.title)
 
 
 class SearchResultBlock(BaseModel):
@@ -96,7 +118,7 @@ class SearchResultBlock(BaseModel):
     title: str
     content: list[TextBlock]
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
         return ["\n".join([f"{self.title} ({self.source})", *(b.text for b in self.content)])]
 
 
@@ -104,29 +126,34 @@ class ToolReferenceBlock(BaseModel):
     type: Literal["tool_reference"]
     tool_name: str
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
         return [toolbox.load(self.tool_name, f"{param}.tool_name")]
 
 
 InputBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 """What both a user's message and a tool's result may hold."""
+ResultBlock = Annotated[InputBlock | ToolReferenceBlock | ForeignBlock, OR_FOREIGN]
 
 
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[InputBlock | ToolReferenceBlock, BY_TYPE]] | None = None
+    content: str | list[ResultBlock] | dict[str, Any] | None = None
     is_error: bool | None = None
-    status: Literal["completed", "failed"] | None = None
+    status: Literal["running", "completed", "failed"] | None = None
 
-    def message(self, param: str, toolbox: Toolbox) -> Message:
-        # No chat template has a place for the flag.
+    def message(self, param: str, toolbox: ToolTracker) -> Message:
+        # No chat template can show the flag.
         parts: Parts = [FAILED] if self.is_error or self.status == "failed" else []
+        if self.status == "running":
+            parts.append(RUNNING)
         if isinstance(self.content, list):
             for index, block in enumerate(self.content):
+                if isinstance(block, ToolReferenceBlock):
+                    toolbox.loading_calls.add(self.tool_use_id)
                 parts += block.parts(f"{param}.content[{index}]", toolbox)
         elif self.content:
-            parts.append(self.content)
+            parts.append(as_text(self.content))
         return Message("tool", tuple(parts), call_id=self.tool_use_id, param=param)
 
 
@@ -134,10 +161,10 @@ class ToolUseBlock(BaseModel):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: dict[str, Any]
+    input: Any = None
 
     def call(self) -> ToolCall:
-        return ToolCall(self.id, self.name, as_json(self.input))
+        return ToolCall(self.id, self.name, as_text(self.input or {}))
 
 
 class ThinkingBlock(BaseModel):
@@ -147,8 +174,8 @@ class ThinkingBlock(BaseModel):
     thinking: str | None = None
     signature: str | None = None
 
-    def reasoning(self, param: str) -> str:
-        return self.thinking or decoded_reasoning(self.signature or "", f"{param}.signature")
+    def reasoning(self) -> str:
+        return self.thinking or decode_reasoning(self.signature or "")
 
 
 class ToolByName(BaseModel):
@@ -163,9 +190,11 @@ class ToolByDefinition(BaseModel):
 
 class ToolAdditionBlock(BaseModel):
     type: Literal["tool_addition"]
-    tool: Annotated[ToolByName | ToolByDefinition, BY_TYPE]
+    tool: Annotated[ToolByName | ToolByDefinition | Foreign, OR_FOREIGN]
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
+        if isinstance(self.tool, Foreign):  # An MCP server's tools are never offered here.
+            return []
         if isinstance(self.tool, ToolByName):
             return [toolbox.load(self.tool.name, f"{param}.tool.name")]
         return [toolbox.define(self.tool.definition, f"{param}.tool.definition")]
@@ -173,12 +202,33 @@ class ToolAdditionBlock(BaseModel):
 
 class ToolRemovalBlock(BaseModel):
     type: Literal["tool_removal"]
-    tool: ToolByName
+    tool: Annotated[ToolByName | Foreign, OR_FOREIGN]
 
-    def parts(self, param: str, toolbox: Toolbox) -> Parts:
-        return [toolbox.withdraw(self.tool.name, f"{param}.tool.name")]
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
+        return [] if isinstance(self.tool, Foreign) else [toolbox.withdraw(self.tool.name)]
 
 
-UserBlock = Annotated[InputBlock | ToolResultBlock, BY_TYPE]
-AssistantBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock, BY_TYPE]
-SystemBlock = Annotated[TextBlock | ToolAdditionBlock | ToolRemovalBlock, BY_TYPE]
+ToolChange = Annotated[ToolAdditionBlock | ToolRemovalBlock | ForeignBlock, OR_FOREIGN]
+
+
+class CompactionBlock(BaseModel):
+    """A summary that stands for everything before it. Without `content`, summarising failed."""
+
+    type: Literal["compaction"]
+    content: str | None = None
+    tool_changes: list[ToolChange] | None = None
+
+    def parts(self, param: str, toolbox: ToolTracker) -> Parts:
+        if not self.content:
+            return []
+        parts: Parts = [f"A summary of the conversation so far:\n{self.content}"]
+        for index, change in enumerate(self.tool_changes or ()):
+            parts += change.parts(f"{param}.tool_changes[{index}]", toolbox)
+        return parts
+
+
+UserBlock = Annotated[InputBlock | ToolResultBlock | CompactionBlock | ForeignBlock, OR_FOREIGN]
+AssistantBlock = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | CompactionBlock | ForeignBlock, OR_FOREIGN
+]
+SystemBlock = Annotated[TextBlock | ToolAdditionBlock | ToolRemovalBlock | ForeignBlock, OR_FOREIGN]

@@ -26,16 +26,16 @@ class AnthropicError(BaseModel):
     error: AnthropicErrorDetail
 
 
-def envelope(error: ApiError) -> dict[str, Any]:
+def make_envelope(error: ApiError) -> dict[str, Any]:
     kind = TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": _message(error)}}
+    return {"type": "error", "error": {"type": kind, "message": _write_message(error)}}
 
 
-def _message(error: ApiError) -> str:
+def _write_message(error: ApiError) -> str:
     if error.code == "context_length_exceeded":
         # Claude Code compacts its history when it reads these words.
         return f"prompt is too long: {error.message}"
-    # The envelope has no place for the field at fault, so the message must name it.
+    # The envelope has no `param` for the field at fault, so the message must name it.
     if error.param and error.param not in error.message:
         return f"{error.param}: {error.message}"
     return error.message

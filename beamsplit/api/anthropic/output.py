@@ -6,8 +6,8 @@ import orjson
 from pydantic_core import from_json, to_json
 
 from beamsplit.api.http.sse import Json
-from beamsplit.pipeline.reply import new_id
-from beamsplit.prompts.replay import encoded_reasoning
+from beamsplit.pipeline.reply import make_id
+from beamsplit.prompts.replay import encode_reasoning
 
 
 class Block:
@@ -22,11 +22,17 @@ class Block:
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def whole(self) -> Json:
+    def write_whole(self) -> Json:
         raise NotImplementedError
 
     def start(self) -> list[Json]:
-        return [{"type": "content_block_start", "index": self.index, "content_block": self.whole()}]
+        return [
+            {
+                "type": "content_block_start",
+                "index": self.index,
+                "content_block": self.write_whole(),
+            }
+        ]
 
     def add(self, text: str) -> list[Json]:
         self._pieces.append(text)
@@ -45,19 +51,19 @@ class Block:
 class Text(Block):
     delta_type, delta_field = "text_delta", "text"
 
-    def whole(self) -> Json:
-        return {"type": "text", "text": self.text}
+    def write_whole(self) -> Json:
+        return {"type": "text", "text": self.text, "citations": None}
 
 
 class Thinking(Block):
-    delta_type, delta_field = "thinking_delta", "thinking"
+    delta_type = "thinking_delta"
 
     def __init__(self, index: int, is_hidden: bool) -> None:
         super().__init__(index)
         self._is_hidden = is_hidden
         self._signature = ""
 
-    def whole(self) -> Json:
+    def write_whole(self) -> Json:
         shown = "" if self._is_hidden else self.text
         return {"type": "thinking", "thinking": shown, "signature": self._signature}
 
@@ -65,8 +71,11 @@ class Thinking(Block):
         events = super().add(text)
         return [] if self._is_hidden else events
 
+    def piece(self, text: str) -> Json:
+        return self._delta({"type": self.delta_type, "thinking": text, "estimated_tokens": None})
+
     def stop(self) -> list[Json]:
-        self._signature = encoded_reasoning(self.text if self._is_hidden else "")
+        self._signature = encode_reasoning(self.text if self._is_hidden else "")
         signature = self._delta({"type": "signature_delta", "signature": self._signature})
         return [signature, *super().stop()]
 
@@ -76,14 +85,20 @@ class ToolUse(Block):
 
     def __init__(self, index: int, name: str) -> None:
         super().__init__(index)
-        self._head = {"type": "tool_use", "id": new_id("toolu_"), "name": name}
+        self._head: Json = {"type": "tool_use", "id": make_id("toolu_"), "name": name}
+        self._head |= {"caller": {"type": "direct"}, "toolset_name": None}
 
-    def whole(self) -> Json:
+    def write_whole(self) -> Json:
         # orjson cannot write the integers of more than 64 bits that a model may.
-        return {**self._head, "input": orjson.Fragment(to_json(self._input(), inf_nan_mode="null"))}
+        return {
+            **self._head,
+            "input": orjson.Fragment(to_json(self._parse_input(), inf_nan_mode="null")),
+        }
 
-    def _input(self) -> Json:
-        """A call that was cut short has the arguments that were complete, as in the SDKs."""
+    def _parse_input(self) -> Json:
+        """Parses a call's arguments.
+
+        A call that was cut short keeps the arguments that were complete, as in the SDKs."""
         try:
             value = from_json(self.text or "{}", allow_partial=True)
         except ValueError:

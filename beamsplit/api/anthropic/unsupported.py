@@ -13,7 +13,7 @@ CHAT_FIELDS = (
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 REFUSED = {
-    "container": "this server runs no code",
+    "container": "this server runs no code, and so no skills",
     "mcp_servers": "this server runs no tools; offer them as custom tools that your client runs",
     "compaction": "summarise the history in your client",
     "thread": "send the whole conversation each time",
@@ -25,15 +25,27 @@ REFUSED = {
     **dict.fromkeys(CHAT_FIELDS, "send it to /v1/chat/completions"),
     "stop": "send stop_sequences",
     "response_format": "send output_config.format",
+    "enable_thinking": "send thinking",
     "reasoning_effort": "send output_config.effort",
     "thinking_token_budget": "send thinking.budget_tokens",
 }
 """Each field, with what to know or send instead."""
 # For the other fields, false, 0 and empty values ask for nothing.
-ASKS_FOR_NOTHING: dict[str, Any] = {"n": 1, "repetition_penalty": 1}
+ASKS_FOR_NOTHING: dict[str, Any] = {
+    "n": 1,
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+}
+ACTS_THROUGH = {"container": "skills", "resumption": "token"}
+"""Without that key, the field concerns only tools that the server would run, and none runs here."""
 
 
-def refuse_unsupported(body: Mapping[str, Any]) -> None:
+def refuse_unsupported(body: Mapping[str, Any], may_call_any_tool: bool) -> None:
     for name in sorted(REFUSED.keys() & body.keys()):
-        if body[name] and body[name] not in (ASKS_FOR_NOTHING.get(name), {"type": "disabled"}):
+        value = body[name]
+        if name in ACTS_THROUGH:
+            value = isinstance(value, dict) and value.get(ACTS_THROUGH[name])
+        if name == "mcp_servers" and not may_call_any_tool:
+            continue
+        if value and value not in (ASKS_FOR_NOTHING.get(name), {"type": "disabled"}):
             raise InvalidRequest(f"{name} is not supported: {REFUSED[name]}.", name)

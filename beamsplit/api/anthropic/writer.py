@@ -5,31 +5,37 @@ from contextlib import aclosing
 
 import orjson
 
-from beamsplit.api.anthropic.errors import envelope
+from beamsplit.api.anthropic.context import report
+from beamsplit.api.anthropic.errors import make_envelope
 from beamsplit.api.anthropic.output import Block, Text, Thinking, ToolUse
 from beamsplit.api.anthropic.request import MessagesRequest
-from beamsplit.api.http.sse import Json, named_event
+from beamsplit.api.http.sse import Json, encode_named_event
 from beamsplit.errors import ApiError
-from beamsplit.pipeline.reply import Reply, Update, new_id
+from beamsplit.pipeline.reply import Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallStart, Content, Reasoning
 
-SLOT = "\0"
+PLACEHOLDER = "\0"
+# Anthropic's specification requires these fields, though it lets each be null.
+NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+NO_DELTA_USAGE = dict.fromkeys(("server_tool_use", "iterations", "fallback_credit"))
+NO_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "service_tier", "speed"))
 
 
 class MessageWriter:
     def __init__(self, request: MessagesRequest, reply: Reply, model: str, context: int) -> None:
         self._request, self._reply, self._context = request, reply, context
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._head = {"id": make_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._head |= reply.media_edits()
-        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._edits = report(reply.inputs[0].applied_edits) if request.context_management else None
+        self._ending: Json = NO_ENDING
         self._blocks: list[Block] = []
         self._has_started = False
 
-    async def whole(self) -> Json:
+    async def write_whole(self) -> Json:
         async with aclosing(self._reply.updates) as updates:
             async for update in updates:
                 list(self._advance(update))
-        return self._message()
+        return self._write_message()
 
     async def stream(self) -> AsyncGenerator[bytes]:
         # Most events only add to a text block, so it has the bytes that go before and after text.
@@ -39,23 +45,25 @@ class MessageWriter:
                 if template and (text := update.plain_text()):
                     yield orjson.dumps(text).join(template)
                     continue
-                events = _encoded([*self._start(), *self._advance(update)])
+                events = _encode([*self._start(), *self._advance(update)])
                 in_text = self._blocks and isinstance(self._blocks[-1], Text)
-                sample = _encoded([self._blocks[-1].piece(SLOT)]) if in_text else b""
-                template = sample.split(orjson.dumps(SLOT)) if sample else []
+                sample = _encode([self._blocks[-1].piece(PLACEHOLDER)]) if in_text else b""
+                template = sample.split(orjson.dumps(PLACEHOLDER)) if sample else []
                 yield events
 
     def keep_alive(self) -> bytes:
-        return _encoded([*self._start(), {"type": "ping"}])
+        return _encode([*self._start(), {"type": "ping"}])
 
     @staticmethod
-    def failure(error: ApiError) -> bytes:
-        return named_event(envelope(error))
+    def write_failure(error: ApiError) -> bytes:
+        return encode_named_event(make_envelope(error))
 
     def _start(self) -> list[Json]:
-        """It waits for the first token or keep-alive, so that a failure until then has a status."""
+        """Starts the message.
+
+        It waits for the first token or keep-alive, so that a failure until then has a status."""
         had_started, self._has_started = self._has_started, True
-        return [] if had_started else [{"type": "message_start", "message": self._message()}]
+        return [] if had_started else [{"type": "message_start", "message": self._write_message()}]
 
     def _advance(self, update: Update) -> Iterator[Json]:
         for piece in update.events if self._request.max_tokens else ():
@@ -72,8 +80,13 @@ class MessageWriter:
             yield from self._close()
             reason = self._stop_reason(update)
             sequence = update.stop_string if reason == "stop_sequence" else None
-            self._ending = {"stop_reason": reason, "stop_sequence": sequence}
-            yield {"type": "message_delta", "delta": self._ending, "usage": self._usage()}
+            self._ending = NO_ENDING | {"stop_reason": reason, "stop_sequence": sequence}
+            yield {
+                "type": "message_delta",
+                "delta": self._ending,
+                "usage": self._write_usage(),
+                "context_management": self._edits,
+            }
             yield {"type": "message_stop"}
 
     def _open(self, block: Block) -> list[Json]:
@@ -94,12 +107,19 @@ class MessageWriter:
             return "tool_use"
         return "stop_sequence" if update.stop_string else "end_turn"
 
-    def _message(self) -> Json:
-        content = [block.whole() for block in self._blocks]
-        return {**self._head, "content": content, **self._ending, "usage": self._usage()}
+    def _write_message(self) -> Json:
+        return {
+            **self._head,
+            "content": [block.write_whole() for block in self._blocks],
+            **self._ending,
+            "usage": self._write_usage() | NO_USAGE,
+            "context_management": self._edits,
+            "diagnostics": None,
+        }
 
-    def _usage(self) -> Json:
-        """Anthropic counts the cached tokens beside the input's, where OpenAI counts them in it."""
+    def _write_usage(self) -> Json:
+        """Writes the usage. Anthropic counts cached tokens apart from the input's, unlike
+        OpenAI."""
         reply = self._reply
         output = min(reply.completion_tokens, self._request.max_tokens)
         return {
@@ -108,8 +128,9 @@ class MessageWriter:
             "cache_read_input_tokens": reply.cached_tokens,
             "output_tokens": output,
             "output_tokens_details": {"thinking_tokens": min(reply.reasoning_tokens, output)},
+            **NO_DELTA_USAGE,
         }
 
 
-def _encoded(events: Iterable[Json]) -> bytes:
-    return b"".join(map(named_event, events))
+def _encode(events: Iterable[Json]) -> bytes:
+    return b"".join(map(encode_named_event, events))

@@ -1,4 +1,4 @@
-"""What the routes that generate share."""
+"""What the endpoints that generate share."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
@@ -6,28 +6,27 @@ from typing import Any, cast
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from beamsplit.api.http.sse import EventStream, LateStream, error_event
+from beamsplit.api.http.context import RequestContext
+from beamsplit.api.http.sse import EventStream, LateStream, encode_error_event
 from beamsplit.errors import ApiError
-from beamsplit.pipeline.gateway import Gateway
-from beamsplit.pipeline.request import Exchange, Request
+from beamsplit.pipeline.request import Request
 
 
-def whole_or_streamed(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`, for the OpenAPI document."""
+def describe_responses(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    """Builds an endpoint's `responses`, for the OpenAPI document."""
     description = "The whole reply or, with `stream`, its server-sent events."
     return {200: {"description": description, "model": shape, "content": {"text/event-stream": {}}}}
 
 
-async def answered(
+async def respond(
     request: Request,
-    gateway: Gateway,
-    exchange: Exchange,
+    context: RequestContext,
     write: Callable[[], Awaitable[Response]],
-    on_error: Callable[[ApiError], bytes] = error_event,
+    on_error: Callable[[ApiError], bytes] = encode_error_event,
 ) -> Response:
-    """`write` asks the gateway and makes the response.
+    """Calls `write`, which asks the gateway and makes the response.
 
-    For a route that lasts until a model has begun, so its stream must be kept alive meanwhile."""
-    if request.stream and gateway.is_route(request.model, exchange):
+    On a route that lasts until a model has begun, so a stream is kept alive meanwhile."""
+    if request.stream and context.gateway.resolver.is_route(request.model, context.caller):
         return LateStream(cast(Callable[[], Awaitable[EventStream]], write), on_error)
     return await write()

@@ -1,4 +1,4 @@
-"""Parses and validates a route's JSON body, off the event loop if that would take long."""
+"""Parses and validates an endpoint's JSON body, off the event loop if that would take long."""
 
 import codecs
 from collections.abc import Callable, Coroutine
@@ -11,9 +11,9 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, from_json
 
-from beamsplit.api.http.errors import invalid_body
+from beamsplit.api.http.errors import explain_invalid_body
 from beamsplit.errors import InvalidRequest
-from beamsplit.offload import offload
+from beamsplit.runtime.offload import offload
 
 LONE_SURROGATE = regex.compile(
     rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})"
@@ -22,8 +22,8 @@ LONE_SURROGATE = regex.compile(
 PARSE_BYTE_S = 5e-10
 
 
-def parsed(body: bytes) -> Any:
-    """On a photo's base64, pydantic's parser is six times as fast as orjson."""
+def parse_json(body: bytes) -> Any:
+    """Parses a JSON body. On a photo's base64, pydantic's parser is six times as fast as orjson."""
     # Windows' editors, and .NET's writers, start UTF-8 with a byte order mark.
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
@@ -48,23 +48,23 @@ class BoundedRequest(Request):
         return self._body
 
     async def json(self) -> Any:
-        """The validated model, if the route takes one. FastAPI then has nothing left to do."""
+        """Returns the validated model, if the endpoint takes one, so FastAPI need not validate."""
         body = await self.body()
-        expected_s = self.scope["exchange"].walk_s + PARSE_BYTE_S * len(body)
-        return await offload(expected_s, self._validated, body)
+        expected_s = self.scope["context"].parse_cost_s + PARSE_BYTE_S * len(body)
+        return await offload(expected_s, self._validate, body)
 
-    def _validated(self, body: bytes) -> Any:
+    def _validate(self, body: bytes) -> Any:
         try:
-            value = parsed(body)
+            value = parse_json(body)
         except ValueError as error:
             raise InvalidRequest(f"The body is not JSON: {error}.") from None
         if self.body_type is None:
             return value
         try:
             # Python code runs for each nested model, which lets go of the GIL now and then.
-            valid = _validator(self.body_type).validate_python(value, from_attributes=True)
+            valid = _build_validator(self.body_type).validate_python(value, from_attributes=True)
         except ValidationError as error:
-            raise invalid_body(error.errors(include_url=False), value) from None
+            raise explain_invalid_body(error.errors(include_url=False), value) from None
         return valid if isinstance(valid, BaseModel) else value
 
 
@@ -82,18 +82,20 @@ class BodyRoute(APIRoute):
 
 
 @cache
-def _validator(body_type: Any) -> SchemaValidator:
-    """It stops at a list's first wrong item. FastAPI's would report every one, however many."""
-    schema = _failing_fast(TypeAdapter(body_type).core_schema)
+def _build_validator(body_type: Any) -> SchemaValidator:
+    """Builds a validator that stops at a list's first wrong item.
+
+    FastAPI's would report every one, however many."""
+    schema = _make_fail_fast(TypeAdapter(body_type).core_schema)
     # Otherwise each model would keep the validator that its class already has.
     return SchemaValidator(schema, _use_prebuilt=False)
 
 
-def _failing_fast(node: Any) -> Any:
+def _make_fail_fast(node: Any) -> Any:
     if type(node) in (list, tuple):
-        return type(node)(map(_failing_fast, node))
+        return type(node)(map(_make_fail_fast, node))
     if type(node) is not dict:
         return node
-    copy = {key: _failing_fast(value) for key, value in node.items()}
+    copy = {key: _make_fail_fast(value) for key, value in node.items()}
     has_items = node.keys() & {"items_schema", "values_schema"}
     return copy | {"fail_fast": True} if has_items else copy

@@ -7,7 +7,7 @@ import zlib
 
 import zstandard
 
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import InvalidRequest, quote
 from beamsplit.settings import MIB
 
 STEP_BYTES = 4 * MIB
@@ -15,7 +15,9 @@ PLAIN_JSON = re.compile(rb"\s{0,64}[{\[]")
 
 
 def is_compressed(body: bytes, encoding: str) -> bool:
-    """Some clients name a charset in the header, and some proxies decode a body but keep it."""
+    """Whether the body is really compressed, which its header alone does not show.
+
+    Some clients name a charset in the header, and some proxies decode a body but keep it."""
     return encoding not in ("", "identity") and bool(body) and not PLAIN_JSON.match(body)
 
 
@@ -31,11 +33,11 @@ class Decompressor:
             self._reader = decompressor.stream_reader(self._source, read_across_frames=True)
         else:
             raise InvalidRequest(
-                f"The Content-Encoding {quoted(encoding)} is not supported; use gzip or zstd."
+                f"The Content-Encoding {quote(encoding)} is not supported; use gzip or zstd."
             )
 
     def step(self) -> bytes:
-        """The next decoded bytes, or none at the end. This blocks."""
+        """Returns the next decoded bytes, which are empty at the end. This blocks."""
         self._source.stop = self._source.tell() + STEP_BYTES + MIB
         try:
             return self._reader.read(STEP_BYTES)
@@ -44,7 +46,9 @@ class Decompressor:
 
 
 class _Metered(io.BytesIO):
-    """Both formats allow any amount of padding, which one step would read to its end."""
+    """Limits how much compressed input one step reads.
+
+    Both formats allow any amount of padding, which one step would read to its end."""
 
     stop = 0
 

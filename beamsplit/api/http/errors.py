@@ -1,6 +1,5 @@
 """Turns every kind of failure into an error envelope: the protocol's own, or else OpenAI's."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from beamsplit.api.http.paths import meant_path
-from beamsplit.errors import ApiError, InvalidRequest, quoted, reportable
+from beamsplit.api.http.paths import guess_path
+from beamsplit.errors import ApiError, InvalidRequest, quote, to_api_error
 
 
 class ErrorDetail(BaseModel):
@@ -26,27 +25,25 @@ class ErrorEnvelope(BaseModel):
     error: ErrorDetail
 
 
-def envelope(error: ApiError) -> dict[str, Any]:
+def make_envelope(error: ApiError) -> dict[str, Any]:
     detail = {"message": error.message, "type": error.type, "param": error.param}
     return {"error": {**detail, "code": error.code}}
 
 
-def error_response(error: ApiError, scope: Mapping[str, Any] | None = None) -> JSONResponse:
-    if scope and (exchange := scope.get("exchange")):
-        exchange.error = error
+def make_error_response(error: ApiError, scope: Mapping[str, Any]) -> JSONResponse:
+    """Ends the request with this error."""
+    scope["context"].lifetime.usage.end(error.status, error)
     headers = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else None
-    return JSONResponse((scope or {}).get("envelope", envelope)(error), error.status, headers)
+    return JSONResponse(scope.get("envelope", make_envelope)(error), error.status, headers)
 
 
 def fault_for(error: Exception, scope: Scope) -> ApiError:
-    """The error as this caller may be told it."""
-    exchange = scope["exchange"]
-    fault = reportable(error, exchange.request_id)
-    if exchange.team:
-        # Requests may share an error, as when they wait for one image.
-        fault = copy.copy(fault)
-        scope["app"].state.gateway.catalogue_for(exchange).names.hide_in(fault, exchange.model)
-    return fault
+    """Gives the error as this caller may be told it."""
+    context = scope["context"]
+    names = context.gateway.resolver.names_for(context.caller)
+    fault = to_api_error(error, context.caller.request_id)
+    screened: ApiError = names.screen_error(fault, context.lifetime.usage.model)
+    return screened
 
 
 class FaultMiddleware:
@@ -61,48 +58,53 @@ class FaultMiddleware:
                 raise
             fault = fault_for(error, scope)
             if fault.param:
-                fault.param = scope["exchange"].protocol_param(fault.param)
-            await error_response(fault, scope)(scope, receive, send)
+                fault.param = scope["context"].name_param(fault.param)
+            await make_error_response(fault, scope)(scope, receive, send)
 
 
 async def on_http_error(request: Request, error: HTTPException) -> JSONResponse:
     # FastAPI wraps whatever is raised while a body is read, our own errors included.
     if isinstance(error.__cause__, ApiError):
-        return error_response(error.__cause__, request)
-    message = f"{error.detail}: {request.method} {quoted(request.url.path)}."
-    if error.status_code == 404 and (meant := meant_path(request)):
-        message += f" Did you mean {quoted(meant)}?"
+        return make_error_response(error.__cause__, request)
+    message = f"{error.detail}: {request.method} {quote(request.url.path)}."
+    if error.status_code == 404 and (meant := guess_path(request)):
+        message += f" Did you mean {quote(meant)}?"
     fault = InvalidRequest(message)
-    return JSONResponse(request.get("envelope", envelope)(fault), error.status_code, error.headers)
+    return JSONResponse(
+        request.get("envelope", make_envelope)(fault), error.status_code, error.headers
+    )
 
 
 async def on_invalid_body(request: Request, error: RequestValidationError) -> JSONResponse:
     if isinstance(error.body, bytes):
         message = "Send the body as JSON, with the header 'Content-Type: application/json'."
-        return error_response(InvalidRequest(message), request)
+        return make_error_response(InvalidRequest(message), request)
     sent = dict(request.query_params) if request.method == "GET" else error.body
     # FastAPI starts each location with "body" or "query".
     faults = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
-    return error_response(invalid_body(faults, sent), request)
+    return make_error_response(explain_invalid_body(faults, sent), request)
 
 
-def invalid_body(faults: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequest:
+def explain_invalid_body(faults: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequest:
     # A union reports one fault for each of its members; the one that got furthest is the real one.
-    located = [(_path(fault, body), fault) for fault in faults]
-    path, fault = max(located, key=lambda pair: _reach(*pair))
+    located = [(_find_path(fault, body), fault) for fault in faults]
+    path, fault = max(located, key=lambda pair: _measure_reach(*pair))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
-    got = "" if fault["type"] == "missing" else f"; got {quoted(fault['input'])}"
+    got = "" if fault["type"] == "missing" else f"; got {quote(fault['input'])}"
     message = f"{param or 'The body'}: {fault['msg'][:300]}{got}."
     return InvalidRequest(message, param or None)
 
 
-def _reach(path: Sequence[str | int], fault: Mapping[str, Any]) -> tuple[int, bool, list[int]]:
-    places = [step for step in path if isinstance(step, int)]
-    return len(path), not fault["type"].endswith("_type"), places
+def _measure_reach(
+    path: Sequence[str | int], fault: Mapping[str, Any]
+) -> tuple[int, bool, list[int]]:
+    positions = [step for step in path if isinstance(step, int)]
+    return len(path), not fault["type"].endswith("_type"), positions
 
 
-def _path(fault: Mapping[str, Any], body: Any) -> Sequence[str | int]:
-    """The steps of a fault's location that are in the body, without pydantic's union labels."""
+def _find_path(fault: Mapping[str, Any], body: Any) -> Sequence[str | int]:
+    """Finds the steps of a fault's location that are in the body, without pydantic's union
+    labels."""
     path, steps = [], list(fault["loc"])
     for step in steps:
         in_list = isinstance(body, list) and isinstance(step, int)

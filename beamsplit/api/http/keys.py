@@ -1,159 +1,101 @@
-"""API keys."""
+"""Turns away a request that has no valid key or, on a local server, names another host."""
 
-import asyncio
-import hmac
-import logging
-import os
-import re
+import ipaddress
+import socket
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from beamsplit.api.http.errors import error_response
-from beamsplit.errors import ConfigError, Unauthorized
-from beamsplit.pipeline.names import Names
-from beamsplit.refresh import Refresher
-from beamsplit.settings import IngressSettings, Settings, suggestion
-from beamsplit.teams.directory import Directory
-from beamsplit.teams.file import digest_of, read_teams
+from beamsplit.admission.teams.directory import Directory
+from beamsplit.admission.teams.file import digest_of
+from beamsplit.admission.usage import ANYONE, Caller
+from beamsplit.api.http.errors import make_error_response
+from beamsplit.errors import Forbidden, Unauthorized, quote
 
-logger = logging.getLogger(__name__)
-
-DEFAULT_VARIABLE = "BEAMSPLIT_API_KEYS"
 OPEN_PATHS = frozenset(
     {"/", "/v1", "/v1/", "/health", "/playground", "/console", "/docs", "/redoc", "/openapi.json"}
 )
 ASSETS_PATH = "/docs/assets"
 """The scripts and styles of `/docs` and `/redoc`, which need no key either."""
-REREAD_AFTER_S = 1.0
-KEY = re.compile(r"[^\s,]+")
-COMMENT = re.compile(r"(?<!\S)#.*")
+SEND_A_KEY = "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
 
 
-def read_keys(settings: IngressSettings) -> list[str]:
-    """No keys only if no secret is configured: one that is missing or empty is an error."""
-    secrets = _variable_keys(settings)
-    if path := settings.api_keys_file:
-        secrets[f"the file {path}"] = read_key_file(path)
-    for place, keys in secrets.items():
-        if not keys:
-            raise ConfigError(f"{place} holds no API key; put one there, or stop configuring it")
-    return [key for keys in secrets.values() for key in keys]
-
-
-def is_open(settings: IngressSettings) -> bool:
-    """Whether anyone may use the server, with no key."""
-    return not (read_keys(settings) or settings.teams_file)
-
-
-def team_mistakes(settings: Settings) -> Iterator[str]:
-    """A running server bears with all but the first: see docs/teams.md."""
-    if not (path := settings.ingress.teams_file):
-        return
-    try:
-        roster = read_teams(path)
-    except ConfigError as error:
-        yield str(error)
-        return
-    names = Names(settings)
-    for team in roster.teams.values():
-        for model in team.models or ():
-            if model not in names:
-                hint = suggestion(model, [*names.models, *names.adapters, *names.routes])
-                yield f"{path}: team {team.name!r} lists {model!r}, which is not served; {hint}"
-    with suppress(ConfigError):
-        for key in read_keys(settings.ingress):
-            if holder := roster.members.get(digest_of(key.encode())):
-                yield (
-                    f"{path}: a key of team {holder!r} is an operator's key too, and counts as "
-                    "the team's; remove one"
-                )
-
-
-def read_key_file(path: Path) -> list[str]:
-    try:
-        return KEY.findall(COMMENT.sub("", path.expanduser().read_text("utf-8-sig")))
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8")
-        raise ConfigError(f"ingress.api_keys_file: cannot read {path}: {reason}") from None
-
-
-def _variable_keys(settings: IngressSettings) -> dict[str, list[str]]:
-    variable = settings.api_keys_env or DEFAULT_VARIABLE
-    if settings.api_keys_env or variable in os.environ:
-        return {f"the variable {variable}": KEY.findall(os.environ.get(variable, ""))}
-    return {}
+async def identify_caller(scope: Scope, directory: Directory) -> Caller:
+    """Says whose key the request has. With none that is valid, its owner is `ANYONE`."""
+    headers = Headers(scope=scope)
+    # Serve sets the first header when the client has not. The second is Serve's own too.
+    request_id, session = headers.get("x-request-id", ""), headers.get("x-session-id", "")
+    if not _is_open(scope):
+        await directory.refresh()
+        for key in _list_offered_keys(headers):
+            # Keys are looked up by digest, so the time taken shows nothing of a key.
+            digest = digest_of(key.strip().encode("latin-1"))
+            if (team := directory.team_of(digest)) is not None:
+                own = f"key:{digest.hex()}"
+                return Caller(request_id, team, f"team:{team}\n{own}" if team else own, session)
+    return Caller(request_id, session=session)
 
 
 class KeyMiddleware:
-    """Given `settings`, it follows their key file as that changes."""
-
-    def __init__(
-        self,
-        app: ASGIApp,
-        keys: list[str],
-        settings: IngressSettings | None = None,
-        teams: Directory | None = None,
-    ) -> None:
-        self._app = app
-        self._teams = teams
-        self._digests = [digest_of(key.encode()) for key in keys]
-        file = settings.api_keys_file if settings else None
-        self._file = Refresher(partial(self._reread, file)) if file else None
-        secrets = _variable_keys(settings) if settings else {}
-        self._fixed_keys = [key for keys in secrets.values() for key in keys]
-        self._problem = ""
+    def __init__(self, app: ASGIApp, refusal: str = SEND_A_KEY) -> None:
+        self._app, self._refusal = app, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and not await self._admits(scope):
-            message = "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            app = error_response(Unauthorized(message, code="invalid_api_key"), scope)
+        if (
+            scope["type"] == "http"
+            and scope["context"].caller.owner == ANYONE
+            and not _is_open(scope)
+        ):
+            app = make_error_response(Unauthorized(self._refusal, code="invalid_api_key"), scope)
             app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
 
-    async def _admits(self, scope: Scope) -> bool:
-        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        if path in OPEN_PATHS or path.startswith(ASSETS_PATH + "/"):
-            return True
-        if self._file:
-            await self._file.refresh(REREAD_AFTER_S, wait_s=REREAD_AFTER_S)
-        if self._teams:
-            await self._teams.refresh()
-        for key in _offered_keys(Headers(scope=scope)):
-            # Digests have one length, and every key is tried, so timing shows nothing.
-            offered = digest_of(key.strip().encode("latin-1"))
-            is_operator = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-            # A key that is listed as both gets the lesser rights.
-            team = self._teams.team_of(offered) if self._teams else None
-            if team or is_operator:
-                if exchange := scope.get("exchange"):
-                    own = f"key:{offered.hex()}"
-                    exchange.team = team or ""
-                    exchange.owner = f"team:{team}\n{own}" if team else own
-                return True
-        return False
 
-    async def _reread(self, file: Path) -> None:
-        try:
-            keys = await asyncio.to_thread(read_key_file, file)
-        except ConfigError as error:
-            problem = f"{error}. The keys that were last read still apply."
-        else:
-            self._digests = [digest_of(key.encode()) for key in (*self._fixed_keys, *keys)]
-            problem = "" if keys else f"{file} holds no API key, so it admits no one."
-        if problem and problem != self._problem:
-            logger.warning(problem)
-        self._problem = problem
+def _is_open(scope: Scope) -> bool:
+    path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+    return path in OPEN_PATHS or path.startswith(ASSETS_PATH + "/")
 
 
-def _offered_keys(headers: Headers) -> Iterator[str]:
-    """Anthropic's clients use `x-api-key`, and may fill both headers from different settings."""
+def _list_offered_keys(headers: Headers) -> Iterator[str]:
+    """Yields every key in the headers.
+
+    Anthropic's clients use `x-api-key`, and may fill both headers from different settings."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         yield key
     yield from headers.getlist("x-api-key")[:1]
+
+
+class LocalHostMiddleware:
+    """Refuses a `Host` that is not this machine's.
+
+    A web page could otherwise point its own name at 127.0.0.1, and use a server that has no key."""
+
+    def __init__(self, app: ASGIApp, host: str) -> None:
+        self._app = app
+        self._names = {"127.0.0.1", "localhost", host.lower(), socket.gethostname().lower()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        # A browser always sends the header.
+        host = Headers(scope=scope).get("host") if scope["type"] == "http" else None
+        if host is not None and not self._is_local(host):
+            message = (
+                f"The Host header is {quote(host)}, but a server with no API key answers only to "
+                "localhost. Give it a key or, behind a gateway that checks keys itself, set "
+                "ingress.allow_anonymous: true."
+            )
+            app = make_error_response(Forbidden(message, code="host_not_allowed"), scope)
+        await app(scope, receive, send)
+
+    def _is_local(self, host: str) -> bool:
+        name, colon, port = host.rpartition(":")
+        name = (name if colon and port.isdigit() else host).lower().removesuffix(".")
+        if name in self._names or name.endswith(".localhost"):
+            return True
+        try:
+            return ipaddress.ip_address(name.strip("[]")).is_loopback
+        except ValueError:
+            return False

@@ -1,13 +1,13 @@
-"""Finds the route that a client meant, when its base URL has one `/v1` too few or too many."""
+"""Finds the path that a client meant, when its base URL has one `/v1` too few or too many."""
 
 from fastapi import Request
 from starlette.routing import Match
 
-# No route has more steps than this after its version.
+# No path has more steps than this after its version.
 MAX_STEPS = 3
 
 
-def meant_path(request: Request) -> str | None:
+def guess_path(request: Request) -> str | None:
     root = request.get("root_path", "")
     steps = request["path"].removeprefix(root).strip("/").split("/")[-MAX_STEPS:]
     endings = ["/".join(steps[start:]) for start in range(len(steps))]

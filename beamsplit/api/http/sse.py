@@ -9,7 +9,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from beamsplit.api.http.errors import envelope, fault_for
+from beamsplit.api.http.errors import fault_for, make_envelope
 from beamsplit.errors import ApiError
 
 Json = dict[str, Any]
@@ -22,20 +22,20 @@ HEADERS = [
 ]
 
 
-def event(data: Json) -> bytes:
+def encode_event(data: Json) -> bytes:
     return b"data: " + orjson.dumps(data) + b"\n\n"
 
 
-def named_event(data: Json) -> bytes:
-    return f"event: {data['type']}\n".encode() + event(data)
+def encode_named_event(data: Json) -> bytes:
+    return f"event: {data['type']}\n".encode() + encode_event(data)
 
 
-def error_event(error: ApiError) -> bytes:
-    return event(envelope(error)) + DONE
+def encode_error_event(error: ApiError) -> bytes:
+    return encode_event(make_envelope(error)) + DONE
 
 
-def comment() -> bytes:
-    """A keep-alive that every reader of server-sent events skips."""
+def encode_comment() -> bytes:
+    """Encodes a keep-alive that every reader of server-sent events skips."""
     return b": keep-alive\n\n"
 
 
@@ -56,8 +56,8 @@ class EventStream(Response):
     def __init__(
         self,
         events: AsyncGenerator[bytes],
-        on_error: Callable[[ApiError], bytes] = error_event,
-        keep_alive: Callable[[], bytes] = comment,
+        on_error: Callable[[ApiError], bytes] = encode_error_event,
+        keep_alive: Callable[[], bytes] = encode_comment,
     ) -> None:
         super().__init__()
         self._events = events
@@ -70,9 +70,8 @@ class EventStream(Response):
         self._keeping_alive: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = scope["exchange"]
-        exchange.streamed = True
-        self._watch(send, scope["app"].state.gateway.settings.ingress.keep_alive_s)
+        context = scope["context"]
+        self._watch(send, context.gateway.settings.ingress.keep_alive_s)
         ending = b""
         try:
             await self._open()
@@ -91,7 +90,8 @@ class EventStream(Response):
                 raise
             fault = fault_for(error, scope)
             fault.code = fault.any_code
-            exchange.error, exchange.status, ending = fault, fault.status, self._on_error(fault)
+            context.lifetime.usage.end(fault.status, fault)
+            ending = self._on_error(fault)
         except asyncio.CancelledError:
             if self._keeping_alive:
                 self._keeping_alive.cancel()
@@ -102,10 +102,12 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": ending})
 
     async def _open(self) -> None:
-        """What must be done before the events are read."""
+        """Does what must be done before the events are read."""
 
     def _watch(self, send: Send, period_s: float) -> None:
-        """One timer for the whole stream, since a timeout for each chunk would cost too much."""
+        """Sets the timer that sends a keep-alive if the stream is silent.
+
+        One timer serves the whole stream, since a timeout for each chunk would cost too much."""
         self._timer = asyncio.get_running_loop().call_later(period_s, self._check, send, period_s)
 
     def _check(self, send: Send, period_s: float) -> None:
@@ -139,7 +141,7 @@ class LateStream(EventStream):
     def __init__(
         self, make: Callable[[], Awaitable[EventStream]], on_error: Callable[[ApiError], bytes]
     ) -> None:
-        super().__init__(only(b""), on_error)
+        super().__init__(stream_once(b""), on_error)
         self._make = make
 
     async def _open(self) -> None:
@@ -148,5 +150,5 @@ class LateStream(EventStream):
         self._on_error, self._keep_alive = made._on_error, made._keep_alive
 
 
-async def only(events: bytes) -> AsyncGenerator[bytes]:
+async def stream_once(events: bytes) -> AsyncGenerator[bytes]:
     yield events

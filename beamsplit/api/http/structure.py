@@ -21,7 +21,7 @@ class Structure(NamedTuple):
     """Objects and arrays."""
 
 
-def checked_structure(body: bytes, limits: IngressSettings) -> Structure:
+def check_structure(body: bytes, limits: IngressSettings) -> Structure:
     """Stops at the first slice that passes a limit."""
     values, containers, start, in_string = 1, 0, 0, False
     while start < len(body):

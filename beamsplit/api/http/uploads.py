@@ -1,4 +1,4 @@
-"""Receives every route's body, within the limits on its size, structure, time and memory."""
+"""Receives every request's body, within the limits on its size, structure, time and memory."""
 
 import asyncio
 from contextlib import suppress
@@ -8,11 +8,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from beamsplit.api.http.compression import Decompressor, is_compressed
-from beamsplit.api.http.errors import error_response
-from beamsplit.api.http.structure import checked_structure
-from beamsplit.budget import MemoryBudget
+from beamsplit.api.http.errors import make_error_response
+from beamsplit.api.http.structure import check_structure
 from beamsplit.errors import ApiError, Overloaded, RequestTimeout, TooLarge
-from beamsplit.offload import offload
+from beamsplit.runtime.memory import MemoryPool
+from beamsplit.runtime.offload import offload
 from beamsplit.settings import IngressSettings
 
 # Rough times, which decide only where the work runs.
@@ -24,7 +24,7 @@ LINGER_S = 10
 
 
 class UploadMiddleware:
-    """A body counts against the memory budget from its first byte until its reply ends.
+    """A body counts against the memory pool from its first byte until its reply ends.
 
     One that does not fit is refused. Waiting would save nothing, since Serve reads on regardless.
     """
@@ -32,14 +32,14 @@ class UploadMiddleware:
     def __init__(self, app: ASGIApp, settings: IngressSettings) -> None:
         self._app = app
         self._settings = settings
-        self._budget = MemoryBudget(settings.body_memory_bytes)
+        self._memory = MemoryPool(settings.body_memory_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
-        upload = Upload(receive, self._settings, self._budget)
+        upload = Upload(receive, self._settings, self._memory)
         try:
-            scope["exchange"].walk_s = await upload.read(Headers(scope=scope))
+            scope["context"].parse_cost_s = await upload.read(Headers(scope=scope))
         except ApiError as error:
             upload.release()
             await _refuse(error, upload, scope, send)
@@ -52,10 +52,10 @@ class UploadMiddleware:
 
 
 class Upload:
-    def __init__(self, receive: Receive, settings: IngressSettings, budget: MemoryBudget) -> None:
+    def __init__(self, receive: Receive, settings: IngressSettings, memory: MemoryPool) -> None:
         self._receive = receive
         self._settings = settings
-        self._budget = budget
+        self._memory = memory
         self._chunks: list[bytes] = []
         self._size = 0
         self._has_more = True
@@ -64,38 +64,38 @@ class Upload:
         """Takes in the whole body. Returns about how long Python needs to go through its values."""
         self._check(int(headers.get("content-length", 0)))
         while self._has_more:
-            self._add(await self._next_chunk())
-        body = await self._joined()
+            self._add(await self._read_chunk())
+        body = await self._join()
         if is_compressed(body, encoding := headers.get("content-encoding", "").strip().lower()):
             decompressor = Decompressor(body, encoding)
             self.release()
             while chunk := await asyncio.to_thread(decompressor.step):
                 self._add(chunk)
-            body = await self._joined()
+            body = await self._join()
         if "json" not in headers.get("content-type", "").lower():
             return 0
         values, containers = await offload(
-            SCAN_BYTE_S * len(body), checked_structure, body, self._settings
+            SCAN_BYTE_S * len(body), check_structure, body, self._settings
         )
         return VALUE_S * values + CONTAINER_S * containers
 
     async def receive(self) -> Message:
-        """For the application: the decoded body in one message, then whatever follows it."""
+        """Gives the application the decoded body in one message, then whatever follows it."""
         if self._chunks:
             return {"type": "http.request", "body": self._chunks.pop()}
         return await self._receive()
 
     def release(self) -> None:
-        self._budget.release(self._size)
+        self._memory.release(self._size)
         self._chunks, self._size = [], 0
 
     async def discard_rest(self) -> None:
         with suppress(TimeoutError, RequestTimeout, ClientDisconnect):
             async with asyncio.timeout(LINGER_S):
                 while self._has_more:
-                    await self._next_chunk()
+                    await self._read_chunk()
 
-    async def _next_chunk(self) -> bytes:
+    async def _read_chunk(self) -> bytes:
         try:
             async with asyncio.timeout(wait_s := self._settings.body_timeout_s):
                 message = await self._receive()
@@ -112,11 +112,11 @@ class Upload:
 
     def _add(self, chunk: bytes) -> None:
         self._check(size := self._size + len(chunk))
-        self._budget.resize(size, self._size)
+        self._memory.resize(size, self._size)
         self._size = size
         self._chunks.append(chunk)
 
-    async def _joined(self) -> bytes:
+    async def _join(self) -> bytes:
         # A large join releases the GIL.
         self._chunks = [await offload(JOIN_BYTE_S * self._size, b"".join, self._chunks)]
         return self._chunks[0]
@@ -127,18 +127,17 @@ class Upload:
                 f"The body has {size:,} bytes or more; the limit is {limit:,} "
                 "(ingress.max_body_bytes). Send large images and video by URL."
             )
-        if not self._budget.fits(size, self._size):
+        if not self._memory.fits(size, self._size):
             raise Overloaded(
                 f"There is no room now for a body of {size:,} bytes or more: the requests in "
-                f"flight share {self._budget.total:,} (ingress.body_memory_bytes).",
+                f"flight share {self._memory.total:,} (ingress.body_memory_bytes).",
                 code="overloaded",
             )
 
 
 async def _refuse(error: ApiError, upload: Upload, scope: Scope, send: Send) -> None:
     """Answers at once, but lets the upload end: most clients send it all before they read."""
-    response = error_response(error, scope)
-    scope["exchange"].status = error.status
+    response = make_error_response(error, scope)
     await send(
         {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
     )

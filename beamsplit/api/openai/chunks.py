@@ -6,24 +6,26 @@ from typing import Any
 
 import orjson
 
-from beamsplit.api.http.sse import DONE, event
+from beamsplit.api.http.sse import DONE, encode_event
 from beamsplit.pipeline.reply import Reply, Update
 from beamsplit.prompts.parsing.events import Content
 
-SLOT = "\0"
+PLACEHOLDER = "\0"
 
 
-async def chunk_events(
+async def stream_chunks(
     reply: Reply,
     head: dict[str, Any],
     choices: Callable[[Update, bool], Iterable[dict[str, Any]]],
     include_usage: bool,
     *,
     first: dict[str, Any] | None = None,
-    running_usage: bool = False,
-    plain_text: bool = True,
+    running_usage: bool,
+    plain_text: bool,
 ) -> AsyncGenerator[bytes]:
-    """`choices` is told whether an update opens its choice.
+    """Streams a reply as chunks.
+
+    `choices` is told whether an update opens its choice.
 
     `first` holds more fields for the first chunk, and `running_usage` puts usage in every chunk.
     `plain_text` says that the chunks for updates of only text differ in nothing but that text."""
@@ -37,14 +39,16 @@ async def chunk_events(
             chunk = {**head, "choices": [each]}
             if running_usage:
                 chunk["usage"] = reply.usage()
-            events.append(event(chunk | first if first else chunk))
+            events.append(encode_event(chunk | first if first else chunk))
             first = None
         return b"".join(events)
 
     def template_for(choice: int) -> list[bytes]:
         if running_usage or not plain_text:
             return []
-        return written(Update(choice, [Content(SLOT)], (), None), False).split(orjson.dumps(SLOT))
+        return written(Update(choice, [Content(PLACEHOLDER)], (), None), False).split(
+            orjson.dumps(PLACEHOLDER)
+        )
 
     # Most chunks are only text, so each choice has the bytes that go before and after it.
     templates: dict[int, list[bytes]] = {}
@@ -61,5 +65,5 @@ async def chunk_events(
             if unfinished := unfinished - bool(update.finish):
                 yield events
                 events = b""
-    usage = event({**head, "choices": [], "usage": reply.usage()}) if include_usage else b""
+    usage = encode_event({**head, "choices": [], "usage": reply.usage()}) if include_usage else b""
     yield events + usage + DONE

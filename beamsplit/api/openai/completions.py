@@ -9,19 +9,20 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from beamsplit.api.http.answers import answered, whole_or_streamed
+from beamsplit.api.http.answers import describe_responses, respond
 from beamsplit.api.http.body import BodyRoute
-from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.api.http.context import Context
 from beamsplit.api.http.sse import EventStream, Json, JsonReply
 from beamsplit.api.openai.choices import ChoicesRequest
-from beamsplit.api.openai.chunks import chunk_events
+from beamsplit.api.openai.chunks import stream_chunks
 from beamsplit.api.openai.logprobs import IMPOSSIBLE, TokenText
 from beamsplit.api.openai.shapes import Completion
-from beamsplit.api.openai.wire import MAX_CHOICES, MAX_TOP_LOGPROBS, TokenId, Unsupported, refuse
+from beamsplit.api.openai.wire import MAX_CHOICES, MAX_TOP_LOGPROBS, Unsupported, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Logprob
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Reply, Update
+from beamsplit.settings.sampling import TokenId
 
 NO_SUFFIX = "text cannot be inserted; write the model's own fill-in-the-middle tokens in prompt"
 
@@ -40,8 +41,8 @@ class CompletionRequest(ChoicesRequest):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def neutral_fields(self) -> dict[str, Any]:
-        fields = super().neutral_fields()
+    def read_fields(self) -> dict[str, Any]:
+        fields = super().read_fields()
         fields["raw_output"] = self.output()
         if self.echo and self.logprobs is not None:
             fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
@@ -59,25 +60,23 @@ class CompletionRequest(ChoicesRequest):
         return list(prompts)
 
 
-@router.post("/v1/completions", responses=whole_or_streamed(Completion))
-async def complete(
-    request: CompletionRequest, gateway: CurrentGateway, exchange: CurrentExchange
-) -> Response:
+@router.post("/v1/completions", responses=describe_responses(Completion))
+async def complete(request: CompletionRequest, context: Context) -> Response:
     """Continue text or token ids, with no chat template, streamed or whole."""
-    exchange.spellings = {"messages": "prompt"}
+    context.param_names = {"messages": "prompt"}
     if request.prompt_logprobs is None:
-        exchange.spellings["prompt_logprobs"] = "echo"
-    neutral = request.neutral(tuple(request.prompts()))
+        context.param_names["prompt_logprobs"] = "echo"
+    neutral = request.to_request(tuple(request.prompts()))
 
     async def write() -> Response:
-        model, reply = await gateway.answer(neutral, exchange)
-        tokens = await TokenText.wanted_by(request, model)
-        writer = CompletionWriter(request, model.name, reply.inputs, tokens)
+        reply = await context.gateway.answer(neutral, context.lifetime)
+        tokens = await TokenText.wanted_by(request, reply.model)
+        writer = CompletionWriter(request, reply.model.name, reply.inputs, tokens)
         if request.stream:
             return EventStream(writer.stream(reply))
-        return JsonReply(await writer.whole(reply))
+        return JsonReply(await writer.write_whole(reply))
 
-    return await answered(neutral, gateway, exchange, write)
+    return await respond(neutral, context, write)
 
 
 class CompletionWriter:
@@ -99,36 +98,36 @@ class CompletionWriter:
         self._offsets = [len(item.prompt.text) for item in self._inputs]
         self._tokens = tokens
 
-    async def whole(self, reply: Reply) -> Json:
+    async def write_whole(self, reply: Reply) -> Json:
         folded = await reply.whole()
-        choices = (self._choice(i, choice, opening=True) for i, choice in enumerate(folded))
+        choices = (self._write_choice(i, choice, opening=True) for i, choice in enumerate(folded))
         # The logprobs of a long prompt take a while to spell out.
         written = await asyncio.to_thread(list, choices) if self._tokens else list(choices)
         return {**self._head, "choices": written, "usage": reply.usage()}
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
-        return chunk_events(
+        return stream_chunks(
             reply,
             self._head,
-            self._chunks,
+            self._write_chunks,
             options.include_usage,
             running_usage=options.continuous_usage_stats,
             plain_text=not self._request.return_token_ids,
         )
 
-    def _chunks(self, update: Update, opening: bool) -> Iterator[Json]:
+    def _write_chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         piece = Choice()
         piece.add(update)
-        yield self._choice(update.choice, piece, opening)
+        yield self._write_choice(update.choice, piece, opening)
 
-    def _choice(self, index: int, choice: Choice, opening: bool) -> Json:
+    def _write_choice(self, index: int, choice: Choice, opening: bool) -> Json:
         request, item = self._request, self._inputs[index]
         echoes = opening and request.echo
         written: Json = {
             "index": index,
             "text": item.prompt.text + choice.content if echoes else choice.content,
-            "logprobs": self._logprobs(index, choice, echoes),
+            "logprobs": self._write_logprobs(index, choice, echoes),
             "finish_reason": choice.finish,
         }
         if choice.finish:
@@ -138,21 +137,24 @@ class CompletionWriter:
             if opening:
                 written["prompt_token_ids"] = item.token_ids
         if self._tokens and (count := request.prompt_logprobs) is not None:
-            written["prompt_logprobs"] = self._tokens.ranked(choice.prompt_logprobs, count)
+            written["prompt_logprobs"] = self._tokens.write_ranked(choice.prompt_logprobs, count)
         return written
 
-    def _logprobs(self, index: int, choice: Choice, echoes: bool) -> Json | None:
+    def _write_logprobs(self, index: int, choice: Choice, echoes: bool) -> Json | None:
         if (tokens := self._tokens) is None or (count := self._request.logprobs) is None:
             return None
         ids = [logprob.token_id for logprob in choice.logprobs]
         lengths = map(tokens.characters, ids)
         *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
-        scores: list[Json | None] = [_scores(tokens, logprob) for logprob in choice.logprobs]
+        scores: list[Json | None] = [_write_scores(tokens, logprob) for logprob in choice.logprobs]
         if echoes:
             item = self._inputs[index]
             # Nothing comes before the first token, so it has no score.
-            scores[:0] = [None, *(_scores(tokens, each, count) for each in choice.prompt_logprobs)]
-            ids[:0], offsets[:0] = item.token_ids, _prompt_offsets(tokens, item)
+            scores[:0] = [
+                None,
+                *(_write_scores(tokens, each, count) for each in choice.prompt_logprobs),
+            ]
+            ids[:0], offsets[:0] = item.token_ids, _find_prompt_offsets(tokens, item)
         own = [*choice.prompt_logprobs, *choice.logprobs] if echoes else choice.logprobs
         return {
             "tokens": list(map(tokens.name, ids)),
@@ -162,13 +164,17 @@ class CompletionWriter:
         }
 
 
-def _scores(tokens: TokenText, own: Logprob, count: int | None = None) -> Json:
-    """The token itself is always among them, as it is in OpenAI's replies."""
+def _write_scores(tokens: TokenText, own: Logprob, count: int | None = None) -> Json:
+    """Writes a token's alternatives.
+
+    The token itself is always among them, as it is in OpenAI's replies."""
     pairs = (*own.alternatives[:count], (own.token_id, own.logprob))
     return {tokens.name(token_id): max(logprob, IMPOSSIBLE) for token_id, logprob in pairs}
 
 
-def _prompt_offsets(tokens: TokenText, item: Input) -> list[int]:
-    """They are counted from the end, because the text lacks a BOS that the tokenizer added."""
+def _find_prompt_offsets(tokens: TokenText, item: Input) -> list[int]:
+    """Finds where each of the prompt's tokens starts in its text.
+
+    Offsets are counted from the end, because the text lacks a BOS that the tokenizer added."""
     lengths = map(tokens.characters, reversed(item.token_ids))
     return [max(0, len(item.prompt.text) - rest) for rest in accumulate(lengths)][::-1]

@@ -32,36 +32,37 @@ class TokenText:
 
     def entry(self, logprob: Logprob) -> Json:
         return {
-            **self._token(logprob.token_id, logprob.logprob),
-            "top_logprobs": [self._token(*pair) for pair in logprob.alternatives],
+            **self._write_token(logprob.token_id, logprob.logprob),
+            "top_logprobs": [self._write_token(*pair) for pair in logprob.alternatives],
         }
 
-    def ranked(self, logprobs: Sequence[Logprob], count: int) -> list[Json | None]:
-        """vLLM's `prompt_logprobs`. Nothing comes before the first token, so it has none."""
-        places: list[Json | None] = [None]
+    def write_ranked(self, logprobs: Sequence[Logprob], count: int) -> list[Json | None]:
+        """Writes vLLM's `prompt_logprobs`. The first token has none, since nothing precedes it."""
+        positions: list[Json | None] = [None]
         for own in logprobs:
             rivals = [(*pair, rank) for rank, pair in enumerate(own.alternatives[:count], 1)]
-            place = {
+            position = {
                 str(token_id): {
                     "logprob": max(logprob, IMPOSSIBLE),
                     "rank": rank,
-                    "decoded_token": self._text(token_id),
+                    "decoded_token": self._spell(token_id),
                 }
                 for token_id, logprob, rank in [(own.token_id, own.logprob, own.rank), *rivals]
             }
-            places.append(place)
-        return places
+            positions.append(position)
+        return positions
 
     def name(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self._as_ids else self._text(token_id)
+        return f"token_id:{token_id}" if self._as_ids else self._spell(token_id)
 
     def characters(self, token_id: int) -> int:
-        """A token may hold part of a character, so only first bytes count."""
+        """Counts the characters that start in these tokens. A token may hold part of a
+        character."""
         return sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.decode_bytes([token_id]))
 
-    def _text(self, token_id: int) -> str:
+    def _spell(self, token_id: int) -> str:
         return self._vocabulary.decode_bytes([token_id]).decode(errors="backslashreplace")
 
-    def _token(self, token_id: int, logprob: float) -> Json:
+    def _write_token(self, token_id: int, logprob: float) -> Json:
         raw = list(self._vocabulary.decode_bytes([token_id]))
         return {"token": self.name(token_id), "logprob": max(logprob, IMPOSSIBLE), "bytes": raw}

@@ -1,4 +1,4 @@
-"""The routes that describe the server. None of them wakes a model."""
+"""The endpoints that describe the server. None of them wakes a model."""
 
 import asyncio
 from importlib.metadata import version
@@ -7,17 +7,16 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.admission.states import ModelState
+from beamsplit.api.http.context import Context
 from beamsplit.capabilities import Task
 from beamsplit.errors import Unavailable
-from beamsplit.pipeline.backend import ModelState
 from beamsplit.pipeline.catalogue import Catalogue
-from beamsplit.pipeline.request import Exchange
+from beamsplit.pipeline.resolution.names import Names
 from beamsplit.settings import RouteSettings
 
 VERSION = version("beamsplit")
 # The caller, where a program calls one of these functions itself.
-OPERATOR = Exchange("")
 
 router = APIRouter()
 
@@ -50,23 +49,26 @@ class Status(BaseModel):
     teams_problem: str | None = Field(
         default=None, description="For an operator: why the teams file's last edit was refused."
     )
+    keys_problem: str | None = Field(
+        default=None, description="For an operator: why the key file's last edit was refused."
+    )
 
 
 @router.get("/v1/models")
-async def list_models(gateway: CurrentGateway, exchange: CurrentExchange = OPERATOR) -> ModelList:
+async def list_models(context: Context) -> ModelList:
     """List the models, adapters and routes that the key may use, asleep or not."""
-    catalogue = gateway.catalogue_for(exchange)
-    names = [*catalogue.names.models, *catalogue.names.adapters, *catalogue.names.routes]
-    return ModelList(data=await asyncio.gather(*(_card(catalogue, name) for name in names)))
+    catalogue, names = context.gateway.catalogue, context.gateway.resolver.names_for(context.caller)
+    listed = [*names.models, *names.adapters, *names.routes]
+    return ModelList(
+        data=await asyncio.gather(*(_make_card(catalogue, names, name) for name in listed))
+    )
 
 
 @router.get("/v1/models/{model:path}")
-async def describe_model(
-    model: str, gateway: CurrentGateway, exchange: CurrentExchange = OPERATOR
-) -> ModelCard:
+async def describe_model(model: str, context: Context) -> ModelCard:
     """Describe one model, by its name, an alias or its source."""
-    catalogue = gateway.catalogue_for(exchange)
-    return await _card(catalogue, catalogue.name_of(model))
+    catalogue, names = context.gateway.catalogue, context.gateway.resolver.names_for(context.caller)
+    return await _make_card(catalogue, names, names.name_of(model))
 
 
 @router.get("/health")
@@ -82,21 +84,21 @@ async def server_version() -> dict[str, str]:
 
 
 @router.get("/status")
-async def status(gateway: CurrentGateway, exchange: CurrentExchange = OPERATOR) -> Status:
+async def status(context: Context) -> Status:
     """Give each model's state and, when it is failed or stuck, the cause."""
-    problem = None if exchange.team else gateway.teams.problem or None
-    states = await gateway.states_for(exchange)
-    return Status(models=states, serve_mode=gateway.serve_mode, teams_problem=problem)
+    states = await context.gateway.states_for(context.caller)
+    problems = context.gateway.teams.problems_for(context.caller.team)
+    return Status(models=states, serve_mode=context.gateway.serve_mode, **problems)
 
 
-async def _card(catalogue: Catalogue, name: str) -> ModelCard:
-    if route := catalogue.names.routes.get(name):
-        return await _route_card(catalogue, route)
+async def _make_card(catalogue: Catalogue, names: Names, name: str) -> ModelCard:
+    if route := names.routes.get(name):
+        return await _make_route_card(catalogue, names, route)
     parent = catalogue.bases.get(name)
     source = (catalogue.adapters[name] if parent else catalogue.settings[name]).source
     aliases = [] if parent else list(catalogue.settings[name].aliases)
     card = ModelCard(id=name, created=catalogue.created, root=source, aliases=aliases)
-    card.parent = parent if parent in catalogue.names.models else None
+    card.parent = parent if parent in names.models else None
     if not isinstance(model := await catalogue.peek(name), Unavailable):
         card.task = model.checkpoint.task
         card.max_model_len = catalogue.max_model_len(model)
@@ -104,13 +106,17 @@ async def _card(catalogue: Catalogue, name: str) -> ModelCard:
     return card
 
 
-async def _route_card(catalogue: Catalogue, route: RouteSettings) -> ModelCard:
-    """It takes what any of its models takes, and promises the context that all of them have."""
-    targets = {catalogue.name_of(target.model): target.weight for target in route.targets}
-    fallbacks = list(map(catalogue.name_of, route.fallbacks))
+async def _make_route_card(catalogue: Catalogue, names: Names, route: RouteSettings) -> ModelCard:
+    """Makes a route's card.
+
+    A route takes what any of its models takes, and promises the context that all of them have."""
+    targets = {names.name_of(target.model): target.weight for target in route.targets}
+    fallbacks = list(map(names.name_of, route.fallbacks))
     used = [name for name, weight in targets.items() if weight] + fallbacks
     cards = [
-        card for card in await asyncio.gather(*(_card(catalogue, n) for n in used)) if card.task
+        card
+        for card in await asyncio.gather(*(_make_card(catalogue, names, n) for n in used))
+        if card.task
     ]
     kinds = dict.fromkeys(kind for card in cards for kind in card.input_modalities or ())
     return ModelCard(

@@ -1,10 +1,10 @@
-"""OpenAI's routes, as one plug-in for the application."""
+"""OpenAI's endpoints, as one plug-in for the application."""
 
-from beamsplit.api.http.errors import envelope
-from beamsplit.api.http.exchange import ApiProtocol
+from beamsplit.api.http.context import ApiProtocol
+from beamsplit.api.http.errors import make_envelope
 from beamsplit.api.openai import completions, detokenize, models
-from beamsplit.api.openai.chat import routes as chat
-from beamsplit.api.openai.responses import routes as responses
+from beamsplit.api.openai.chat import handlers as chat
+from beamsplit.api.openai.responses import handlers as responses
 from beamsplit.api.openai.retrieval import embeddings, rerank
 
 OPENAI = ApiProtocol(
@@ -18,5 +18,6 @@ OPENAI = ApiProtocol(
         models.router,
     ],
     "/v1",
-    envelope,
+    make_envelope,
+    ["/tokenize", "/detokenize", "/v1/responses/input_tokens"],
 )

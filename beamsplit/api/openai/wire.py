@@ -1,7 +1,7 @@
 """What request bodies share: how null is read, and the fields that steer sampling."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
@@ -15,23 +15,27 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticCustomError
 
-from beamsplit.api.openai.unsupported import NO_BEAMS, refuse_unsupported
+from beamsplit.api.http.foreign import as_text
+from beamsplit.api.http.spelling import SpellChecked
+from beamsplit.api.openai.fields.unsupported import (
+    REFUSED_WHEN_USED,
+    refuse_unsupported,
+    refuse_used,
+)
 from beamsplit.conversation import Conversation
 from beamsplit.pipeline.request import RawPrompt, Request
-from beamsplit.pipeline.sampling import UNSET
-from beamsplit.settings import ImageHistory
+from beamsplit.settings import ImageHistory, sampling
+from beamsplit.settings.sampling import Count
 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
 
-TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-StopString = Annotated[str, StringConstraints(max_length=1000)]
-BadWord = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Salt = Annotated[str, StringConstraints(max_length=1024)]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
 # A field of OpenAI's that is declared only to be refused, because ignoring it would mislead.
 Unsupported = SkipJsonSchema[Any]
+# Some providers and clients keep a call's arguments as an object, and not as its JSON.
+JsonText = Annotated[str, BeforeValidator(as_text)]
 
 
 def refuse(advice: str, *, unless: tuple[Any, ...] = ()) -> BeforeValidator:
@@ -58,13 +62,17 @@ class Wire(BaseModel):
         return values
 
 
-class StreamOptions(Wire):
+class Options(Wire, SpellChecked):
+    """An object of settings, where a slip in a name is refused. A history is never checked."""
+
+
+class StreamOptions(Options):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Wire):
-    """The fields of every route that generates."""
+class GenerationRequest(Options):
+    """The fields of every endpoint that generates."""
 
     model: str = Field(default="auto", description="A name, an alias, a source, or `auto`.")
     stream: bool = False
@@ -72,29 +80,28 @@ class GenerationRequest(Wire):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: Count | None = Field(default=None, description="Default: all the room left.")
     min_tokens: int = Field(default=0, ge=0)
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
+    temperature: sampling.Temperature | None = None
+    top_p: sampling.Share | None = None
     top_k: int | None = Field(default=None, ge=-1, description="0 and -1 keep every token.")
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    seed: sampling.Seed | None = None
+    presence_penalty: sampling.Penalty = 0
+    frequency_penalty: sampling.Penalty = 0
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=10)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=1024
-    )
-    stop: StopString | Annotated[list[StopString], Field(max_length=32)] = []
-    # With the model's own, more than 128 would kill a vLLM worker.
-    stop_token_ids: list[TokenId] = Field(default=[], max_length=64)
+    logit_bias: sampling.LogitBias = {}
+    stop: sampling.Stop = []
+    stop_token_ids: sampling.StopTokenIds = []
     ignore_eos: bool = False
     image_history: ImageHistory | bool | None = Field(
         default=None, description="Shrinks, then replaces, a conversation's oldest images."
     )
+    allow_unread_pages: bool = Field(
+        default=False, description="Lets a text model answer without a file's scanned pages."
+    )
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
-    min_p: float = Field(default=0, ge=0, le=1)
-    # On a GPU, vLLM has room for 1,024 allowed tokens, and for 64 words in two spellings each.
-    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=1024)
-    bad_words: tuple[BadWord, ...] = Field(default=(), max_length=64)
-    thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: sampling.Share = 0
+    allowed_token_ids: sampling.AllowedTokenIds | None = None
+    bad_words: sampling.BadWords = ()
+    thinking_token_budget: sampling.ThinkingBudget | None = None
     include_stop_str_in_output: bool = Field(
         default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
     )
@@ -104,9 +111,16 @@ class GenerationRequest(Wire):
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: Salt = ""
     extra_key: Salt = Field(default="", description="As `cache_salt`.")
-    length_penalty: Annotated[Unsupported, refuse(NO_BEAMS, unless=(1,))] = None
     include_reasoning: Annotated[Unsupported, refuse("only chat takes it", unless=(True,))] = True
     moderation: Annotated[Unsupported, refuse("this server has no moderation model")] = None
+    # These are refused only if the prompt gives them something to act on.
+    guided_whitespace_pattern: Unsupported = None
+    doc_split_options: Unsupported = None
+    images_config: Unsupported = None
+    min_dynamic_patch: Unsupported = None
+    max_dynamic_patch: Unsupported = None
+    video_config: Unsupported = None
+    use_audio_in_video: Unsupported = None
 
     @model_validator(mode="before")
     @classmethod
@@ -116,30 +130,28 @@ class GenerationRequest(Wire):
         return values
 
     def token_limit(self) -> tuple[str, int | None]:
-        """The most tokens that the client wants, and the field that says so."""
+        """Returns the most tokens that the client wants, and the field that says so."""
         return "max_tokens", self.max_tokens
 
     def alternatives(self) -> int | None:
-        """How many alternatives to report beside each token, or None for no logprobs."""
+        """Returns how many alternatives to report beside each token, or None for no logprobs."""
         return None
 
-    def neutral(self, prompt: Conversation | tuple[RawPrompt, ...]) -> Request:
-        return Request(prompt, **self.neutral_fields())
+    def to_request(self, prompt: Conversation | tuple[RawPrompt, ...]) -> Request:
+        request = Request(prompt, **self.read_fields())
+        if stated := self.model_fields_set & REFUSED_WHEN_USED.keys():
+            refuse_used({name: getattr(self, name) for name in stated}, request)
+        return request
 
-    def neutral_fields(self) -> dict[str, Any]:
-        """The arguments for a `Request`, but for its prompt."""
+    def read_fields(self) -> dict[str, Any]:
+        """Returns the arguments for a `Request`, except its prompt."""
         fields = {name: getattr(self, name) for name in SHARED_FIELDS}
         fields["max_tokens_param"], fields["max_tokens"] = self.token_limit()
+        fields["stated"] = self.model_fields_set
         fields["top_logprobs"] = self.alternatives()
         if self.extra_key:
             fields["cache_salt"] = f"{self.cache_salt}\0{self.extra_key}"
         return fields
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """The pipeline's released functions take a body in place of a `Request`."""
-            return getattr(UNSET, name) if name in NEUTRAL_FIELDS else super().__getattr__(name)
 
 
 NEUTRAL_FIELDS = {field.name for field in dataclasses.fields(Request)}
@@ -147,8 +159,14 @@ NEUTRAL_FIELDS = {field.name for field in dataclasses.fields(Request)}
 SHARED_FIELDS = GenerationRequest.model_fields.keys() & NEUTRAL_FIELDS
 
 
-def template_options(stated: dict[str, Any], reasoning_effort: Effort | None) -> dict[str, Any]:
-    """Only a chat template can act on an effort, and it knows it by one of two names."""
+def read_template_options(
+    stated: dict[str, Any], reasoning_effort: Effort | None, is_on: bool | None
+) -> dict[str, Any]:
+    """Gathers the chat template's options.
+
+    Only a chat template can act on an effort, and it knows it by one of two names."""
+    if is_on is not None:
+        stated = {"enable_thinking": is_on, **stated}
     if reasoning_effort is None:
         return stated
     thinking = reasoning_effort != "none"

@@ -19,8 +19,8 @@ class Bundle:
         # A page runs only its own script, talks only to this server, and cannot turn text into
         # markup. The only pictures and clips that it can show are files that its user chose.
         self.policy = (
-            f"default-src 'none'; script-src {_source(self.script)}; "
-            f"style-src {_source(self.style)}; img-src data: blob:; media-src blob:; "
+            f"default-src 'none'; script-src {_hash_source(self.script)}; "
+            f"style-src {_hash_source(self.style)}; img-src data: blob:; media-src blob:; "
             "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
             "require-trusted-types-for 'script'; trusted-types 'none'"
         )
@@ -34,5 +34,5 @@ def _read(*names: str) -> str:
     return "\n".join((folder / name).read_text("utf-8") for name in names)
 
 
-def _source(text: str) -> str:
+def _hash_source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

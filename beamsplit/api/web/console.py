@@ -8,13 +8,13 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 
-from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
+from beamsplit.admission.states import ModelState, Phase, State
+from beamsplit.admission.usage import ANYONE, Caller
+from beamsplit.api.http.context import Context
 from beamsplit.api.web.bundle import Bundle
 from beamsplit.errors import Overloaded, Unauthorized
-from beamsplit.pipeline.backend import ModelState, Phase, State
 from beamsplit.pipeline.gateway import Gateway
-from beamsplit.pipeline.request import Exchange
-from beamsplit.store.activity import STEPS_S, Activity, Figures, Report, Usage
+from beamsplit.store.activity import STEPS_S, AccountUsage, Activity, ActivityReport, Figures
 from beamsplit.store.backend import StoreDown
 from beamsplit.store.shared import proxy
 from beamsplit.store.tallies import Failure
@@ -65,10 +65,11 @@ class Overview(BaseModel):
     time: float | None = Field(description="Null, as the figures are, while their store is down.")
     step_s: int = Field(description="The time between two values of a series.")
     models: list[ModelRow]
-    usage: list[Usage]
+    usage: list[AccountUsage]
     limits: dict[str, Limits] = Field(description="Those of each team in `usage`.")
     errors: list[ErrorRow]
     teams_problem: str | None = Field(description="Why the teams file's last edit was refused.")
+    keys_problem: str | None = Field(description="Why the key file's last edit was refused.")
 
 
 @router.get("/console", response_class=HTMLResponse)
@@ -79,33 +80,40 @@ async def console() -> Response:
 
 @router.get("/console/data")
 async def console_data(
-    gateway: CurrentGateway,
-    exchange: CurrentExchange,
+    context: Context,
     response: Response,
     span: Literal["5m", "1h", "24h"] = "5m",
 ) -> Overview:
     """Give what the console shows: the whole cluster to an operator, and to a team its own part."""
+    gateway, caller = context.gateway, context.caller
     response.headers["Cache-Control"] = "no-store"
-    states = await gateway.states_for(exchange)
-    report = await _report(gateway, exchange, span, states)
+    states = await gateway.states_for(caller)
+    report = await _report(gateway, caller, span, states)
     figures, usage = (report.figures, report.usage) if report else ({}, [])
+    # Behind a gateway, every user of a keyless server has the same owner.
+    is_shared = caller.owner == ANYONE and gateway.settings.ingress.allow_anonymous
     return Overview(
-        team=exchange.team,
+        team=caller.team,
         time=report.time if report else None,
         step_s=STEPS_S[span],
-        models=[_model(gateway, name, state, figures.get(name)) for name, state in states.items()],
+        models=[
+            _describe_model(gateway, name, state, figures.get(name))
+            for name, state in states.items()
+        ],
         usage=usage,
         limits={row.team: Limits(**dict(gateway.teams.get(row.team))) for row in usage if row.team},
-        errors=[_error(failure, exchange) for failure in report.failures] if report else [],
-        teams_problem=None if exchange.team else gateway.teams.problem or None,
+        errors=[_describe_error(failure, caller, is_shared) for failure in report.failures]
+        if report
+        else [],
+        **gateway.teams.problems_for(caller.team),
     )
 
 
 async def _report(
-    gateway: Gateway, reader: Exchange, span: str, states: dict[str, ModelState]
-) -> Report | None:
+    gateway: Gateway, reader: Caller, span: str, states: dict[str, ModelState]
+) -> ActivityReport | None:
     replicas = {name: state.replicas for name, state in states.items()}
-    routes = list(gateway.catalogue_for(reader).names.routes)
+    routes = list(gateway.resolver.names_for(reader).routes)
     activity = proxy(gateway.shared, Activity)
     with suppress(StoreDown, TimeoutError):
         async with asyncio.timeout(REPORT_WAIT_S):
@@ -113,7 +121,9 @@ async def _report(
     return None
 
 
-def _model(gateway: Gateway, name: str, state: ModelState, figures: Figures | None) -> ModelRow:
+def _describe_model(
+    gateway: Gateway, name: str, state: ModelState, figures: Figures | None
+) -> ModelRow:
     model = gateway.catalogue.settings.get(name)
     return ModelRow(
         name=name,
@@ -128,9 +138,11 @@ def _model(gateway: Gateway, name: str, state: ModelState, figures: Figures | No
     )
 
 
-def _error(failure: Failure, reader: Exchange) -> ErrorRow:
-    """A message about a bad request may quote it, so only its sender's team or key reads that."""
+def _describe_error(failure: Failure, reader: Caller, is_shared: bool) -> ErrorRow:
+    """Makes an error's row.
+
+    A message about a bad request may quote it, so only its sender's team or key reads that."""
     is_own = failure.team == reader.team and (bool(reader.team) or failure.owner == reader.owner)
     is_about_server = failure.status >= 500 or failure.status in SERVERS_REFUSALS
-    message = failure.message if is_own or is_about_server else None
+    message = failure.message if (is_own and not is_shared) or is_about_server else None
     return ErrorRow(**failure._asdict() | {"message": message})

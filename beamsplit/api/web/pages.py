@@ -48,7 +48,9 @@ async def playground() -> Response:
 
 
 def _greet(request: Request, playground: str, message: str) -> Response:
-    """`playground` is a relative address, so that it holds behind any prefix or proxy."""
+    """Greets a client, or sends a browser to the playground.
+
+    `playground` is a relative address, so that it holds behind any prefix or proxy."""
     headers = {"Vary": "Accept"}
     if "text/html" in request.headers.get("accept", ""):
         return RedirectResponse(playground, headers=headers)

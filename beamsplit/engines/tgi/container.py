@@ -22,8 +22,8 @@ LOG_LINES = 20
 
 
 @contextmanager
-def tgi_running(model: ModelSettings, warn: Callable[[str], None]) -> Iterator[None]:
-    """A server that was there already is left as it is."""
+def run_tgi(model: ModelSettings, warn: Callable[[str], None]) -> Iterator[None]:
+    """Runs TGI for the length of the block. A server that was there already is left as it is."""
     args = TgiArgs.model_validate(model.engine_args)
     if is_healthy(args):
         yield
@@ -33,24 +33,24 @@ def tgi_running(model: ModelSettings, warn: Callable[[str], None]) -> Iterator[N
             f"no healthy TGI server is at {args.endpoint}; start one, or pass --launch "
             "(engine_args.launch) to have it started in Docker"
         )
-    with _container(model, args) as container:
+    with _run_container(model, args) as container:
         print(f"Waiting for TGI in container {container.short_id}.", flush=True)
         _wait(container, args)
-        with _watched(container, warn):
+        with _watch(container, warn):
             yield
 
 
 @contextmanager
-def _container(model: ModelSettings, args: TgiArgs) -> Iterator[Any]:
+def _run_container(model: ModelSettings, args: TgiArgs) -> Iterator[Any]:
     if find_spec("docker") is None:
         raise ConfigError("launching TGI needs `pip install '.[docker]'` in Beamsplit's checkout")
     import docker
 
-    options = _options(model, args)
-    with _explained():
+    options = _make_options(model, args)
+    with _explain_failure():
         client = docker.from_env()
     with closing(client):
-        with _explained():
+        with _explain_failure():
             try:
                 client.images.get(args.image)
             except docker.errors.ImageNotFound:
@@ -59,15 +59,15 @@ def _container(model: ModelSettings, args: TgiArgs) -> Iterator[Any]:
             # Not `run`, which would lose hold of a container that failed to start.
             container = client.containers.create(args.image, **options)
         try:
-            with _explained():
+            with _explain_failure():
                 container.start()
             yield container
         finally:
-            with _explained(), suppress(docker.errors.NotFound):
+            with _explain_failure(), suppress(docker.errors.NotFound):
                 container.remove(force=True)
 
 
-def _options(model: ModelSettings, args: TgiArgs) -> dict[str, Any]:
+def _make_options(model: ModelSettings, args: TgiArgs) -> dict[str, Any]:
     from docker.types import DeviceRequest, Mount
 
     if (local := Path(model.source).expanduser()).is_dir():
@@ -75,7 +75,7 @@ def _options(model: ModelSettings, args: TgiArgs) -> dict[str, Any]:
         token = None
     else:
         cache = Path(args.model_cache).expanduser().resolve()
-        with _explained():
+        with _explain_failure():
             cache.mkdir(parents=True, exist_ok=True)
         model_id, mount, token = model.source, Mount("/data", str(cache), "bind"), get_token()
     length = Checkpoint(model).max_model_len
@@ -100,8 +100,8 @@ def _options(model: ModelSettings, args: TgiArgs) -> dict[str, Any]:
 def _wait(container: Any, args: TgiArgs) -> None:
     deadline = time.monotonic() + args.startup_timeout_s
     while not is_healthy(args):
-        with _explained():
-            fault = _death(container)
+        with _explain_failure():
+            fault = _explain_death(container)
             if not fault and time.monotonic() > deadline:
                 fault = (
                     f"TGI was not healthy after {args.startup_timeout_s:g} s; "
@@ -114,14 +114,14 @@ def _wait(container: Any, args: TgiArgs) -> None:
 
 
 @contextmanager
-def _watched(container: Any, warn: Callable[[str], None]) -> Iterator[None]:
+def _watch(container: Any, warn: Callable[[str], None]) -> Iterator[None]:
     """Tells the operator of a later crash. The other models carry on."""
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(POLL_S):
             with suppress(OSError):
-                if fault := _death(container):
+                if fault := _explain_death(container):
                     warn(f"{fault}; see `docker logs {container.short_id}` before you restart")
                     return
 
@@ -134,7 +134,7 @@ def _watched(container: Any, warn: Callable[[str], None]) -> Iterator[None]:
         watcher.join()
 
 
-def _death(container: Any) -> str | None:
+def _explain_death(container: Any) -> str | None:
     container.reload()
     if container.status not in ("exited", "dead"):
         return None
@@ -142,7 +142,7 @@ def _death(container: Any) -> str | None:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explain_failure() -> Iterator[None]:
     from docker.errors import DockerException
 
     try:

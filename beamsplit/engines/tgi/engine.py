@@ -15,7 +15,7 @@ import orjson
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.text import Detokenizer, ReplyText
 from beamsplit.engines.tgi import server as tgi_server
-from beamsplit.engines.tgi.request import request_body
+from beamsplit.engines.tgi.request import build_request_body
 from beamsplit.engines.tgi.spec import TgiArgs
 from beamsplit.errors import (
     ApiError,
@@ -46,7 +46,7 @@ class TgiEngine:
         self._tokenizer = checkpoint.tokenizer
         self._detokenizer = Detokenizer(self._tokenizer)
         self._detokenizer.backend.no_truncation()
-        self._headers = tgi_server.headers(args)
+        self._headers = tgi_server.make_headers(args)
         self._timeout = aiohttp.ClientTimeout(
             sock_connect=tgi_server.TIMEOUT_S, sock_read=args.timeout_s
         )
@@ -56,10 +56,10 @@ class TgiEngine:
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         text = self._detokenizer.start(generation)
         try:
-            body = await asyncio.to_thread(self._body, generation)
-            async with aclosing(self._events(body)) as events:
+            body = await asyncio.to_thread(self._build_body, generation)
+            async with aclosing(self._stream_events(body)) as events:
                 async for event in events:
-                    for delta in _deltas(event, text, generation.sampling.logprobs):
+                    for delta in _read_deltas(event, text, generation.sampling.logprobs):
                         yield delta
                         if delta.finish_reason:
                             return
@@ -71,14 +71,16 @@ class TgiEngine:
         raise Unavailable("The model's TGI server ended the reply without finishing it.")
 
     async def check_health(self) -> None:
-        """A new replica would not mend TGI, so this one stays and answers 503 meanwhile."""
+        """Always passes. A new replica would not mend TGI, so this one stays and answers 503."""
 
-    def _body(self, generation: Generation) -> Json:
+    def _build_body(self, generation: Generation) -> Json:
         self._server = server = self._server or tgi_server.describe(self._args, self._tokenizer)
-        return request_body(generation, server, self._tokenizer)
+        return build_request_body(generation, server, self._tokenizer)
 
-    async def _events(self, body: Json) -> AsyncGenerator[Json]:
-        """Each reply has a connection of its own, because closing it is what cancels the work."""
+    async def _stream_events(self, body: Json) -> AsyncGenerator[Json]:
+        """Streams TGI's events.
+
+        Each reply has a connection of its own, because closing it is what cancels the work."""
         whole = "best_of" in body["parameters"]
         async with aiohttp.request(
             "POST",
@@ -90,7 +92,7 @@ class TgiEngine:
             read_bufsize=8 * MIB,  # The last event repeats the whole reply on one line.
         ) as response:
             if response.status != 200:
-                raise _fault(response.status, await _reason(response))
+                raise _translate_error(response.status, await _read_reason(response))
             if whole:
                 for event in _as_stream(orjson.loads(await response.read())["details"]):
                     yield event
@@ -100,16 +102,16 @@ class TgiEngine:
                     yield orjson.loads(line[5:])
 
 
-def _deltas(event: Json, text: ReplyText, alternatives: int | None) -> list[Delta]:
+def _read_deltas(event: Json, text: ReplyText, alternatives: int | None) -> list[Delta]:
     # A stream's errors, validation and overload included, come with status 200.
     if "error" in event:
-        raise _fault(event.get("error_type", ""), event["error"])
+        raise _translate_error(event.get("error_type", ""), event["error"])
     token = event["token"]
     logprobs = []
     if alternatives is not None:
         # TGI lists more than it was asked for where chances are equal.
-        rivals = tuple(map(_scored, event.get("top_tokens", [])[:alternatives]))
-        logprobs.append(Logprob(*_scored(token), rivals))
+        rivals = tuple(map(_read_score, event.get("top_tokens", [])[:alternatives]))
+        logprobs.append(Logprob(*_read_score(token), rivals))
     deltas = [text.feed([token["id"]], logprobs)]
     if details := event.get("details"):
         deltas.append(text.finish("length" if details["finish_reason"] == "length" else "stop"))
@@ -124,12 +126,12 @@ def _as_stream(details: Json) -> list[Json]:
     return events
 
 
-def _scored(token: Json) -> tuple[int, float]:
+def _read_score(token: Json) -> tuple[int, float]:
     # TGI sends null for a chance of zero.
     return token["id"], -math.inf if token["logprob"] is None else token["logprob"]
 
 
-async def _reason(response: aiohttp.ClientResponse) -> str:
+async def _read_reason(response: aiohttp.ClientResponse) -> str:
     text = await response.text(errors="replace")
     try:
         return str(orjson.loads(text)["error"])
@@ -137,5 +139,5 @@ async def _reason(response: aiohttp.ClientResponse) -> str:
         return f"status {response.status} {text}"
 
 
-def _fault(kind: int | str, reason: str) -> ApiError:
+def _translate_error(kind: int | str, reason: str) -> ApiError:
     return FAULTS.get(kind, Unavailable)(f"The model's TGI server says: {reason[:300].strip()}")

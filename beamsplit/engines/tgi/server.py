@@ -26,7 +26,7 @@ class Server:
     adds_bos: bool
 
 
-def headers(args: TgiArgs) -> dict[str, str]:
+def make_headers(args: TgiArgs) -> dict[str, str]:
     usual = {"Content-Type": "application/json"}
     if args.api_key_env is None:
         return usual
@@ -93,7 +93,7 @@ def _call(args: TgiArgs, path: str, body: object = None) -> bytes:
     request = urllib.request.Request(
         args.endpoint + path, json.dumps(body).encode() if body else None
     )
-    for name, value in headers(args).items():
+    for name, value in make_headers(args).items():
         request.add_unredirected_header(name, value)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(request, timeout=TIMEOUT_S) as response:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from beamsplit.capabilities import OPT_IN_FIELDS, EngineSpec
-from beamsplit.errors import quoted
+from beamsplit.errors import quote
 from beamsplit.settings import Section
 
 NOT_IN_TGI = {"presence_penalty", "logit_bias", "min_tokens", "ignore_eos"}
@@ -44,7 +44,7 @@ class TgiArgs(Section):
         here = r"http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
         if self.launch and not re.fullmatch(here, self.endpoint):
             raise ValueError(
-                f"launch starts TGI on this machine, but endpoint is {quoted(self.endpoint)}; "
+                f"launch starts TGI on this machine, but endpoint is {quote(self.endpoint)}; "
                 "use one such as http://127.0.0.1:8080"
             )
         return self
@@ -59,5 +59,5 @@ SPEC = EngineSpec(
     takes_custom_models=False,
     loads_weights=False,
     resumes=False,
-    server="beamsplit.engines.tgi.container:tgi_running",
+    server="beamsplit.engines.tgi.container:run_tgi",
 )

@@ -10,13 +10,13 @@ from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.text import Detokenizer
-from beamsplit.engines.transformers.batching.batchable import obstacle
+from beamsplit.engines.transformers.batching.batchable import find_obstacle
 from beamsplit.engines.transformers.batching.prefix_cache import PrefixCache
-from beamsplit.engines.transformers.loading import load_model, model_thread
+from beamsplit.engines.transformers.loading import load_model, start_model_thread
 from beamsplit.engines.transformers.lora import LoraRunner
-from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.runners import BatchedRunner, PlainRunner, Runner
-from beamsplit.engines.transformers.scheduler import Reply, Scheduler
+from beamsplit.engines.transformers.model import LoadedModel
+from beamsplit.engines.transformers.runners import BatchedRunner, ModelRunner, PlainRunner
+from beamsplit.engines.transformers.scheduler import ScheduledReply, Scheduler
 from beamsplit.engines.transformers.spec import CAPACITY, TransformersArgs
 from beamsplit.generation import Delta, Generation
 
@@ -30,10 +30,10 @@ class TransformersEngine:
         self._model = load_model(checkpoint, args)
         self._detokenizer = Detokenizer(checkpoint.tokenizer)
         self._matchers = Matchers(checkpoint)
-        self._replies: set[Reply] = set()
-        thread = model_thread(checkpoint, args)
-        model = Model(self._model)
-        reason = thread.submit(obstacle, model).result()
+        self._replies: set[ScheduledReply] = set()
+        thread = start_model_thread(checkpoint, args)
+        model = LoadedModel(self._model)
+        reason = thread.submit(find_obstacle, model).result()
         self.batches = reason is None
         if reason:
             name = checkpoint.settings.name
@@ -41,8 +41,9 @@ class TransformersEngine:
         capacity = args.max_num_seqs or CAPACITY
         if self.batches and capacity > 1:
             thread.submit(model.store_weights_by_column).result()
-        runner: Runner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
+        runner: ModelRunner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
         self._adapters = Adapters(checkpoint)
+        self._adapters.log_ignored()
         self.failed_adapters = self._adapters.faults
         if self._adapters.usable:
             runner = LoraRunner(runner, model, self._adapters)
@@ -67,7 +68,7 @@ class TransformersEngine:
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(outbox.put_nowait, message)
 
-        reply = Reply(generation, self._detokenizer.start(generation), matcher, send)
+        reply = ScheduledReply(generation, self._detokenizer.start(generation), matcher, send)
         self._replies.add(reply)
         self._scheduler.add(reply)
         try:
@@ -81,4 +82,4 @@ class TransformersEngine:
             self._replies.remove(reply)
 
     async def check_health(self) -> None:
-        """The model lives in this process, so it cannot die alone."""
+        """Always passes. The model lives in this process, so it cannot die alone."""

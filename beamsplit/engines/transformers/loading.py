@@ -17,13 +17,15 @@ from beamsplit.errors import ConfigError
 
 
 def load_model(checkpoint: Checkpoint, args: TransformersArgs, loader: Any = None) -> Any:
-    """`loader` is the class to load it with, for a model that does not generate."""
+    """Loads the weights.
+
+    `loader` is the class to load it with, for a model that is no language model."""
     disable_progress_bar()
-    device = _device(args.device)
-    options = _eight_bit() if args.load_in_8bit else {}
+    device = _choose_device(args.device)
+    options = _configure_eight_bit() if args.load_in_8bit else {}
     folder, settings = checkpoint.weights_folder(), checkpoint.settings
     try:
-        model, report = (loader or _loader(checkpoint)).from_pretrained(
+        model, report = (loader or _choose_loader(checkpoint)).from_pretrained(
             folder,
             device_map=device,
             # Most CPUs emulate 16-bit arithmetic, slowly.
@@ -40,7 +42,7 @@ def load_model(checkpoint: Checkpoint, args: TransformersArgs, loader: Any = Non
     # transformers fills missing weights with random ones, and the model would talk nonsense.
     # BERT's own pooler is often left out, and an embedding does not use it.
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
-    if missing and (checkpoint.conversion or loader):
+    if missing:
         raise ConfigError(
             f"{settings.source} lacks {len(missing)} of its weights, such as the one "
             f"for {missing[0]}; check that every shard is there"
@@ -48,24 +50,26 @@ def load_model(checkpoint: Checkpoint, args: TransformersArgs, loader: Any = Non
     return model
 
 
-def thread_count(checkpoint: Checkpoint, args: TransformersArgs) -> int:
-    """Ray would leave a replica that reserves no CPU with one thread; give it the machine."""
+def count_threads(checkpoint: Checkpoint, args: TransformersArgs) -> int:
+    """Chooses torch's number of threads.
+
+    Ray would leave a replica that reserves no CPU with one thread, so it gets the whole machine."""
     reserved = int(checkpoint.settings.resources.cpus)
     return args.threads or reserved or psutil.cpu_count(logical=False) or 1
 
 
-def model_thread(checkpoint: Checkpoint, args: TransformersArgs) -> ThreadPoolExecutor:
-    threads = thread_count(checkpoint, args)
+def start_model_thread(checkpoint: Checkpoint, args: TransformersArgs) -> ThreadPoolExecutor:
+    threads = count_threads(checkpoint, args)
     return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
 
 
-def _loader(checkpoint: Checkpoint) -> Any:
+def _choose_loader(checkpoint: Checkpoint) -> Any:
     if checkpoint.family.model_class:
         return pkgutil.resolve_name(checkpoint.family.model_class)
     return AutoModelForImageTextToText if checkpoint.family.images else AutoModelForCausalLM
 
 
-def _eight_bit() -> dict[str, Any]:
+def _configure_eight_bit() -> dict[str, Any]:
     if find_spec("bitsandbytes") is None:
         raise ConfigError(
             "engine_args.load_in_8bit needs `pip install '.[bitsandbytes]'` in Beamsplit's checkout"
@@ -75,7 +79,7 @@ def _eight_bit() -> dict[str, Any]:
     return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
 
 
-def _device(wanted: str) -> str:
+def _choose_device(wanted: str) -> str:
     gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
     if wanted == "auto":
         # As a device map, "auto" spreads the model over the GPUs that this replica can see.

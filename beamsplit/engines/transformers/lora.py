@@ -5,13 +5,12 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import linear
 
-from beamsplit.engines.adapters import WEIGHTS, Adapters, matrix_keys
-from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.runners import Runner
+from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.transformers.model import LoadedModel
+from beamsplit.engines.transformers.runners import ModelRunner
 from beamsplit.engines.transformers.sequence import Chunk, Sequence
 from beamsplit.generation import Generation
 
@@ -22,7 +21,7 @@ Matrices = dict[str, tuple[Tensor, Tensor]]
 class LoraRunner:
     """Wraps a runner. The base's weights never change: a hook adds to each adapted layer."""
 
-    def __init__(self, runner: Runner, model: Model, adapters: Adapters) -> None:
+    def __init__(self, runner: ModelRunner, model: LoadedModel, adapters: Adapters) -> None:
         self._runner = runner
         self._device = model.module.device
         self._names: WeakKeyDictionary[Sequence, str | None] = WeakKeyDictionary()
@@ -31,12 +30,10 @@ class LoraRunner:
         self._tokens = 0
         layers: defaultdict[torch.nn.Module, Matrices] = defaultdict(dict)
         for name, adapter in adapters.usable.items():
-            weights = load_file(adapter.folder / WEIGHTS)
-            for path, scale in adapter.scales.items():
+            for path, (down, up) in adapter.read_matrices().items():
                 layer = model.module.get_submodule(path)
-                down, up = (weights[key].float() for key in matrix_keys(path))
-                place = layer.weight.device, model.module.dtype
-                layers[layer][name] = down.to(*place), (up * scale).to(*place)
+                target = layer.weight.device, model.module.dtype
+                layers[layer][name] = down.to(*target), up.to(*target)
         for layer, matrices in layers.items():
             layer.register_forward_hook(partial(self._adapt, matrices))
 

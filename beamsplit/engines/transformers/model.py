@@ -7,7 +7,7 @@ import torch
 from transformers import BatchFeature
 
 
-class Model:
+class LoadedModel:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.text_config = module.config.get_text_config(decoder=True)
@@ -16,7 +16,9 @@ class Model:
         self._selects_logits = "logits_to_keep" in accepted
 
     def store_weights_by_column(self) -> None:
-        """MKL multiplies a few rows by such a matrix in a quarter less time, and one row in a
+        """Stores weight matrices by column.
+
+        MKL multiplies a few rows by such a matrix in a quarter less time, and one row in a
         twentieth more. Only the layout changes, and not the shape or the values."""
         if not torch.backends.mkl.is_available() or self.module.dtype != torch.float32:
             return
@@ -31,10 +33,10 @@ class Model:
         self, inputs: dict[str, Any], cache: Any, indices: list[int] | None = None
     ) -> tuple[torch.Tensor, Any]:
         """Returns the logits after each token in `indices`, or after the last, and the cache."""
-        placed = BatchFeature(inputs).to(self.module.device).to(self.module.dtype)
+        on_device = BatchFeature(inputs).to(self.module.device).to(self.module.dtype)
         options = {self._cache_key: cache, "use_cache": True}
         if self._selects_logits:
             options["logits_to_keep"] = torch.tensor(indices) if indices else 1
-        output = self.module(**placed, **options)
+        output = self.module(**on_device, **options)
         logits = output.logits[0] if self._selects_logits else output.logits[0, indices or [-1]]
         return logits, getattr(output, self._cache_key)

@@ -9,8 +9,8 @@ from transformers import DynamicCache
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.batching.kv_cache import KVCache
 from beamsplit.engines.transformers.batching.packing import forward_packed
-from beamsplit.engines.transformers.model import Model
-from beamsplit.engines.transformers.model_inputs import model_inputs
+from beamsplit.engines.transformers.model import LoadedModel
+from beamsplit.engines.transformers.model_inputs import build_model_inputs
 from beamsplit.engines.transformers.sequence import PREFILL_TOKENS, Chunk, MediaSpan, Sequence
 from beamsplit.engines.transformers.spans import split_prompt
 from beamsplit.generation import Generation
@@ -19,18 +19,18 @@ from beamsplit.generation import Generation
 CPU_PREFILL_TOKENS_BESIDE_STREAMS = 128
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     def start(self, generation: Generation) -> Sequence: ...
 
     def plan(self, sequences: list[Sequence]) -> list[list[Chunk]]:
-        """One step's forward passes. The sequences are in their order of arrival."""
+        """Plans one step's forward passes. The sequences are in their order of arrival."""
 
     def run(self, chunks: list[Chunk]) -> torch.Tensor:
         """Returns each chunk's `logit_rows`. If a pass of several fails, each may run again."""
 
 
 class BatchedRunner:
-    def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: LoadedModel) -> None:
         self._checkpoint, self._model = checkpoint, model
         self._template = DynamicCache(config=model.module.config)
         self._on_cpu = model.module.device.type == "cpu"
@@ -41,18 +41,18 @@ class BatchedRunner:
         return sequence
 
     def plan(self, sequences: list[Sequence]) -> list[list[Chunk]]:
-        """One pass for everyone's text, and one for the media that has waited longest."""
+        """Plans one pass for everyone's text, and one for the media that has waited longest."""
         media = [sequence for sequence in sequences if sequence.next_span]
         text = [sequence for sequence in sequences if not sequence.next_span]
-        chunks = [sequence.next_chunk(1) for sequence in text if sequence.remaining == 1]
+        chunks = [sequence.take_chunk(1) for sequence in text if sequence.remaining == 1]
         prompts = sorted((s for s in text if s.remaining > 1), key=lambda s: s.remaining)
         budget = CPU_PREFILL_TOKENS_BESIDE_STREAMS if chunks and self._on_cpu else PREFILL_TOKENS
         # The prompts share the budget equally, and what a short one leaves goes to the longer.
         for index, sequence in enumerate(prompts):
-            chunks.append(sequence.next_chunk(max(1, budget // (len(prompts) - index))))
+            chunks.append(sequence.take_chunk(max(1, budget // (len(prompts) - index))))
             budget -= chunks[-1].size
         passes = [chunks] if chunks else []
-        return passes + [[sequence.next_chunk(PREFILL_TOKENS)] for sequence in media[:1]]
+        return passes + [[sequence.take_chunk(PREFILL_TOKENS)] for sequence in media[:1]]
 
     def run(self, chunks: list[Chunk]) -> torch.Tensor:
         first = chunks[0].sequence
@@ -69,13 +69,13 @@ class BatchedRunner:
 class PlainRunner:
     """Calls the model as `generate` would, with the cache that the model makes for itself."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: LoadedModel) -> None:
         self._checkpoint, self._model = checkpoint, model
         self._rope_deltas: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
         self._carried: WeakKeyDictionary[Sequence, dict[str, Any]] = WeakKeyDictionary()
 
     def start(self, generation: Generation) -> Sequence:
-        inputs = model_inputs(self._checkpoint, generation)
+        inputs = build_model_inputs(self._checkpoint, generation)
         sequence = Sequence(inputs["input_ids"][0].tolist())
         if generation.media:
             sequence.spans[0] = MediaSpan(len(sequence.ids), (), dict(inputs))
@@ -85,7 +85,7 @@ class PlainRunner:
         return sequence
 
     def plan(self, sequences: list[Sequence]) -> list[list[Chunk]]:
-        return [[sequence.next_chunk(PREFILL_TOKENS)] for sequence in sequences]
+        return [[sequence.take_chunk(PREFILL_TOKENS)] for sequence in sequences]
 
     def run(self, chunks: list[Chunk]) -> torch.Tensor:
         (chunk,) = chunks

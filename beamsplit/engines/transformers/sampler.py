@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from beamsplit.engines.protocol import TOO_COMPLEX
-from beamsplit.engines.transformers.scoring import picked_logprob
+from beamsplit.engines.transformers.scoring import score_picked
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Logprob
 
@@ -32,7 +32,7 @@ class Sampler:
         self._made.append(token_id)
         if self._matcher is not None and not self._matcher.consume_token(token_id):
             raise InvalidRequest(TOO_COMPLEX)
-        return token_id, picked_logprob(raw, token_id, self._sampling)
+        return token_id, score_picked(raw, token_id, self._sampling)
 
     def _constrain(self, scores: torch.Tensor) -> None:
         if self._matcher is not None:

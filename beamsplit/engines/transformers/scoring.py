@@ -10,7 +10,7 @@ from beamsplit.generation import Logprob, Sampling
 ROWS_AT_ONCE = 32
 
 
-def picked_logprob(logits: torch.Tensor, token_id: int, sampling: Sampling) -> Logprob | None:
+def score_picked(logits: torch.Tensor, token_id: int, sampling: Sampling) -> Logprob | None:
     if sampling.logprobs is None:
         return None
     logprobs = logits.log_softmax(-1)
@@ -19,8 +19,8 @@ def picked_logprob(logits: torch.Tensor, token_id: int, sampling: Sampling) -> L
     return Logprob(token_id, float(logprobs[token_id]), alternatives)
 
 
-def prompt_logprobs(logits: torch.Tensor, token_ids: Sequence[int], count: int) -> list[Logprob]:
-    """Each row of `logits` is the model's guess at the token in the same place of `token_ids`."""
+def score_prompt(logits: torch.Tensor, token_ids: Sequence[int], count: int) -> list[Logprob]:
+    """Scores a prompt's tokens. Row `i` of `logits` is the model's guess at `token_ids[i]`."""
     scored = []
     for start in range(0, len(token_ids), ROWS_AT_ONCE):
         ids = token_ids[start : start + ROWS_AT_ONCE]

@@ -42,14 +42,14 @@ class Sequence:
         """The media that starts at the next token, if any does."""
         return self.spans.get(self.computed)
 
-    def next_chunk(self, limit: int) -> "Chunk":
-        """The next media span whole, or else up to `limit` tokens of text."""
+    def take_chunk(self, limit: int) -> "Chunk":
+        """Returns the next media span whole, or else up to `limit` tokens of text."""
         if span := self.next_span:
             return Chunk(self, self.computed, span.end)
         return Chunk(self, self.computed, min(self.computed + limit, len(self.ids), *self.spans))
 
     def advance(self, end: int) -> None:
-        """Record that the cache holds `end` tokens, and let go of the pixels among them."""
+        """Records that the cache holds `end` tokens, and releases the pixels among them."""
         self.computed = end
         self.spans = {start: span for start, span in self.spans.items() if start >= end}
 

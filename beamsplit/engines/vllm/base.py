@@ -15,12 +15,13 @@ from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import EngineLoad
-from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
+from beamsplit.engines.vllm import plugin
+from beamsplit.engines.vllm.arguments import build_engine_arguments, lock_gpu_start
 from beamsplit.engines.vllm.internals import grow_encoder_cache
 from beamsplit.engines.vllm.load import LoadMeter
-from beamsplit.engines.vllm.root_cause import root_cause_raised
+from beamsplit.engines.vllm.root_cause import raise_root_cause
 from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost
-from beamsplit.processing import encoder_tokens
+from beamsplit.processing import count_encoder_tokens
 
 ENGINE_DIED = "vLLM's engine process died."
 
@@ -28,8 +29,12 @@ ENGINE_DIED = "vLLM's engine process died."
 class VllmBase:
     def __init__(self, checkpoint: Checkpoint, **defaults: Any) -> None:
         self._checkpoint, self._meter = checkpoint, LoadMeter()
-        with root_cause_raised():
+        plugin.enable()
+        with raise_root_cause():
             self._llm = _start(checkpoint, self._meter, **defaults)
+        config = self._llm.vllm_config
+        scheduler, ranks = config.scheduler_config, config.parallel_config.data_parallel_size
+        self.capacity = (scheduler.max_num_active_seqs or scheduler.max_num_seqs) * ranks
 
     @property
     def load(self) -> EngineLoad:
@@ -40,10 +45,11 @@ class VllmBase:
             raise ReplicaLost(ENGINE_DIED)
 
     @contextmanager
-    def _asking(self, tokens: int) -> Iterator[Callable[[], object]]:
-        """The tokens count as queued until the end, or until the yielded function is called.
+    def _track_call(self, tokens: int) -> Iterator[Callable[[], object]]:
+        """Counts a call's tokens as queued, until it ends or the yielded function is called.
 
-        vLLM's exceptions are translated: they cannot be unpickled where it is not installed."""
+        It also translates vLLM's exceptions, which cannot be unpickled where vLLM is not
+        installed."""
         dequeue = self._meter.enqueue(tokens)
         try:
             yield dequeue
@@ -56,21 +62,20 @@ class VllmBase:
         finally:
             dequeue()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_llm"):
-            self._llm.shutdown()
+    def shutdown(self) -> None:
+        self._llm.shutdown()
 
 
 def _start(checkpoint: Checkpoint, meter: LoadMeter, **defaults: Any) -> AsyncLLM:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    arguments = defaults | engine_arguments(checkpoint, known)
+    arguments = defaults | build_engine_arguments(checkpoint, known)
     grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
     args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
     # As a server, vLLM picks batch sizes to suit the GPU.
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    grow_encoder_cache(config, encoder_tokens(checkpoint))
+    grow_encoder_cache(config, count_encoder_tokens(checkpoint))
     loggers: list[Any] = [RayPrometheusStatLogger, meter.stat_logger]
-    with turn_on_gpu(checkpoint.settings.gpus):
+    with lock_gpu_start(checkpoint.settings.gpus):
         return AsyncLLM.from_vllm_config(
             config,
             disable_log_stats=args.disable_log_stats,

@@ -3,11 +3,15 @@
 import ast
 import importlib.util
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from beamsplit.errors import quoted
-from beamsplit.settings import ModelSettings, suggestion
+from beamsplit import hub
+from beamsplit.checkpoint import Checkpoint
+from beamsplit.engines.vllm.pooling_arguments import find_pooling_problem
+from beamsplit.errors import quote
+from beamsplit.settings import ModelSettings, suggest
 
 # The arguments of every supported vLLM, for where none is installed. A test keeps it complete.
 KNOWN_NAMES = Path(__file__).with_name("argument_names.txt")
@@ -18,6 +22,42 @@ MODEL_KEYS = {
     "tokenizer": "tokenizer",
     "trust_remote_code": "trust_remote_code",
     "limit_mm_per_prompt": "media.max_images",
+    "tokenizer_revision": "tokenizer_revision",
+    "hf_config_path": "source",
+    "convert": "task",
+    "pooler_config": "files, which say how it pools (docs/retrieval.md)",
+    **dict.fromkeys(("generation_config", "override_generation_config"), "sampling"),
+    # These belong to vLLM's own server.
+    **dict.fromkeys(("chat_template", "chat_template_content_format"), "chat_template"),
+    **dict.fromkeys(
+        ("chat_template_kwargs", "default_chat_template_kwargs"), "chat_template_kwargs"
+    ),
+    **dict.fromkeys(("tool_call_parser", "enable_auto_tool_choice"), "tool_format"),
+    **dict.fromkeys(("lora_modules", "default_mm_loras"), "adapters"),
+}
+# With these, `hf_overrides` makes a reranker of a model that the ingress takes to generate.
+RERANKER_OVERRIDES = ("classifier_from_token", "is_original_qwen3_reranker")
+# With a reasoning parser, vLLM holds a grammar back until the reasoning ends, or for good if the
+# model never reasons. Beamsplit parses reasoning itself, and its grammars allow for it.
+REASONING_KEYS = ("reasoning_parser", "reasoning_parser_plugin")
+# Arguments that do nothing, because the ingress or the media tier does their work, and why.
+OVERRIDDEN = {
+    **dict.fromkeys((*REASONING_KEYS, "reasoning_config"), "Beamsplit parses reasoning itself"),
+    "served_model_name": "clients use the model's name and aliases",
+    "media_io_kwargs": "the model's `media` says how images and clips are read",
+    **dict.fromkeys(
+        ("allowed_local_media_path", "allowed_media_domains"),
+        "args.media.fetch says what is fetched",
+    ),
+    **dict.fromkeys(
+        (
+            "interleave_mm_strings",
+            "io_processor_plugin",
+            "enable_prompt_embeds",
+            "enable_mm_embeds",
+        ),
+        "Beamsplit builds every prompt itself",
+    ),
 }
 # Arguments that would break a guarantee: the values that are safe, and what any other does.
 GUARDED: dict[str, tuple[tuple[object, ...], str]] = {
@@ -32,7 +72,9 @@ GUARDED: dict[str, tuple[tuple[object, ...], str]] = {
 
 def mistakes(model: ModelSettings) -> Iterator[str]:
     args, gpus, shards = model.engine_args, model.gpus, model.shards
-    yield from wrong_arguments(args, argument_names())
+    yield from find_wrong_arguments(args, list_argument_names())
+    yield from _find_overridden_arguments(args)
+    yield from _find_unservable_pooling(model)
     if gpus > shards:
         yield (
             f"resources.gpus is {gpus:g}, but vLLM would use {shards}; "
@@ -52,26 +94,54 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
         )
 
 
-def wrong_arguments(args: Mapping[str, Any], known: list[str]) -> Iterator[str]:
+def find_wrong_arguments(args: Mapping[str, Any], known: list[str]) -> Iterator[str]:
     for key, value in args.items():
         if key in MODEL_KEYS:
             yield f"engine_args.{key} cannot be set; use the model's {MODEL_KEYS[key]}"
+        elif key == "hf_token" and isinstance(value, str):
+            yield "engine_args.hf_token would be logged by Serve; set HF_TOKEN on the nodes instead"
         elif key not in known:
-            hint = suggestion(key, known, otherwise="see vLLM's list of engine arguments")
+            hint = suggest(key, known, otherwise="see vLLM's list of engine arguments")
             yield f"vLLM has no engine_args.{key}; {hint}"
         elif key in GUARDED and value not in GUARDED[key][0]:
-            yield f"engine_args.{key} is {quoted(value)}, which {GUARDED[key][1]}; remove it"
+            yield f"engine_args.{key} is {quote(value)}, which {GUARDED[key][1]}; remove it"
+        elif key == "hf_overrides" and isinstance(value, dict):
+            for name in filter(value.get, RERANKER_OVERRIDES):
+                yield f"engine_args.hf_overrides.{name} cannot be set; use `task: rerank`"
 
 
-def argument_names() -> list[str]:
+def _find_overridden_arguments(args: Mapping[str, Any]) -> Iterator[str]:
+    """Finds the arguments that Beamsplit overrides. A replica starts with these all the same."""
+    for key in filter(args.get, OVERRIDDEN):
+        yield f"engine_args.{key} does nothing, because {OVERRIDDEN[key]}; remove it"
+    for key, value in args.get("structured_outputs_config", {}).items():
+        if value and (key != "backend" or value not in ("auto", "guidance")):
+            yield (
+                f"engine_args.structured_outputs_config.{key} does nothing, because Beamsplit "
+                "writes every grammar itself, for llguidance; remove it"
+            )
+
+
+def _find_unservable_pooling(model: ModelSettings) -> Iterator[str]:
+    """Finds pooling that vLLM cannot serve, if this machine has the files.
+
+    Their other faults are reported elsewhere."""
+    with suppress(OSError, ValueError):
+        if hub.is_here(model.source, model.revision):
+            checkpoint = Checkpoint(model)
+            if checkpoint.task != "generate" and (problem := find_pooling_problem(checkpoint)):
+                yield problem
+
+
+def list_argument_names() -> list[str]:
     spec = importlib.util.find_spec("vllm")
     if spec and spec.origin:
-        return declared_names(Path(spec.origin).parent)
+        return read_declared_names(Path(spec.origin).parent)
     return KNOWN_NAMES.read_text().split()
 
 
-def declared_names(package: Path) -> list[str]:
-    """The fields of `AsyncEngineArgs`, from its source: importing vLLM takes many seconds."""
+def read_declared_names(package: Path) -> list[str]:
+    """Reads the fields of `AsyncEngineArgs`, from its source: importing vLLM takes many seconds."""
     module = ast.parse((package / "engine" / "arg_utils.py").read_bytes())
     return [
         ast.unparse(field.target)

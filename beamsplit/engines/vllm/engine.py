@@ -16,10 +16,14 @@ from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.vllm.base import VllmBase
 from beamsplit.engines.vllm.internals import keeps_logprobs_apart
-from beamsplit.engines.vllm.lora import LoraRequests, lora_arguments
-from beamsplit.engines.vllm.prompt import tokens_prompt
-from beamsplit.engines.vllm.resume import ResumedReply, in_runs
-from beamsplit.engines.vllm.sampling import prompt_logprobs, reply_logprobs, sampling_params
+from beamsplit.engines.vllm.lora.requests import LoraRequests, build_lora_arguments
+from beamsplit.engines.vllm.prompt import build_tokens_prompt
+from beamsplit.engines.vllm.resume import ResumedReply, generate_in_runs
+from beamsplit.engines.vllm.sampling import (
+    build_sampling_params,
+    read_prompt_logprobs,
+    read_reply_logprobs,
+)
 from beamsplit.errors import ApiError, InvalidRequest, context_overflow
 from beamsplit.generation import Delta, Generation
 
@@ -33,7 +37,9 @@ class VllmEngine(VllmBase):
         self._matchers = Matchers(checkpoint)
         adapters = Adapters(checkpoint)
         self.failed_adapters = adapters.faults
-        super().__init__(checkpoint, **lora_arguments(adapters, checkpoint.settings.engine_args))
+        super().__init__(
+            checkpoint, **build_lora_arguments(adapters, checkpoint.settings.engine_args)
+        )
         self._loras = LoraRequests(self._llm, adapters)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
@@ -57,43 +63,41 @@ class VllmEngine(VllmBase):
         if tokens + len(generation.progress.token_ids) >= self.max_model_len:
             yield text.finish("length")
             return
-        source = self._resumed if generation.progress.token_ids else self._outputs
-        with self._asking(tokens) as dequeue:
+        source = self._resume if generation.progress.token_ids else self._stream_outputs
+        with self._track_call(tokens) as dequeue:
             async with aclosing(source(generation)) as outputs:
                 made = None
                 async for output in outputs:
                     is_first, made = made is None, output.outputs[0]
                     dequeue()
-                    delta = text.feed(made.token_ids, reply_logprobs(made, generation))
+                    delta = text.feed(made.token_ids, read_reply_logprobs(made, generation))
                     if is_first and output.num_cached_tokens:
                         delta = dataclasses.replace(delta, cached_tokens=output.num_cached_tokens)
                     if is_first and generation.scores_prompt:
-                        scores = await asyncio.to_thread(prompt_logprobs, output, generation)
+                        scores = await asyncio.to_thread(read_prompt_logprobs, output, generation)
                         delta = dataclasses.replace(delta, prompt_logprobs=scores)
                     yield delta
                     if delta.finish_reason:
                         return
             yield text.finish("length" if made and made.finish_reason == "length" else "stop")
 
-    async def _resumed(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+    async def _resume(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
         matcher = await asyncio.to_thread(self._matchers.start, generation)
-        # vLLM refuses a logit bias under speculative decoding.
-        takes_bias = self._llm.vllm_config.speculative_config is None
-        reply = ResumedReply(generation, matcher, self._checkpoint.vocab_size, takes_bias)
-        async with aclosing(in_runs(reply, self._outputs)) as outputs:
+        reply = ResumedReply(generation, matcher, self._checkpoint.vocab_size)
+        async with aclosing(generate_in_runs(reply, self._stream_outputs)) as outputs:
             async for output in outputs:
                 yield output
 
-    async def _outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
-        lora = await self._loras.loaded(generation.adapter) if generation.adapter else None
+    async def _stream_outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+        lora = await self._loras.load(generation.adapter) if generation.adapter else None
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
             begun = False
-            unrendered = tokens_prompt(self._checkpoint, generation)
+            unrendered = build_tokens_prompt(self._checkpoint, generation)
             (prompt,) = await self._llm.renderer.render_cmpl_async([unrendered])
             outputs = self._llm.generate(
-                prompt, sampling_params(generation), uuid.uuid4().hex, lora_request=lora
+                prompt, build_sampling_params(generation), uuid.uuid4().hex, lora_request=lora
             )
             async with aclosing(outputs):
                 async for output in outputs:

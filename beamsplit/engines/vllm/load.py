@@ -12,7 +12,9 @@ from beamsplit.engines.protocol import EngineLoad
 
 
 class LoadMeter:
-    """vLLM's statistics count waiting requests but not their tokens, so those are counted here."""
+    """Measures how busy vLLM is.
+
+    vLLM's statistics count waiting requests but not their tokens, so those are counted here."""
 
     def __init__(self) -> None:
         self._queued: dict[object, int] = {}
@@ -24,7 +26,7 @@ class LoadMeter:
         return EngineLoad(sum(self._queued.values()), usage)
 
     def stat_logger(self, config: VllmConfig, engine_index: int) -> StatLoggerBase:
-        """vLLM calls this once for each data-parallel engine."""
+        """Makes a stat logger. vLLM calls this once for each data-parallel engine."""
         self._loggers.append(_KvCacheLogger(config, engine_index))
         return self._loggers[-1]
 

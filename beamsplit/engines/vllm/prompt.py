@@ -10,47 +10,47 @@ from PIL import Image
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Media
-from beamsplit.placeholders import expanded_ids
-from beamsplit.processing import processor_kwargs, video_metadata
+from beamsplit.placeholders import expand_ids
+from beamsplit.processing import build_processor_kwargs, build_video_metadata
 
 
-def tokens_prompt(checkpoint: Checkpoint, generation: Generation) -> Any:
-    """A `TokensPrompt`, whose placeholders vLLM expands itself."""
+def build_tokens_prompt(checkpoint: Checkpoint, generation: Generation) -> Any:
+    """Builds a `TokensPrompt`, whose placeholders vLLM expands itself."""
     prompt: dict[str, Any] = {}
     if salt := generation.sampling.cache_salt:
         prompt["cache_salt"] = salt
     if checkpoint.family.frames_as_images and any(m.kind == "video" for m in generation.media):
-        prompt["mm_processor_kwargs"] = _frame_options(checkpoint, generation)
-        generation = _with_frames_as_images(checkpoint, generation)
+        prompt["mm_processor_kwargs"] = _make_frame_options(checkpoint, generation)
+        generation = _convert_frames_to_images(checkpoint, generation)
     for item in generation.media:
-        value = _pixels(checkpoint, item)
+        value = _convert_pixels(checkpoint, item)
         prompt.setdefault("multi_modal_data", {}).setdefault(item.kind, []).append(value)
         prompt.setdefault("multi_modal_uuids", {}).setdefault(item.kind, []).append(item.digest)
     return prompt | {"prompt_token_ids": generation.context_ids}
 
 
-def _pixels(checkpoint: Checkpoint, item: Media) -> object:
+def _convert_pixels(checkpoint: Checkpoint, item: Media) -> object:
     if item.kind == "video":
-        return item.pixels, video_metadata(item)
+        return item.pixels, build_video_metadata(item)
     return Image.fromarray(item.pixels) if checkpoint.family.pil_images else item.pixels
 
 
-def _frame_options(checkpoint: Checkpoint, generation: Generation) -> dict[str, Any]:
+def _make_frame_options(checkpoint: Checkpoint, generation: Generation) -> dict[str, Any]:
     """Makes the image processor treat frames as the video processor does."""
     splits = checkpoint.processor.image_processor.do_image_splitting
-    if not processor_kwargs(checkpoint).get("do_image_splitting", splits):
+    if not build_processor_kwargs(checkpoint).get("do_image_splitting", splits):
         return {}
     # vLLM takes one set of options for all the images of a prompt.
     if any(item.kind == "image" for item in generation.media):
         raise InvalidRequest(
-            f"Model {checkpoint.settings.name!r} takes images or clips, but not both in one chat, "
+            "This model takes images or clips, but not both in one chat, "
             "unless the operator sets do_image_splitting to false in its mm_processor_kwargs.",
             "messages",
         )
     return {"do_image_splitting": False, "size": dict(checkpoint.processor.video_processor.size)}
 
 
-def _with_frames_as_images(checkpoint: Checkpoint, generation: Generation) -> Generation:
+def _convert_frames_to_images(checkpoint: Checkpoint, generation: Generation) -> Generation:
     """Writes out the text of each clip, with an image's placeholder for each frame."""
     placeholder = checkpoint.placeholder_id("image")
     assert placeholder is not None
@@ -68,5 +68,5 @@ def _with_frames_as_images(checkpoint: Checkpoint, generation: Generation) -> Ge
             written.append(replace(item, expansion=tuple(text_and_placeholders(item))))
             frames = enumerate(item.pixels)
             images += (Media("image", frame, f"{item.digest}-{n}", 0) for n, frame in frames)
-    token_ids = expanded_ids(checkpoint, generation.token_ids, written)
+    token_ids = expand_ids(checkpoint, generation.token_ids, written)
     return replace(generation, token_ids=tuple(token_ids), media=tuple(images))

@@ -30,12 +30,12 @@ MOST_BIASES = 1024
 Mask = NDArray[np.bool_]
 
 
-async def in_runs(
+async def generate_in_runs(
     reply: "ResumedReply", run: Callable[[Generation], AsyncGenerator["RequestOutput"]]
 ) -> AsyncGenerator["RequestOutput"]:
-    """The outputs of one run after another, less the tokens that were refused."""
+    """Yields the outputs of one run after another, less the tokens that were refused."""
     while True:
-        async with aclosing(run(await asyncio.to_thread(reply.next_run))) as outputs:
+        async with aclosing(run(await asyncio.to_thread(reply.plan_next_run))) as outputs:
             async for output in outputs:
                 made = output.outputs[0]
                 if reply.has_grammar:
@@ -54,28 +54,27 @@ async def in_runs(
 
 
 class ResumedReply:
-    def __init__(
-        self, generation: Generation, matcher: LLMatcher | None, vocab_size: int, takes_bias: bool
-    ) -> None:
-        """`matcher` has read the progress. Without a bias, each run's penalties start afresh."""
+    def __init__(self, generation: Generation, matcher: LLMatcher | None, vocab_size: int) -> None:
+        """`matcher` has read the progress."""
         self._generation, self._sampling = generation, generation.sampling
-        self._matcher, self._vocab_size, self._takes_bias = matcher, vocab_size, takes_bias
+        self._matcher, self._vocab_size = matcher, vocab_size
         self._made = list(generation.progress.token_ids)
         self._seen = set(self._made)
         self._run_start = len(self._made)
         self.has_grammar = matcher is not None
         self.needs_new_run = True
 
-    def next_run(self) -> Generation:
+    def plan_next_run(self) -> Generation:
         self._run_start, self.needs_new_run = len(self._made), False
-        sampling = replace(self._sampling, seed=self._sampling.seed_at(len(self._made)))
-        if self._takes_bias:
-            sampling = replace(sampling, logit_bias=self._bias(), presence_penalty=0.0)
-        allowed = self._allowed()
+        seed = self._sampling.seed_at(len(self._made))
+        sampling = replace(
+            self._sampling, seed=seed, logit_bias=self._compute_bias(), presence_penalty=0.0
+        )
+        allowed = self._find_allowed()
         return replace(
             self._generation,
             sampling=sampling,
-            grammar=None if allowed is None else starting_with(allowed),
+            grammar=None if allowed is None else require_start(allowed),
             progress=Progress(tuple(self._made)),
         )
 
@@ -84,22 +83,22 @@ class ResumedReply:
         before = len(self._made)
         for token_id in token_ids:
             # vLLM has checked a run's first token, so every run makes progress.
-            allowed = self._allowed() if len(self._made) > self._run_start else None
+            allowed = self._find_allowed() if len(self._made) > self._run_start else None
             if self.needs_new_run or not (allowed is None or allowed[token_id]):
                 self.needs_new_run = True
                 break
             if self._matcher is not None and not self._matcher.consume_token(token_id):
                 raise InvalidRequest(TOO_COMPLEX)
             # The presence penalty is in the run's bias, which lacks a token that is new.
-            if self._takes_bias and self._sampling.presence_penalty and token_id not in self._seen:
+            if self._sampling.presence_penalty and token_id not in self._seen:
                 self.needs_new_run = True
             self._made.append(token_id)
             self._seen.add(token_id)
         return len(self._made) - before
 
-    def _allowed(self) -> Mask | None:
-        """The tokens that may come next, or None if vLLM needs no help to know."""
-        banned = self._bad_word_endings()
+    def _find_allowed(self) -> Mask | None:
+        """Finds the tokens that may come next, or None if vLLM needs no help to know."""
+        banned = self._find_bad_word_endings()
         if self._matcher is not None:
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
             if self._matcher.is_error():
@@ -111,8 +110,8 @@ class ResumedReply:
         allowed[banned] = False
         return allowed
 
-    def _bad_word_endings(self) -> list[int]:
-        """The tokens that would complete a bad word that began before this run."""
+    def _find_bad_word_endings(self) -> list[int]:
+        """Finds the tokens that would complete a bad word that began before this run."""
         in_run = len(self._made) - self._run_start
         return [
             last
@@ -120,8 +119,9 @@ class ResumedReply:
             if len(start) > in_run and self._made[-len(start) :] == start
         ]
 
-    def _bias(self) -> dict[int, float]:
-        """The request's own bias, less the penalties that the tokens so far have earned."""
+    def _compute_bias(self) -> dict[int, float]:
+        """Computes the request's own bias, less the penalties that the tokens so far have
+        earned."""
         sampling, bias = self._sampling, dict(self._sampling.logit_bias)
         if sampling.frequency_penalty or sampling.presence_penalty:
             # Reversed, so that of equally common tokens the latest are kept.
@@ -133,8 +133,10 @@ class ResumedReply:
         return bias
 
 
-def starting_with(allowed: Mask) -> Grammar:
-    """One of these tokens, and then anything. `allowed_token_ids` takes too few for this."""
+def require_start(allowed: Mask) -> Grammar:
+    """Makes a grammar for one of these tokens and then anything.
+
+    `allowed_token_ids` takes too few for this."""
     edges = np.flatnonzero(np.diff(allowed, prepend=False, append=False)).reshape(-1, 2)
     if not len(edges):
         raise InvalidRequest("bad_words leaves no token that fits the format.", "bad_words")

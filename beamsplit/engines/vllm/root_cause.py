@@ -31,10 +31,12 @@ class CauseHandler(logging.Handler):
 
 
 @contextmanager
-def root_cause_raised() -> Iterator[None]:
-    """Start vLLM inside this. An operator's own logging config is left alone."""
+def raise_root_cause() -> Iterator[None]:
+    """Raises the root cause of a failed start of vLLM within the block.
+
+    An operator's own logging config is left alone."""
     # vLLM may import this module for its handler while it is itself half imported.
-    from beamsplit.engines.vllm.internals import logging_config_with
+    from beamsplit.engines.vllm.internals import extend_logging_config
 
     if CONFIG_VARIABLE in os.environ:
         yield
@@ -42,7 +44,7 @@ def root_cause_raised() -> Iterator[None]:
     folder = Path(tempfile.mkdtemp(prefix="beamsplit-vllm-"))
     cause, config = folder / "cause", folder / "logging.json"
     handler = {"()": f"{__name__}.{CauseHandler.__name__}", "path": str(cause)}
-    config.write_text(json.dumps(logging_config_with(handler)))
+    config.write_text(json.dumps(extend_logging_config(handler)))
     os.environ[CONFIG_VARIABLE] = str(config)
     try:
         yield

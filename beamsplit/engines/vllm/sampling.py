@@ -10,7 +10,7 @@ from beamsplit.engines.vllm.internals import ban_token_runs
 from beamsplit.generation import Generation, Logprob
 
 
-def sampling_params(generation: Generation) -> SamplingParams:
+def build_sampling_params(generation: Generation) -> SamplingParams:
     sampling, grammar = generation.sampling, generation.grammar
     params = SamplingParams(
         max_tokens=generation.max_tokens_left,
@@ -40,27 +40,31 @@ def sampling_params(generation: Generation) -> SamplingParams:
     return params
 
 
-def reply_logprobs(made: CompletionOutput, generation: Generation) -> list[Logprob]:
+def read_reply_logprobs(made: CompletionOutput, generation: Generation) -> list[Logprob]:
     if (count := generation.sampling.logprobs) is None or made.logprobs is None:
         return []
     chosen, logprobs = generation.sampling.logprob_token_ids, []
     for token_id, ranked in zip(made.token_ids, made.logprobs, strict=True):
         assert ranked is not None
-        alternatives = tuple((i, ranked[i].logprob) for i in chosen) or _likeliest(ranked, count)
+        alternatives = tuple((i, ranked[i].logprob) for i in chosen) or _list_likeliest(
+            ranked, count
+        )
         logprobs.append(Logprob(token_id, ranked[token_id].logprob, alternatives))
     return logprobs
 
 
-def prompt_logprobs(output: RequestOutput, generation: Generation) -> tuple[Logprob, ...]:
+def read_prompt_logprobs(output: RequestOutput, generation: Generation) -> tuple[Logprob, ...]:
     count, logprobs = generation.sampling.prompt_logprobs or 0, []
     for token_id, ranked in zip(generation.token_ids, output.prompt_logprobs or (), strict=True):
         # The first token has none.
         if ranked:
             own = ranked[token_id]
-            logprobs.append(Logprob(token_id, own.logprob, _likeliest(ranked, count), own.rank))
+            logprobs.append(
+                Logprob(token_id, own.logprob, _list_likeliest(ranked, count), own.rank)
+            )
     return tuple(logprobs)
 
 
-def _likeliest(ranked: Mapping[int, VllmLogprob], count: int) -> tuple[tuple[int, float], ...]:
+def _list_likeliest(ranked: Mapping[int, VllmLogprob], count: int) -> tuple[tuple[int, float], ...]:
     pairs = ((token_id, entry.logprob) for token_id, entry in ranked.items())
     return tuple(sorted(pairs, key=lambda pair: -pair[1])[:count])

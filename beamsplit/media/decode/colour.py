@@ -26,7 +26,7 @@ def flatten(image: Image.Image) -> Image.Image:
     """Makes an opaque RGB image. `to_srgb` applies an RGB profile later, on fewer pixels."""
     profile = image.info.get("icc_profile")
     if image.mode in DEEP_GREY:
-        image = _eight_bit_grey(image)
+        image = _to_eight_bit_grey(image)
     if image.has_transparency_data:
         layer = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
         image = Image.new(layer.mode.removesuffix("A"), layer.size, "white")
@@ -42,7 +42,7 @@ def to_srgb(pixels: Pixels, profile: object) -> Pixels:
     return np.asarray(transform.apply(Image.fromarray(pixels))) if transform else pixels
 
 
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
+def _to_eight_bit_grey(image: Image.Image) -> Image.Image:
     samples = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
     white = 65535.0
     if image.mode in ("I", "F"):  # These modes have no fixed range, so guess it from the peak.
@@ -61,7 +61,9 @@ def _transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 @functools.lru_cache(maxsize=16)
 def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB already, is damaged, or describes another mode."""
+    """Builds the transform from a colour profile to sRGB.
+
+    Returns None for a profile that is sRGB already, is damaged, or describes another mode."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")

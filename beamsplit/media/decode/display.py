@@ -11,15 +11,15 @@ from beamsplit.media.decode.colour import Pixels
 
 
 class Display(NamedTuple):
-    """How to show a stored frame: tilt it, mirror it, and then turn it."""
+    """How to show a stored frame: tilt it, mirror it, and then rotate it."""
 
     mirrored: bool = False
-    turns: int = 0
+    rotations: int = 0
     """Quarter turns anticlockwise."""
     tilt: int = 0
     """Degrees anticlockwise, for an angle that is not a right one."""
 
-    def tilted(self, pixels: Pixels) -> Pixels:
+    def apply_tilt(self, pixels: Pixels) -> Pixels:
         """The frame keeps its size, so its corners are cut off and black fills the gaps."""
         if not self.tilt:
             return pixels

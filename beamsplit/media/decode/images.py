@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from beamsplit.errors import ApiError, InvalidRequest, TooLarge, quoted
+from beamsplit.errors import ApiError, InvalidRequest, TooLarge, quote
 from beamsplit.media.decode import colour, jpeg
 from beamsplit.media.decode.colour import Pixels
 from beamsplit.media.plans import Header, Plan, Size
@@ -20,6 +20,9 @@ pillow_heif.register_heif_opener()
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
 MAX_SIDE = 65_535
 BAND_PIXELS = 4_000_000
+# A TIFF flags a frame as a smaller copy of another, or as its mask, with these bits.
+NOT_PAGE = 0b101
+FRAMES_PER_PAGE = 4
 # EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
 ORIENTATIONS = {
     2: (True, 0),
@@ -51,7 +54,8 @@ class OpenImage:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Pillow's plug-ins raise nearly any exception for a damaged file."""
+        """Reports any exception in the block as a damaged file. Pillow's plug-ins raise nearly
+        any."""
         try:
             yield
         except ApiError:
@@ -63,7 +67,7 @@ class OpenImage:
         except MemoryError:
             raise TooLarge("the image needs more memory than the server has") from None
         except Exception as error:
-            problem = f"the image is damaged or cut short: {quoted(str(error))}"
+            problem = f"the image is damaged or cut short: {quote(str(error))}"
             raise InvalidRequest(problem) from error
 
 
@@ -75,15 +79,20 @@ class Picture(OpenImage):
         with self.decoding():
             if self.image.format == "PNG":
                 colour.repair_png_key(self.image, str(self.image.tile[0].args))
-            self._mirrored, self._turns = _orientation(self.image)
+            self._mirrored, self._rotations = _read_orientation(self.image)
         self._file = file
         size = self._needed = Size(self.image.height, self.image.width)
-        self.header = Header(size.turned() if self._turns % 2 else size)
+        self.header = Header(size.rotate() if self._rotations % 2 else size)
 
     def render(self, plan: Plan) -> Pixels:
         with self.decoding():
+            if self.image.format == "TIFF" and len(find_pages(self.image, 2)) > 1:
+                raise InvalidRequest(
+                    "it is a TIFF of several pages, and an image is one; send it as a file or a "
+                    "document, and every page is read"
+                )
             if self.image.format in jpeg.FORMATS:
-                self._needed = plan.size.turned() if self._turns % 2 else plan.size
+                self._needed = plan.size.rotate() if self._rotations % 2 else plan.size
                 jpeg.reduce(self.image, self._needed, self._max_pixels)
             return self.render_frame(plan)
 
@@ -95,18 +104,30 @@ class Picture(OpenImage):
             if self.image.format != "JPEG" or "truncated" not in str(error):
                 raise
         del self.image  # Frees the pixels of the first try.
-        self.image = jpeg.without_end_marker(self._file, self._needed, self._max_pixels)
+        self.image = jpeg.open_without_end_marker(self._file, self._needed, self._max_pixels)
 
     def render_frame(self, plan: Plan) -> Pixels:
         """Decodes the current frame of `image`."""
         self.load()
-        width = plan.size.height if self._turns % 2 else plan.size.width
-        pixels = scale(_opaque(self.image, width), plan.size, self._mirrored, self._turns)
+        width = plan.size.height if self._rotations % 2 else plan.size.width
+        pixels = scale(_make_opaque(self.image, width), plan.size, self._mirrored, self._rotations)
         return centre(colour.to_srgb(pixels, self.image.info.get("icc_profile")), plan.canvas)
 
 
+def find_pages(image: Image.Image, most: int) -> list[int]:
+    """Finds the frames of a TIFF that are pages, up to `most`. Others are thumbnails or masks."""
+    pages: list[int] = []
+    with suppress(EOFError):
+        for frame in range(FRAMES_PER_PAGE * most):
+            image.seek(frame)
+            if not (frame and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & NOT_PAGE):
+                pages.append(frame)
+    image.seek(0)
+    return pages[:most]
+
+
 def raise_pillow_limit(max_pixels: int) -> None:
-    """Pillow has a global limit on pixels, which would refuse images that ours allows."""
+    """Raises Pillow's global limit on pixels, which would refuse images that ours allows."""
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
@@ -122,17 +143,17 @@ def check_size(size: Size, max_pixels: int, oversize: int = 1) -> None:
         raise InvalidRequest(f"it measures {shape}, so it has no pixels")
 
 
-def scale(pixels: Pixels, size: Size, mirrored: bool = False, turns: int = 0) -> Pixels:
-    """Bicubic and antialiased, with the very kernel that the models' processors use."""
+def scale(pixels: Pixels, size: Size, mirrored: bool = False, rotations: int = 0) -> Pixels:
+    """Resizes pixels with the antialiased bicubic kernel that the models' processors use."""
     import torch
 
-    stored = size.turned() if turns % 2 else size
+    stored = size.rotate() if rotations % 2 else size
     if pixels.shape[:2] != stored:
         # Channels stay last in memory, which is the layout that torch has SIMD for.
         batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         batch = torch.nn.functional.interpolate(batch, stored, mode="bicubic", antialias=True)
         pixels = batch[0].permute(1, 2, 0).numpy()
-    return np.rot90(pixels[:, ::-1] if mirrored else pixels, turns)
+    return np.rot90(pixels[:, ::-1] if mirrored else pixels, rotations)
 
 
 def centre(pixels: Pixels, canvas: Size) -> Pixels:
@@ -143,11 +164,11 @@ def centre(pixels: Pixels, canvas: Size) -> Pixels:
     return result
 
 
-def _opaque(image: Image.Image, width: int) -> Pixels:
-    """RGB on white. A large picture goes band by band, so that it is never copied whole.
+def _make_opaque(image: Image.Image, width: int) -> Pixels:
+    """Flattens an image to RGB on white.
 
-    Each band is narrowed to `width`. `scale` does that first anyway, so its result is the same.
-    """
+    A large picture goes band by band, so that it is never copied whole. Each band is narrowed to
+    `width`. `scale` does that first anyway, so its result is the same."""
     rows = BAND_PIXELS // image.width
     # The white of modes I and F is guessed from the whole picture.
     if rows >= image.height or image.mode in ("I", "F"):
@@ -170,12 +191,12 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
         if (start := file.read(16)).startswith(b"%PDF-"):
             raise NotAnImage("it is a PDF, not an image; send it as a file or a document") from None
         raise NotAnImage(
-            f"it is not a readable image ({', '.join(FORMATS)}); it starts {quoted(start)}"
+            f"it is not a readable image ({', '.join(FORMATS)}); it starts {quote(start)}"
         ) from None
 
 
-def _orientation(image: Image.Image) -> tuple[bool, int]:
-    if image.format == "TIFF":  # Pillow turns these itself.
+def _read_orientation(image: Image.Image) -> tuple[bool, int]:
+    if image.format == "TIFF":  # Pillow rotates these itself.
         return False, 0
     if image.format == "PNG":  # Reading its EXIF decodes it, which would hide errors below.
         image.load()

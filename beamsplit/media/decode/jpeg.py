@@ -20,20 +20,20 @@ SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08(.{6})|\x0a(.{8})|\x0c(.{10})|\x0
 
 
 def open_jpeg(file: IO[bytes]) -> JpegImagePlugin.JpegImageFile:
-    """Unlike `Image.open`, this leaves the limit on pixels to the caller."""
+    """Opens a JPEG. Unlike `Image.open`, this leaves the limit on pixels to the caller."""
     file.seek(0)
     return JpegImagePlugin.jpeg_factory(file)
 
 
 def reduce(image: Image.Image, needed: Size, max_pixels: int) -> None:
-    """Has it decoded at the smallest scale that covers `needed`, but never over the limit."""
+    """Sets the decoder to the smallest scale that covers `needed`, but never over the limit."""
     if image.width * image.height > max_pixels:
         half = Size(max(1, image.height // 2), max(1, image.width // 2))
         needed = Size(*map(min, needed, half))
     image.draft(None, (needed.width, needed.height))
 
 
-def without_end_marker(
+def open_without_end_marker(
     file: IO[bytes], needed: Size, max_pixels: int
 ) -> JpegImagePlugin.JpegImageFile:
     """Decodes a file that ran out, if all that it lacks is the marker.
@@ -43,14 +43,14 @@ def without_end_marker(
     """
     file.seek(0)
     data = file.read().removesuffix(END[:1])
-    expected = hash(_decoded(data + FILLERS[0], needed, max_pixels).tobytes())
-    image = _decoded(data + FILLERS[1], needed, max_pixels)
+    expected = hash(_decode(data + FILLERS[0], needed, max_pixels).tobytes())
+    image = _decode(data + FILLERS[1], needed, max_pixels)
     if hash(image.tobytes()) != expected:
         raise InvalidRequest("the image is damaged or cut short: its last pixels are missing")
     return image
 
 
-def _decoded(data: bytes, needed: Size, max_pixels: int) -> JpegImagePlugin.JpegImageFile:
+def _decode(data: bytes, needed: Size, max_pixels: int) -> JpegImagePlugin.JpegImageFile:
     image = open_jpeg(io.BytesIO(data))
     # Only a progressive file needs the marker. Without one, Pillow reports missing rows.
     if image.info.get("progressive") and _has_every_scan(data, len(image.getbands())):

@@ -20,8 +20,10 @@ ANIMATION_BYTES = 20
 MOVIE_BYTES = 32
 
 
-def picture_bytes(file: IO[bytes], max_pixels: int) -> int:
-    """0 for a file that will be refused, so that the refusal does not wait for memory."""
+def estimate_picture_bytes(file: IO[bytes], max_pixels: int) -> int:
+    """Estimates the memory that decoding a picture takes.
+
+    It is 0 for a file that will be refused, so that the refusal does not wait for memory."""
     try:
         image = OpenImage(file, max_pixels).image
     except InvalidRequest:
@@ -32,15 +34,15 @@ def picture_bytes(file: IO[bytes], max_pixels: int) -> int:
     return image.width * image.height * (UNRANGED_BYTES if image.mode in ("I", "F") else each)
 
 
-def clip_bytes(file: IO[bytes], max_pixels: int) -> int:
+def estimate_clip_bytes(file: IO[bytes], max_pixels: int) -> int:
     with suppress(InvalidRequest):
         image = OpenImage(file, max_pixels).image
         return image.width * image.height * ANIMATION_BYTES
-    area = _frame_area(file, max_pixels)
+    area = _measure_frame_area(file, max_pixels)
     return area * MOVIE_BYTES if area <= max_pixels else 0
 
 
-def _frame_area(file: IO[bytes], max_pixels: int) -> int:
+def _measure_frame_area(file: IO[bytes], max_pixels: int) -> int:
     try:
         with open_container(file, max_pixels) as container:
             decoders = (stream.codec_context for stream in container.streams.video)

@@ -10,9 +10,10 @@ from typing import IO, Any
 import av
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from beamsplit.errors import InvalidRequest, TooLarge, quoted
-from beamsplit.media.decode.colour import Pixels
+from beamsplit.errors import InvalidRequest, TooLarge, quote
+from beamsplit.media.decode.colour import Pixels, flatten
 from beamsplit.media.decode.display import display_of
 from beamsplit.media.decode.images import NotAnImage, Picture, centre, check_size, scale
 from beamsplit.media.plans import Header, Plan, Size
@@ -21,6 +22,8 @@ from beamsplit.settings import MediaSettings
 # FFmpeg also reads playlists and scripts, which name other files and addresses.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv"
 DECODERS = "h264,hevc,vp8,vp9,libdav1d,mpeg4,mpeg2video,mpeg1video,h263,flv,mjpeg,prores,ffv1"
+# WebM keeps transparency in a second stream beside each frame, which only libvpx decodes.
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 DEFAULT_FRAME_S = 0.1
 # In a clip with more frames than this, a nearby keyframe replaces the exact frame.
 EXACT_UP_TO_FRAMES = 900
@@ -56,22 +59,24 @@ def open_clip(file: IO[bytes], settings: MediaSettings) -> "Animation | Movie":
 def open_container(file: IO[bytes], max_pixels: int) -> av.container.InputContainer:
     file.seek(0)
     options = {"format_whitelist": CONTAINERS, "codec_whitelist": DECODERS}
-    options |= {"protocol_whitelist": "none", **_ceiling(max_pixels)}
+    options |= {"protocol_whitelist": "none", **_limit_pixels(max_pixels)}
     return av.open(file, "r", options=options, metadata_errors="ignore")
 
 
-def _ceiling(max_pixels: int) -> dict[str, str]:
+def _limit_pixels(max_pixels: int) -> dict[str, str]:
     return {"max_pixels": str(min(max_pixels, 2**31 - 1))}
 
 
 def check_length(clip: Header, settings: MediaSettings) -> None:
-    """Qwen2.5-VL turns seconds into token positions, and an engine's positions are limited."""
+    """Refuses a clip that is too long.
+
+    Qwen2.5-VL turns seconds into token positions, and an engine's positions are limited."""
     if clip.seconds > settings.max_video_s:
         raise TooLarge(f"it lasts {clip.seconds:g} s; the limit is {settings.max_video_s:g} s")
 
 
 def spread(total: int, count: int) -> list[int]:
-    """Evenly spaced indices, from the first to the last."""
+    """Picks evenly spaced indices, from the first to the last."""
     return [round(index) for index in np.linspace(0, total - 1, count)]
 
 
@@ -91,7 +96,7 @@ class Animation:
         self._picture, self._deadline = picture, deadline
         with picture.decoding():
             # Some formats reveal how long a frame lasts only once it is decoded.
-            durations = [self._frame_seconds() for _ in self._walk()]
+            durations = [self._measure_frame_seconds() for _ in self._walk()]
         self._times = np.cumsum([0, *durations[:-1]])
         self.header = Header(picture.header.size, len(durations), sum(durations))
 
@@ -115,7 +120,7 @@ class Animation:
             self._picture.load()
             yield index
 
-    def _frame_seconds(self) -> float:
+    def _measure_frame_seconds(self) -> float:
         return float(self._picture.image.info.get("duration") or 0) / 1000 or DEFAULT_FRAME_S
 
 
@@ -130,7 +135,7 @@ class Movie:
         stamps, is_key, is_shown = array("q"), array("b"), array("b")
         first = None
         with self._open() as stream:
-            for packet in self._packets(stream):
+            for packet in self._read_packets(stream):
                 stamps.append(packet.pts or 0)
                 is_key.append(packet.is_keyframe)
                 is_shown.append(not packet.is_discard)
@@ -150,7 +155,7 @@ class Movie:
         count = len(self._shown)
         frame_s = float(np.ptp(self._stamps[self._shown])) * tick_s / max(1, count - 1)
         seconds = count * (frame_s or DEFAULT_FRAME_S)
-        self.header = Header(size.turned() if self._display.turns % 2 else size, count, seconds)
+        self.header = Header(size.rotate() if self._display.rotations % 2 else size, count, seconds)
 
     def render(self, plan: Plan) -> Pixels:
         wanted = self._choose(plan.frames)
@@ -158,22 +163,25 @@ class Movie:
         frames = np.empty((plan.frames, *plan.canvas, 3), np.uint8)
         found = np.zeros(plan.frames, bool)
         with self._open() as stream:
-            for frame in self._decode(stream, self._needed(wanted)):
-                if (slots := stamps == frame.pts).any():
-                    frames[slots] = self._shown_as(frame, plan)
-                    found |= slots
+            for frame in self._decode(stream, self._find_needed(wanted)):
+                if (matches := stamps == frame.pts).any():
+                    frames[matches] = self._display_frame(frame, plan)
+                    found |= matches
         if not found.any():
             raise InvalidRequest("the clip is damaged: none of its frames can be decoded")
         # A clip cut out of a stream starts with frames that refer to what was cut off.
         present = np.flatnonzero(found)
-        for slot in np.flatnonzero(~found):
-            frames[slot] = frames[present[np.abs(present - slot).argmin()]]
+        for at in np.flatnonzero(~found):
+            frames[at] = frames[present[np.abs(present - at).argmin()]]
         return frames
 
-    def _shown_as(self, frame: av.VideoFrame, plan: Plan) -> Pixels:
+    def _display_frame(self, frame: av.VideoFrame, plan: Plan) -> Pixels:
         display = self._display
-        pixels = display.tilted(np.asarray(frame.to_ndarray(format="rgb24", threads=1), np.uint8))
-        return centre(scale(pixels, plan.size, display.mirrored, display.turns), plan.canvas)
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        stored = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", threads=1)
+        opaque = np.array(flatten(Image.fromarray(stored))) if has_alpha else stored
+        pixels = display.apply_tilt(np.asarray(opaque, np.uint8))
+        return centre(scale(pixels, plan.size, display.mirrored, display.rotations), plan.canvas)
 
     def _choose(self, count: int) -> NDArray[np.intp]:
         times = self._stamps[self._shown]
@@ -181,14 +189,14 @@ class Movie:
         keys = self._keys[np.isin(self._keys, self._shown)]
         if len(times) > EXACT_UP_TO_FRAMES and len(keys):
             reach = (times[-1] - times[0]) / count / 2
-            for slot, position in enumerate(wanted):
+            for at, position in enumerate(wanted):
                 distances = np.abs(self._stamps[keys] - self._stamps[position])
                 if distances.min() < reach:
-                    wanted[slot] = keys[distances.argmin()]
+                    wanted[at] = keys[distances.argmin()]
         return wanted
 
-    def _needed(self, wanted: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Which packets to decode: from the keyframe before each wanted frame, up to it."""
+    def _find_needed(self, wanted: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Finds which packets to decode: from the keyframe before each wanted frame, up to it."""
         needed = np.zeros(len(self._stamps), bool)
         for position in wanted:
             earlier = self._keys[self._stamps[self._keys] <= self._stamps[position]]
@@ -197,15 +205,24 @@ class Movie:
         return needed
 
     def _decode(self, stream: av.VideoStream, needed: NDArray[np.bool_]) -> Iterator[av.VideoFrame]:
-        marked = zip(needed, self._packets(stream), strict=False)
+        marked = zip(needed, self._read_packets(stream), strict=False)
+        decoder: Any = stream.codec_context
+        is_transparent = "alpha_mode" in map(str.lower, stream.metadata)
+        if is_transparent and decoder.name in ALPHA_DECODERS:
+            decoder = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+            self._limit(decoder)
         for is_needed, run in itertools.groupby(marked, key=lambda pair: pair[0]):
             if is_needed:
                 for _, packet in run:
-                    yield from stream.decode(packet)
-                yield from stream.decode(None)
-                stream.codec_context.flush_buffers()
+                    yield from decoder.decode(packet)
+                yield from decoder.decode(None)
+                decoder.flush_buffers()
 
-    def _packets(self, stream: av.VideoStream) -> Iterator[Any]:
+    def _limit(self, decoder: Any) -> None:
+        decoder.options = _limit_pixels(self._max_pixels)  # A clip's size may change midway.
+        decoder.thread_type, decoder.thread_count = "AUTO", CODEC_THREADS
+
+    def _read_packets(self, stream: av.VideoStream) -> Iterator[Any]:
         container: Any = stream.container
         packets = (packet for packet in container.demux(stream) if packet.size)
         for position, packet in enumerate(packets):
@@ -230,11 +247,10 @@ class Movie:
                     raise InvalidRequest(f"the clip's codec is not one of {DECODERS}")
                 if decoder.width:
                     check_size(Size(decoder.height, decoder.width), self._max_pixels)
-                decoder.options = _ceiling(self._max_pixels)  # Its size may change midway.
-                decoder.thread_type, decoder.thread_count = "AUTO", CODEC_THREADS
+                self._limit(decoder)
                 yield stream
         except (av.FFmpegError, OSError, ValueError) as error:
-            reason = quoted(getattr(error, "strerror", None) or str(error))
+            reason = quote(getattr(error, "strerror", None) or str(error))
             raise InvalidRequest(
                 "it is not a readable clip (MP4, MOV, WebM, MKV, AVI, MPEG, FLV or an animated "
                 f"image, of up to {self._max_pixels:,} pixels a frame): {reason}"

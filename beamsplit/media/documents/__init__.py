@@ -1,1 +1,1 @@
-"""Reads PDFs and text files, and renders a PDF's pages as images."""
+"""Reads PDFs, Office files, TIFF scans and text files, and draws their pages and pictures."""

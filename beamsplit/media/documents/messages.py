@@ -1,11 +1,14 @@
-"""What a media replica and its PDF worker say to each other, over the worker's pipes."""
+"""What a media replica and its worker say to each other, over the worker's pipes."""
 
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from msgspec import Struct, msgpack
 
+from beamsplit.errors import TooLarge
+
 LENGTH_BYTES = 8
+Kind = Literal["pdf", "office", "tiff"]
 
 
 class Drawing(Struct):
@@ -18,6 +21,7 @@ class Drawing(Struct):
 
 class Task(Struct):
     file: bytes
+    kind: Kind
     drawings: list[Drawing]
     """With none, the task is to read every page."""
     max_pages: int
@@ -26,12 +30,24 @@ class Task(Struct):
     memory_bytes: int
     cpu_s: int
 
+    def check_pages(self, count: int, what: str = "pages") -> None:
+        if count > self.max_pages:
+            raise TooLarge(f"it has {count:,} {what}; the limit is {self.max_pages:,}")
+
 
 class PageRead(Struct, tag=True):
     width: float
     height: float
     text: str
     is_scan: bool
+    number: int | None = None
+    """For a picture, what to draw it by. A page is drawn by its position."""
+
+
+class TextRead(Struct, tag=True):
+    """An Office file's Markdown. A `PageRead` follows for each picture in it."""
+
+    text: str
 
 
 class PageDrawn(Struct, tag=True):
@@ -43,7 +59,7 @@ class Refusal(Struct, tag=True):
     too_large: bool
 
 
-Answer = PageRead | PageDrawn | Refusal
+Answer = TextRead | PageRead | PageDrawn | Refusal
 
 
 def send(pipe: IO[bytes], message: Task | Answer) -> None:

@@ -5,25 +5,24 @@ Each call carries the file once, however many pages it has, and any replica can 
 
 import asyncio
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from blake3 import blake3
 
-from beamsplit.budget import MemoryBudget
 from beamsplit.errors import TooLarge, Unavailable
 from beamsplit.generation import Document, Media, MediaPart, Page
 from beamsplit.media.cache import Cache, SingleFlight
-from beamsplit.media.documents.formats import decode_text, is_pdf
-from beamsplit.media.documents.messages import Drawing, PageDrawn, PageRead
-from beamsplit.media.documents.processes import PdfProcesses
+from beamsplit.media.documents.formats import decode_text, kind_of
+from beamsplit.media.documents.messages import Drawing, Kind, PageDrawn
+from beamsplit.media.documents.processes import Workers
 from beamsplit.media.plans import Header, Plan, Size
-from beamsplit.media.results import finished, naming
+from beamsplit.media.results import finish, name_in_errors
 from beamsplit.media.sizing.sizer import Sizer
 from beamsplit.media.sources.fetch import Fetcher
 from beamsplit.media.sources.kinds import Remote, Source, identify
+from beamsplit.runtime.memory import MemoryPool
 from beamsplit.settings import MediaSettings
 
 # A page is sized as if it were an image at 200 dots an inch, with its long side in this range.
@@ -34,16 +33,16 @@ PAGE_ENTRY_BYTES = 300
 
 class DocumentService:
     def __init__(
-        self, settings: MediaSettings, fetcher: Fetcher, cache: Cache, memory: MemoryBudget
+        self, settings: MediaSettings, fetcher: Fetcher, cache: Cache, memory: MemoryPool
     ) -> None:
         self._settings, self._limits = settings, settings.documents
         self._fetcher, self._cache = fetcher, cache
-        self._processes = PdfProcesses(settings, memory)
+        self._workers = Workers(settings, memory)
         self._reading: SingleFlight[Document] = SingleFlight()
         self._drawing: SingleFlight[list[Media]] = SingleFlight()
 
     async def read(self, part: MediaPart) -> Document:
-        with naming(part.param, part.param):
+        with name_in_errors(part.param, part.param):
             source = await self._identify(part)
             key = ("document", source.key, part.name)
             document: Document | None = self._cache.get(key)
@@ -52,13 +51,13 @@ class DocumentService:
     async def render(
         self, parts: Sequence[MediaPart], sizer: Sizer, rooms: Sequence[int], image_count: int
     ) -> list[Media]:
-        """`parts` are pages of one file, and each may take up to its number of `rooms` tokens."""
+        """Renders pages of one file. Each may take up to its number of `rooms` tokens."""
         pages = [part.page for part in parts if part.page]
 
         def plan(part: MediaPart, page: Page, room: int) -> tuple[Page, Plan]:
             return page, sizer.plan(part, Header(_size_of(page)), room, image_count)
 
-        with naming(parts[0].param, parts[0].param):
+        with name_in_errors(parts[0].param, parts[0].param):
             wanted = await asyncio.to_thread(list, map(plan, parts, pages, rooms))
             found = {key: replace(m, cached=True) for key in wanted if (m := self._cache.get(key))}
             if missing := tuple(key for key in wanted if key not in found):
@@ -67,18 +66,15 @@ class DocumentService:
         return [found[key] for key in wanted]
 
     def close(self) -> None:
-        self._processes.close()
+        self._workers.close()
 
     async def _read(self, part: MediaPart, source: Source, key: tuple[object, ...]) -> Document:
-        file, charset = await self._load(source)
-        expires = math.inf
-        if isinstance(source, Remote):
-            expires = time.monotonic() + self._settings.url_cache_s
-        if is_pdf(file):
+        file, charset, expires = await self._load(source)
+        if kind := kind_of(file):
             digest = await asyncio.to_thread(_digest, file)
-            document = self._cache.get(digest) or await self._read_pdf(file, digest)
+            document = self._cache.get(digest) or await self._convert(file, kind, digest)
             if isinstance(source, Remote):  # Rendering its pages then needs no second download.
-                self._cache.put(("file", digest), file, len(file), expires)
+                self._cache.put(("file", digest), file, len(file))
         else:
             document = Document(text=await asyncio.to_thread(decode_text, file, part, charset))
         if document.characters > (limit := self._limits.max_characters):
@@ -86,28 +82,31 @@ class DocumentService:
         self._cache.put(key, document, _bytes_of(document), expires)
         return document
 
-    async def _read_pdf(self, file: bytes, digest: str) -> Document:
-        def take(index: int, page: PageRead) -> Page:
-            return Page(digest, index + 1, page.width, page.height, page.text, page.is_scan)
-
-        document = Document(tuple(await self._processes.run(file, (), take)))
+    async def _convert(self, file: bytes, kind: Kind, digest: str) -> Document:
+        answers = await self._workers.run(file, kind, (), lambda _, answer: answer)
+        text = answers.pop(0).text if kind == "office" else ""
+        pages = tuple(
+            Page(digest, p.number or ordinal, p.width, p.height, p.text, p.is_scan, kind != "pdf")
+            for ordinal, p in enumerate(answers, 1)
+        )
+        document = Document(text=text, pictures=pages) if kind == "office" else Document(pages)
         self._cache.put(digest, document, _bytes_of(document))
         return document
 
     async def _draw(self, part: MediaPart, wanted: Sequence[tuple[Page, Plan]]) -> list[Media]:
         digest = wanted[0][0].digest
         if (file := self._cache.get(("file", digest))) is None:
-            file, _ = await self._load(await self._identify(part))
+            file, _, _ = await self._load(await self._identify(part))
             if await asyncio.to_thread(_digest, file) != digest:
                 problem = f"{part.param}: the file changed while it was read; ask again."
                 raise Unavailable(problem, part.param)
 
         def take(index: int, page: PageDrawn) -> Media:
             _, plan = wanted[index]
-            return finished(np.frombuffer(page.rgb, np.uint8).reshape(*plan.canvas, 3), plan)
+            return finish(np.frombuffer(page.rgb, np.uint8).reshape(*plan.canvas, 3), plan)
 
         drawings = [Drawing(page.number, plan.size, plan.canvas) for page, plan in wanted]
-        drawn = await self._processes.run(file, drawings, take)
+        drawn = await self._workers.run(file, kind_of(file) or "pdf", drawings, take)
         for key, media in zip(wanted, drawn, strict=True):
             self._cache.put(key, media, media.pixels.nbytes)
         return drawn
@@ -115,17 +114,21 @@ class DocumentService:
     async def _identify(self, part: MediaPart) -> Source:
         return await asyncio.to_thread(identify, str(part.source), self._settings.allowed_folders)
 
-    async def _load(self, source: Source) -> tuple[bytes, str | None]:
-        """The file, and the charset that it was served with."""
+    async def _load(self, source: Source) -> tuple[bytes, str | None, float]:
+        """Returns the file, the charset that it was served with, and until when its source gives
+        it."""
         fetcher, max_bytes = self._fetcher, self._limits.max_bytes
         if isinstance(source, Remote):
             with await fetcher.fetch(source.url, max_bytes, fetcher.deadline()) as download:
-                return await asyncio.to_thread(download.read), download.charset
+                expires = download.expiry(self._settings.url_cache_s)
+                return await asyncio.to_thread(download.read), download.charset, expires
         with await asyncio.to_thread(source.open, max_bytes) as file:
-            return await asyncio.to_thread(file.read), None
+            return await asyncio.to_thread(file.read), None, math.inf
 
 
 def _size_of(page: Page) -> Size:
+    if page.in_pixels:
+        return Size(round(page.height), round(page.width))
     longest, (least, most) = max(page.width, page.height), LONG_SIDES
     scale = min(max(longest * PIXELS_PER_POINT, least), most) / longest
     return Size(max(1, round(page.height * scale)), max(1, round(page.width * scale)))
@@ -136,5 +139,5 @@ def _digest(file: bytes) -> str:
 
 
 def _bytes_of(document: Document) -> int:
-    """Python keeps up to four bytes for a character."""
-    return 4 * document.characters + PAGE_ENTRY_BYTES * len(document.pages)
+    """Estimates the memory that text takes. Python keeps up to four bytes for a character."""
+    return 4 * document.characters + PAGE_ENTRY_BYTES * len(document.images)

@@ -33,7 +33,7 @@ class Patches:
         short = min(grid)
         long = min(max(grid), most // self.cell**2 // short, short * QWEN_MAX_ASPECT)
         allowed = Size(short, long) if grid.height == short else Size(long, short)
-        canvas = allowed.scaled(self.cell)
+        canvas = allowed.scale(self.cell)
         too_thin = allowed != grid or size.aspect > QWEN_MAX_ASPECT
         return Plan(size.within(canvas) if too_thin else canvas, canvas, allowed.area)
 
@@ -49,7 +49,8 @@ class Patches:
         return replace(each, tokens=each.tokens * groups, frames=frames, repeats=repeats)
 
     def _natural_grid(self, size: Size, least: int, most: int) -> Size:
-        """Qwen's `smart_resize` in cells, down to the order of its floating-point steps."""
+        """Computes qwen's `smart_resize` in cells, down to the order of its floating-point
+        steps."""
         grid = Size(*(round(side / self.cell) for side in size))
         if grid.area * self.cell**2 < least:
             growth = math.sqrt(least / size.area)
@@ -70,7 +71,7 @@ class Square:
     def image(self, size: Size, bounds: Bounds) -> Plan:
         if size.aspect > MAX_CROPPED_ASPECT:
             square = Size(self.side, self.side)
-            return Plan(size.scaled(self.side / max(size)), square, self.tokens)
+            return Plan(size.scale(self.side / max(size)), square, self.tokens)
         scaled = Size(*(self.side * side // min(size) for side in size))
         return Plan(scaled, scaled, self.tokens)
 
@@ -91,7 +92,7 @@ class Tiles:
         tile = Size(self.side, self.side)
         if self.lone_image_tiles and not bounds.alone:
             # The processor pads before it scales, so twice the size keeps the padded edge sharp.
-            return replace(self._plan(size.within(tile.scaled(2))), tokens=self.features**2 + 1)
+            return replace(self._plan(size.within(tile.scale(2))), tokens=self.features**2 + 1)
         natural = self._natural(size)
         if natural.tokens <= bounds.tokens:
             return natural
@@ -109,20 +110,20 @@ class Tiles:
 
     def _natural(self, size: Size) -> Plan:
         """Shrinks an image to its grid, rounding in the direction that keeps its token count."""
-        grid = self._best_grid(size)
+        grid = self._find_best_grid(size)
         scale = min(1, grid.height / size.height, grid.width / size.width)
         plans = [
             self._plan(Size(*(max(1, whole(round(side * scale, 7))) for side in size)))
             for whole in (math.ceil, math.floor)
         ]
-        return min(plans, key=lambda plan: abs(plan.tokens - self._tokens(size)))
+        return min(plans, key=lambda plan: abs(plan.tokens - self._count_tokens(size)))
 
     def _plan(self, size: Size) -> Plan:
         # A thinner picture would not cover even one row of features.
-        canvas = size.padded(max_aspect=self.features * max(map(max, self.grids)) // self.side)
-        return Plan(size, canvas, self._tokens(canvas))
+        canvas = size.pad(max_aspect=self.features * max(map(max, self.grids)) // self.side)
+        return Plan(size, canvas, self._count_tokens(canvas))
 
-    def _best_grid(self, size: Size) -> Size:
+    def _find_best_grid(self, size: Size) -> Size:
         def merit(grid: Size) -> tuple[int, int]:
             scale = min(grid.width / size.width, grid.height / size.height)
             shown = min(int(size.width * scale) * int(size.height * scale), size.area)
@@ -130,8 +131,8 @@ class Tiles:
 
         return max(self.grids, key=merit)
 
-    def _tokens(self, size: Size) -> int:
-        rows, columns = (side // self.side * self.features for side in self._best_grid(size))
+    def _count_tokens(self, size: Size) -> int:
+        rows, columns = (side // self.side * self.features for side in self._find_best_grid(size))
         if size.width / size.height > columns / rows:
             rows -= (rows - int(round(size.height * (columns / size.width), 7))) // 2 * 2
         else:

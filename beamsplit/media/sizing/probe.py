@@ -34,7 +34,7 @@ class Measurement(NamedTuple):
     """How many pixels the processor hands to the model, for the image or for each frame."""
 
 
-class Probe:
+class ProcessorProbe:
     def __init__(self, checkpoint: Checkpoint) -> None:
         if not hasattr(checkpoint.processor, "image_processor"):
             raise ConfigError("it has no image processor that transformers can load")
@@ -43,10 +43,10 @@ class Probe:
         self._measure = functools.lru_cache(maxsize=256)(self._run)
 
     def read(self, size: Size) -> Measurement:
-        return self._measure(Plan(size, size.padded(MAX_ASPECT), 0))
+        return self._measure(Plan(size, size.pad(MAX_ASPECT), 0))
 
     def image(self, size: Size, bounds: Bounds) -> Plan:
-        size = size.scaled(max(1, MIN_LONG_SIDE / max(size)))
+        size = size.scale(max(1, MIN_LONG_SIDE / max(size)))
         plan, pixels_seen = self.read(size.under(MAX_AREA))
         # Keep twice the pixels that the model sees: a processor may stretch the short side.
         best = self.read(plan.size.under(2 * pixels_seen)).plan
@@ -56,19 +56,21 @@ class Probe:
             return self.read(size.under(area)).plan
 
         def on_square(area: int) -> Plan:
-            """InternVL picks its tiles by shape, so only a square can have just one."""
+            """Tries a square canvas.
+
+            InternVL picks its tiles by shape, so only a square can have just one."""
             square = Size(max(size), max(size)).under(area)
             return self._measure(Plan(size.within(square), square, 0)).plan
 
         for shrink in (smaller, on_square):
-            best = _within(bounds.tokens, best, shrink)
+            best = _fit_within(bounds.tokens, best, shrink)
         return best
 
     def video(self, clip: Header, bounds: Bounds) -> Plan:
         """Frames go at a size that the processor scales, and the budget decides how many."""
 
         def two_frames(size: Size) -> Measurement:
-            return self._measure(Plan(size, size.padded(MAX_ASPECT), 0, frames=2, fps=1))
+            return self._measure(Plan(size, size.pad(MAX_ASPECT), 0, frames=2, fps=1))
 
         pair, pixels_seen = two_frames(clip.size.under(MAX_AREA))
         pair = two_frames(pair.size.under(2 * pixels_seen)).plan
@@ -77,11 +79,12 @@ class Probe:
         tokens = frames * pair.tokens // 2
         return replace(pair, tokens=tokens, frames=frames, repeats=-frames % group)
 
-    def counted(self, clip: Header, bounds: Bounds, plan_for: Callable[[Bounds], Plan]) -> Plan:
-        """A clip's plan with its exact tokens, which may include a timestamp for each frame."""
+    def count_clip(self, clip: Header, bounds: Bounds, plan_for: Callable[[Bounds], Plan]) -> Plan:
+        """Returns a clip's plan with its exact tokens, which may include a timestamp for each
+        frame."""
         allowance, previous = bounds.tokens, None
         while (rough := plan_for(replace(bounds, tokens=allowance))) != previous:
-            plan = self._measure(_timed(rough, clip)).plan
+            plan = self._measure(_set_timing(rough, clip)).plan
             if plan.tokens <= bounds.tokens:
                 break
             # Leave room for what the rough count missed.
@@ -89,7 +92,7 @@ class Probe:
         return plan
 
     def _run(self, plan: Plan) -> Measurement:
-        """A plan with an `fps` is a clip's."""
+        """Runs the processor on a plan. A plan with an `fps` is a clip's."""
         frames = (plan.frames + plan.repeats,) if plan.fps else ()
         blank = np.zeros((*frames, *plan.canvas, 3), np.uint8)
         item = Media("video" if frames else "image", blank, "", 0, fps=plan.fps)
@@ -111,16 +114,17 @@ class Probe:
         return Measurement(measured, values.numel() // 3 // plan.frames)
 
 
-def _within(tokens: int, plan: Plan, shrink: Callable[[int], Plan]) -> Plan:
-    """The largest shrunken plan that fits in `tokens`, or else the largest of the cheapest."""
+def _fit_within(tokens: int, plan: Plan, shrink: Callable[[int], Plan]) -> Plan:
+    """Finds the largest shrunken plan that fits in `tokens`, or else the largest of the
+    cheapest."""
     if plan.tokens <= tokens or (least := shrink(MIN_AREA).tokens) > WORTHWHILE_COST * plan.tokens:
         return plan
     fits = bisect_left(AREAS, True, key=lambda area: shrink(area).tokens <= max(tokens, least))
     return shrink(AREAS[fits])
 
 
-def _timed(plan: Plan, clip: Header) -> Plan:
-    """With the rate at which the last frame gets its true timestamp."""
+def _set_timing(plan: Plan, clip: Header) -> Plan:
+    """Sets the rate at which the last frame gets its true timestamp."""
     last_s = clip.seconds * (clip.frames - 1) / clip.frames
     if plan.frames == 1 or not last_s:
         return replace(plan, fps=plan.frames / clip.seconds)

@@ -11,24 +11,25 @@ from beamsplit.families import Geometry
 from beamsplit.generation import MediaPart
 from beamsplit.media.plans import LOW_DETAIL_TOKENS, Bounds, Header, Plan, Size
 from beamsplit.media.sizing.geometry import Patches, Square, Tiles
-from beamsplit.media.sizing.probe import Probe
+from beamsplit.media.sizing.probe import ProcessorProbe
 
 MIN_FRAMES = 4
 
 
-class Layout(Protocol):
+class ImageLayout(Protocol):
     def image(self, size: Size, bounds: Bounds) -> Plan: ...
 
 
 class Sizer:
-    """Construction loads the processor and `plan` may run it, so both of them block."""
+    """Plans the size of one model's images and clips.
+
+    Construction loads the processor and `plan` may run it, so both of them block."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.settings.name
         self._budget = checkpoint.settings.media
         self._image_tokens = processing.image_budget(checkpoint)
-        self._probe = Probe(checkpoint)
-        self._layout = _layout(checkpoint, self._probe)
+        self._probe = ProcessorProbe(checkpoint)
+        self._layout = _choose_layout(checkpoint, self._probe)
         self._takes_video = checkpoint.family.video and hasattr(
             checkpoint.processor, "video_processor"
         )
@@ -43,24 +44,27 @@ class Sizer:
                 tokens = min(tokens // 2, LOW_DETAIL_TOKENS)
             bounds = Bounds(tokens, part.min_pixels, part.max_pixels, alone=image_count <= 1)
             return self._layout.image(header.size, bounds)
-        if not (self._takes_video and isinstance(self._layout, Patches | Tiles | Probe)):
-            raise InvalidRequest(f"the model {self._name!r} takes no video")
+        if not (self._takes_video and isinstance(self._layout, Patches | Tiles | ProcessorProbe)):
+            raise InvalidRequest("this model takes no video")
         tokens = min(room, self._budget.max_video_tokens)
         if part.detail == "low":
             tokens //= 4
         bounds = Bounds(
-            tokens, part.min_pixels, self._frame_pixels(part), self._frames(part, header)
+            tokens,
+            part.min_pixels,
+            self._limit_frame_pixels(part),
+            self._count_frames(part, header),
         )
         plan_for = partial(self._layout.video, header)
         if self._measures_clips:
-            return self._probe.counted(header, bounds, plan_for)
+            return self._probe.count_clip(header, bounds, plan_for)
         return plan_for(bounds)
 
     def listed_fps(self, part: MediaPart) -> float:
-        """The rate at which a list of frames was taken."""
+        """Returns the rate at which a list of frames was taken."""
         return part.fps or self._budget.fps
 
-    def _frames(self, part: MediaPart, clip: Header) -> int:
+    def _count_frames(self, part: MediaPart, clip: Header) -> int:
         step = self._layout.frames_per_cell if isinstance(self._layout, Patches) else 1
         most = min(self._budget.max_frames, part.max_frames or self._budget.max_frames)
         if isinstance(part.source, tuple) and clip.frames <= most:
@@ -69,8 +73,10 @@ class Sizer:
         wanted = max(min(clip.seconds * self.listed_fps(part), most), MIN_FRAMES)
         return min(round(wanted / step), most // step) * step or most
 
-    def _frame_pixels(self, part: MediaPart) -> int | None:
-        """The processor has one ceiling for images and frames, and would scale a larger frame."""
+    def _limit_frame_pixels(self, part: MediaPart) -> int | None:
+        """Limits a frame's pixels.
+
+        The processor has one ceiling for images and frames, and would scale a larger frame."""
         if not isinstance(self._layout, Patches):
             return None
         ceiling = self._image_tokens * self._layout.cell**2
@@ -80,21 +86,19 @@ class Sizer:
         if part.min_pixels is None and part.max_pixels is None:
             return
         if not isinstance(self._layout, Patches):
-            raise InvalidRequest(
-                f"the model {self._name!r} takes no min_pixels or max_pixels; use detail instead"
-            )
-        ceiling = self._frame_pixels(part)
+            raise InvalidRequest("this model takes no min_pixels or max_pixels; use detail instead")
+        ceiling = self._limit_frame_pixels(part)
         if part.min_pixels and ceiling and part.min_pixels > ceiling:
             limit = "max_pixels" if ceiling == part.max_pixels else "the model's budget"
             raise InvalidRequest(f"min_pixels is {part.min_pixels}, above {limit} of {ceiling}")
 
 
-def _layout(checkpoint: Checkpoint, probe: Probe) -> Layout:
+def _choose_layout(checkpoint: Checkpoint, probe: ProcessorProbe) -> ImageLayout:
     geometry, processor = checkpoint.family.geometry, checkpoint.processor
     if geometry is None or type(processor).__name__ not in geometry.processors:
         return probe
     if ":" in geometry.layout:
-        return cast(Layout, pkgutil.resolve_name(geometry.layout)(checkpoint))
+        return cast(ImageLayout, pkgutil.resolve_name(geometry.layout)(checkpoint))
     config, vision = checkpoint.model_config, checkpoint.model_config.vision_config
     if geometry.layout == "patches":
         cell, least = processing.cell_side(checkpoint), processing.min_image_tokens(checkpoint)

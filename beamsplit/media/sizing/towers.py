@@ -17,8 +17,10 @@ class Stretched:
         return Plan(square, square, self.tokens)
 
 
-def layout(checkpoint: Checkpoint) -> Square | Stretched:
-    """CLIP crops a picture to its middle, and SigLIP stretches it."""
+def choose_layout(checkpoint: Checkpoint) -> Square | Stretched:
+    """Chooses the vision tower's layout.
+
+    CLIP crops a picture to its middle, and SigLIP stretches it."""
     vision = checkpoint.model_config.vision_config
     crops = getattr(checkpoint.processor.image_processor, "do_center_crop", False)
     patches = (vision.image_size // vision.patch_size) ** 2

@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from aiohttp.abc import AbstractResolver, ResolveResult
 
-from beamsplit.errors import InvalidRequest, quoted
+from beamsplit.errors import InvalidRequest, quote
 
 GLOBAL_UNICAST = ip_network("2000::/3")
 NAT64 = ip_network("64:ff9b::/96")
@@ -35,22 +35,22 @@ class Guard(AbstractResolver):
             try:
                 self._networks.append(ip_network(entry, strict=False))
             except ValueError:
-                self._hosts.add(_canonical(entry))
+                self._hosts.add(_canonicalise(entry))
 
     def check_literal(self, host: str) -> None:
-        """aiohttp dials a host that is written as an address without asking its resolver."""
+        """Checks a host that is written as an address, which aiohttp dials without its resolver."""
         if (":" in host or host.replace(".", "").isdigit()) and not self._permits(host):
-            raise _refusal(host)
+            raise _make_refusal(host)
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
         results = await self._resolver.resolve(host, port, family)
-        if _canonical(host) in self._hosts:
+        if _canonicalise(host) in self._hosts:
             return results
         if permitted := [result for result in results if self._permits(result["host"])]:
             return permitted
-        raise _refusal(host)
+        raise _make_refusal(host)
 
     async def close(self) -> None:
         await self._resolver.close()
@@ -63,11 +63,11 @@ class Guard(AbstractResolver):
         return is_public(address) or any(address in network for network in self._networks)
 
 
-def _canonical(host: str) -> str:
+def _canonicalise(host: str) -> str:
     return host.lower().rstrip(".")
 
 
-def _refusal(host: str) -> InvalidRequest:
+def _make_refusal(host: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{quoted(host)} is not a public address; the operator can list it in media.fetch.allow"
+        f"{quote(host)} is not a public address; the operator can list it in media.fetch.allow"
     )

@@ -1,16 +1,20 @@
 """Downloads what a client's URL names, within limits on address, time, size and redirects."""
 
 import asyncio
+import math
+import re
+import time
 from functools import cached_property
 from tempfile import SpooledTemporaryFile
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
+from blake3 import blake3
 from yarl import URL
 
-from beamsplit.errors import InvalidRequest, TooLarge, quoted
+from beamsplit.errors import InvalidRequest, TooLarge, quote
 from beamsplit.media.sources.addresses import Guard
-from beamsplit.media.sources.urls import redirected, verbatim
+from beamsplit.media.sources.urls import parse_verbatim, resolve_redirect
 from beamsplit.settings import MIB, FetchSettings
 
 HEADERS = {
@@ -19,11 +23,18 @@ HEADERS = {
 }
 REDIRECTS = (301, 302, 303, 307, 308)
 IN_MEMORY_BYTES = 8 * MIB
+MAX_AGE = re.compile(r'\bmax-age="?([0-9]{1,12})')
 
 
 class Download(SpooledTemporaryFile[bytes]):
     charset: str | None = None
     """As the reply's Content-Type names it."""
+    digest = ""
+    fresh_s = 0.0
+    """How long the server lets it be used again without asking."""
+
+    def expiry(self, longest_s: float) -> float:
+        return time.monotonic() + min(self.fresh_s, longest_s)
 
 
 class Fetcher:
@@ -32,16 +43,17 @@ class Fetcher:
         self._resolver = resolver
 
     def deadline(self) -> float:
-        """When downloads that start now must be done, by the event loop's clock."""
+        """Returns the time by which downloads that start now must end, by the event loop's
+        clock."""
         return asyncio.get_running_loop().time() + self._settings.timeout_s
 
     async def fetch(self, url: str, max_bytes: int, deadline: float) -> Download:
-        """The body, as a temporary file that the caller closes."""
+        """Downloads the body, as a temporary file that the caller closes."""
         if not self._settings.enabled:
             raise InvalidRequest("this server does not fetch URLs; send a data URL instead")
         try:
             async with asyncio.timeout_at(deadline):
-                return await self._follow(verbatim(url), max_bytes)
+                return await self._follow(parse_verbatim(url), max_bytes)
         except TimeoutError:
             problem = f"it did not arrive within the limit of {self._settings.timeout_s:g} s"
         except ValueError:
@@ -54,7 +66,7 @@ class Fetcher:
             problem = "its host could not be reached"
         except aiohttp.ClientError:
             problem = "the reply was cut short or is not valid HTTP"
-        raise InvalidRequest(f"could not fetch {quoted(url)}: {problem}")
+        raise InvalidRequest(f"could not fetch {quote(url)}: {problem}")
 
     async def close(self) -> None:
         if "_session" in vars(self):
@@ -77,19 +89,32 @@ class Fetcher:
         )
 
     async def _follow(self, url: URL, max_bytes: int) -> Download:
+        fresh_s = math.inf
         for _ in range(self._settings.max_redirects + 1):
             if url.scheme not in ("http", "https") or not url.raw_host:
-                raise InvalidRequest(f"{quoted(str(url))} is not an http or https URL")
+                raise InvalidRequest(f"{quote(str(url))} is not an http or https URL")
             self._guard.check_literal(url.raw_host)
             async with self._session.get(url, allow_redirects=False) as response:
+                # A link to the latest version often redirects to one that never changes.
+                fresh_s = min(fresh_s, _read_freshness(response))
                 if response.status == 200:
-                    return await _download(response, max_bytes)
+                    download = await _download(response, max_bytes)
+                    download.fresh_s = fresh_s
+                    return download
                 if response.status not in REDIRECTS or "Location" not in response.headers:
-                    raise InvalidRequest(f"{quoted(str(url))} answered HTTP {response.status}")
-                url = redirected(url, response.headers["Location"])
+                    raise InvalidRequest(f"{quote(str(url))} answered HTTP {response.status}")
+                url = resolve_redirect(url, response.headers["Location"])
         raise InvalidRequest(
             f"the URL redirects more than the limit of {self._settings.max_redirects} times"
         )
+
+
+def _read_freshness(response: aiohttp.ClientResponse) -> float:
+    control = ",".join(response.headers.getall("Cache-Control", ())).lower()
+    if "no-store" in control or "no-cache" in control or not (stated := MAX_AGE.search(control)):
+        return 0
+    age = re.fullmatch("[0-9]{1,12}", response.headers.get("Age", ""))
+    return max(0, int(stated[1]) - (int(age[0]) if age else 0))
 
 
 async def _download(response: aiohttp.ClientResponse, max_bytes: int) -> Download:
@@ -97,12 +122,13 @@ async def _download(response: aiohttp.ClientResponse, max_bytes: int) -> Downloa
     if (response.content_length or 0) > max_bytes:
         raise too_large
     file = Download(IN_MEMORY_BYTES)
-    file.charset = response.charset
+    file.charset, digest = response.charset, blake3()
     try:
         async for chunk in response.content.iter_chunked(MIB):  # Already decompressed.
             size = file.tell() + len(chunk)
             if size > max_bytes:
                 raise too_large
+            digest.update(chunk)
             if size > IN_MEMORY_BYTES:
                 await asyncio.to_thread(file.write, chunk)
             else:
@@ -110,5 +136,6 @@ async def _download(response: aiohttp.ClientResponse, max_bytes: int) -> Downloa
     except BaseException:
         file.close()
         raise
+    file.digest = digest.hexdigest()
     file.seek(0)
     return file

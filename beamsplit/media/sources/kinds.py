@@ -13,7 +13,7 @@ from urllib.parse import unquote, unquote_to_bytes
 import pybase64
 from blake3 import blake3
 
-from beamsplit.errors import InvalidRequest, TooLarge, quoted
+from beamsplit.errors import InvalidRequest, TooLarge, quote
 
 SCHEME = re.compile(r"\s*(?:url://)?(?:([a-z][a-z0-9+.-]{1,15}):)?", re.IGNORECASE)
 # The base64 of a JPEG starts with a slash, as does that of a text with UTF-16's byte order mark.
@@ -40,7 +40,7 @@ class Inline:
             data = _decode_base64(payload) if self.is_base64 else _decode_escapes(payload)
         except ValueError:
             raise InvalidRequest(
-                f"{quoted(self.text, 40)} is not valid base64, a data URL or an http(s) URL"
+                f"{quote(self.text, 40)} is not valid base64, a data URL or an http(s) URL"
             ) from None
         _check_bytes(len(data), max_bytes)
         return io.BytesIO(data)
@@ -82,15 +82,15 @@ def identify(text: str, folders: Sequence[Path]) -> Source:
     if scheme == "data":
         comma = text.find(",", end, end + 1024)
         if comma < 0:
-            raise InvalidRequest(f"the data URL {quoted(text, 40)} has no comma before its data")
+            raise InvalidRequest(f"the data URL {quote(text, 40)} has no comma before its data")
         return Inline(_hash(text), text, comma + 1, "base64" in text[end:comma].lower())
     if scheme == "file":
         path = re.sub(r"^//(localhost(?=/))?", "", text[end : end + MAX_PATH_LENGTH])
-        return _local_file(unquote(path), folders)
+        return _find_local_file(unquote(path), folders)
     if scheme:
-        raise InvalidRequest(f"the scheme {quoted(scheme)} is not one of data, http, https or file")
+        raise InvalidRequest(f"the scheme {quote(scheme)} is not one of data, http, https or file")
     if len(text) < MAX_PATH_LENGTH and _looks_like_path(text[end:]):
-        return _local_file(text[end:], folders)
+        return _find_local_file(text[end:], folders)
     return Inline(_hash(text), text, end)
 
 
@@ -99,10 +99,10 @@ def _looks_like_path(text: str) -> bool:
     return "." in text or (text.startswith("/") and not SLASHED_BASE64.match(text))
 
 
-def _local_file(name: str, folders: Sequence[Path]) -> LocalFile:
+def _find_local_file(name: str, folders: Sequence[Path]) -> LocalFile:
     if not folders:
         raise InvalidRequest(
-            f"{quoted(name)} looks like a path, and this server reads no files; "
+            f"{quote(name)} looks like a path, and this server reads no files; "
             "send a data URL, or ask the operator to set media.allowed_folders"
         )
     roots = [folder.expanduser().resolve() for folder in folders]
@@ -115,7 +115,7 @@ def _local_file(name: str, folders: Sequence[Path]) -> LocalFile:
         except (OSError, ValueError, RuntimeError):
             continue
     # Every failure gets the same message, so that it does not reveal which files exist.
-    raise InvalidRequest(f"{quoted(name)} is not a file inside media.allowed_folders")
+    raise InvalidRequest(f"{quote(name)} is not a file inside media.allowed_folders")
 
 
 def _hash(text: str) -> str:

@@ -5,16 +5,16 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from beamsplit.conversation import Conversation, OutputFormat
-from beamsplit.offload import INLINE_S, offload
 from beamsplit.pipeline.inputs import INLINE_CHARACTERS, INLINE_MESSAGES
 from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.preparation.compiler import Compiler
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit
 from beamsplit.prompts.grammar.constraints import Constrain, Constrainer, Constraint
 from beamsplit.prompts.grammar.worker import Job
-from beamsplit.prompts.parsing.parser import Expected
+from beamsplit.prompts.parsing.expected import Expected
 from beamsplit.prompts.prompter import Prompt
 from beamsplit.prompts.tools.dialects import Thinking
+from beamsplit.runtime.offload import INLINE_S, offload
 from beamsplit.settings import GrammarSettings
 
 RENDER_MESSAGE_S = 1e-4
@@ -41,16 +41,18 @@ class PromptBuilder:
         build = partial(model.prompter.build, conversation, check_length=check)
         return await self._build(build, expected_s, limit)
 
-    async def with_format(
+    async def add_format(
         self, model: Model, raw: Prompt, output: OutputFormat, limit: LengthLimit
     ) -> Prompt:
         await asyncio.to_thread(limit.check_conversation, Conversation((), output=output))
-        return await self._build(partial(model.prompter.with_format, raw, output), INLINE_S, limit)
+        return await self._build(partial(model.prompter.add_format, raw, output), INLINE_S, limit)
 
     async def _build(
         self, build: Callable[[Constrain], Prompt], expected_s: float, limit: LengthLimit
     ) -> Prompt:
-        """A prompt whose grammar is new is built twice: first without it, to see that it fits."""
+        """Builds the prompt.
+
+        If its grammar is new, it is first built without the grammar, to check that it fits."""
         missing: list[tuple[Hashable, Job]] = []
 
         def known(
@@ -58,8 +60,8 @@ class PromptBuilder:
         ) -> Constraint:
             if not (conversation.tools or conversation.code_interpreter or conversation.output):
                 return constrainer.constrain(conversation, thinking)
-            key, job = self._compiler.keyed((constrainer, conversation, thinking))
-            if (constraint := self._compiler.known(key)) is None:
+            key, job = self._compiler.make_key((constrainer, conversation, thinking))
+            if (constraint := self._compiler.get_cached(key)) is None:
                 missing.append((key, job))
             return constraint or Constraint(Expected())
 

@@ -37,39 +37,41 @@ class Compiler:
         self._threads = ThreadPoolExecutor(2 * settings.workers, "grammar")
         self._in_flight: SingleFlight[Outcome] = SingleFlight()
         # Agents send the same tools with every turn. A refusal is kept too.
-        self._outcomes: LRUCache[Hashable, Outcome] = LRUCache(CACHE_BYTES, _size)
+        self._outcomes: LRUCache[Hashable, Outcome] = LRUCache(CACHE_BYTES, _measure_size)
         self._lock = threading.Lock()
 
     @staticmethod
-    def keyed(job: Job) -> tuple[Hashable, Job]:
-        """The job without its messages, which decide nothing in a grammar, and its key."""
+    def make_key(job: Job) -> tuple[Hashable, Job]:
+        """Returns the job's cache key, and the job without its messages, which no grammar needs."""
         constrainer, conversation, thinking = job
         bare = replace(conversation, messages=(), documents=(), template_kwargs={})
         key = constrainer, thinking, blake3(pickle.dumps(bare)).digest()
         return key, (constrainer, bare, thinking)
 
-    def known(self, key: Hashable) -> Constraint | None:
-        """What an earlier job with this key came to. Thread-safe."""
+    def get_cached(self, key: Hashable) -> Constraint | None:
+        """Returns the cached result for this key, if any. Thread-safe."""
         with self._lock:
             outcome = self._outcomes.get(key)
-        return _unless_refused(outcome) if outcome else None
+        return _raise_if_refused(outcome) if outcome else None
 
     async def compile(self, key: Hashable, job: Job) -> Constraint:
-        """The work stops when the last request that waits for it is cancelled."""
-        return self.known(key) or _unless_refused(
+        """Compiles the job's grammar.
+
+        The work stops when the last request that waits for it is cancelled."""
+        return self.get_cached(key) or _raise_if_refused(
             await self._in_flight.join(key, lambda: self._compile_and_keep(key, job))
         )
 
     async def _compile_and_keep(self, key: Hashable, job: Job) -> Outcome:
-        outcome = await self._in_lanes(job)
+        outcome = await self._run_in_lanes(job)
         with self._lock, suppress(ValueError):  # It may be larger than the whole cache.
             self._outcomes[key] = outcome
         return outcome
 
-    async def _in_lanes(self, job: Job) -> Outcome:
+    async def _run_in_lanes(self, job: Job) -> Outcome:
         async with AsyncExitStack() as attempt:
-            async with self._lane(self._quick):
-                running = await attempt.enter_async_context(self._started(job))
+            async with self._enter_lane(self._quick):
+                running = await attempt.enter_async_context(self._start(job))
                 await asyncio.wait([running], timeout=QUICK_S)
                 if running.done():
                     return running.result()
@@ -77,11 +79,11 @@ class Compiler:
                 async with self._slow:
                     return await running
         # The slow lane was full, so that attempt was stopped. This one starts afresh.
-        async with self._lane(self._slow), self._started(job) as running:
+        async with self._enter_lane(self._slow), self._start(job) as running:
             return await running
 
     @asynccontextmanager
-    async def _lane(self, lane: asyncio.Semaphore) -> AsyncIterator[None]:
+    async def _enter_lane(self, lane: asyncio.Semaphore) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self._settings.cpu_s):
                 await lane.acquire()
@@ -97,9 +99,9 @@ class Compiler:
             lane.release()
 
     @asynccontextmanager
-    async def _started(self, job: Job) -> AsyncIterator[asyncio.Future[Outcome]]:
-        """On the way out, a worker that has not finished is killed."""
-        loop, worker, running = asyncio.get_running_loop(), _free_worker(), None
+    async def _start(self, job: Job) -> AsyncIterator[asyncio.Future[Outcome]]:
+        """Starts the job in a worker. On exit, the worker is killed if it has not finished."""
+        loop, worker, running = asyncio.get_running_loop(), _take_free_worker(), None
         try:
             await loop.run_in_executor(self._threads, worker.wait_until_ready)
             running = loop.run_in_executor(self._threads, worker.compile, job, self._settings)
@@ -114,7 +116,7 @@ class Compiler:
                 running.cancel()
 
 
-def _free_worker() -> Worker:
+def _take_free_worker() -> Worker:
     with suppress(IndexError):
         while True:
             if (worker := _idle.pop()).is_alive:
@@ -122,12 +124,12 @@ def _free_worker() -> Worker:
     return Worker()
 
 
-def _unless_refused(outcome: Outcome) -> Constraint:
+def _raise_if_refused(outcome: Outcome) -> Constraint:
     if isinstance(outcome, InvalidRequest):
         raise type(outcome)(*outcome.args)  # A copy, since each protocol renames its `param`.
     return outcome
 
 
-def _size(outcome: Outcome) -> int:
+def _measure_size(outcome: Outcome) -> int:
     grammar = outcome.grammar if isinstance(outcome, Constraint) else None
     return ENTRY_BYTES + (2 * len(grammar.llguidance) if grammar else 0)

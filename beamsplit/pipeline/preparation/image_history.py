@@ -32,7 +32,9 @@ NO_EDITS = MediaEdits()
 
 
 def history_for(requested: ImageHistory | bool | None, budget: MediaBudget) -> ImageHistory | None:
-    """A request's keys override the model's. `true` takes the model's, or else the defaults."""
+    """Chooses the image history settings of a request.
+
+    A request's keys override the model's. `true` takes the model's, or else the defaults."""
     stated = budget.image_history if requested is None else requested
     if stated is False:
         return None
@@ -47,21 +49,27 @@ def history_for(requested: ImageHistory | bool | None, budget: MediaBudget) -> I
     return history
 
 
-def thinned(conversation: Conversation, history: ImageHistory) -> tuple[Conversation, int, int]:
-    """The conversation, how many of its images were shrunk, and how many were replaced."""
+def thin_images(conversation: Conversation, history: ImageHistory) -> tuple[Conversation, int, int]:
+    """Shrinks or replaces older images.
+
+    Returns the conversation, how many images were shrunk, and how many were replaced."""
     messages = conversation.messages
     # The images that the model is about to answer are never touched, however many they are.
     answered = max((at for at, m in enumerate(messages) if m.role == "assistant"), default=0)
-    counts = [_image_count(message) for message in messages]
+    counts = [_count_images(message) for message in messages]
     steps = max(0, sum(counts) - history.full) // history.step
     first_full = min(steps * history.step, sum(counts[:answered]))
     first_small = max(0, first_full - history.small)
-    places = count()
+    positions = count()
 
     def edited(part: str | MediaPart) -> str | MediaPart:
-        if isinstance(part, str) or part.kind != "image" or (place := next(places)) >= first_full:
+        if (
+            isinstance(part, str)
+            or part.kind != "image"
+            or (position := next(positions)) >= first_full
+        ):
             return part
-        return NOTE if place < first_small else replace(part, detail="low")
+        return NOTE if position < first_small else replace(part, detail="low")
 
     kept = tuple(
         replace(message, parts=tuple(map(edited, message.parts))) if images else message
@@ -70,5 +78,5 @@ def thinned(conversation: Conversation, history: ImageHistory) -> tuple[Conversa
     return replace(conversation, messages=kept), first_full - first_small, first_small
 
 
-def _image_count(message: Message) -> int:
+def _count_images(message: Message) -> int:
     return sum(isinstance(part, MediaPart) and part.kind == "image" for part in message.parts)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from beamsplit.conversation import Conversation
+from beamsplit.conversation import Conversation, Message
 from beamsplit.errors import TooLarge, context_overflow
 from beamsplit.prompts.grammar import schemas
 
@@ -16,6 +16,9 @@ MOST_CHARACTERS_A_TOKEN = 16
 SLICE_CHARACTERS = 32 * 1024
 # The most tokens that cutting a text in two is taken to add.
 CUT_TOKENS = 128
+ESTIMATED_CHARACTERS_A_TOKEN = 4
+# What a message's header, and the smallest image, would take if they were text.
+HEADER_CHARACTERS, MEDIA_CHARACTERS = 16, 256
 
 Overflow = Literal["refused", "counted", "cut"]
 """What happens to a prompt that is longer than the context."""
@@ -52,9 +55,9 @@ class LengthLimit:
                 self._check_tokens(tokens)
 
     def check_conversation(self, conversation: Conversation) -> int:
-        """What can be checked before rendering. Returns the number of characters."""
+        """Runs the checks that need no rendering. Returns the number of characters."""
         self._check_tokens(sum(any(message.parts) for message in conversation.messages))
-        self.check_characters(count := sum(map(len, _texts(conversation))))
+        self.check_characters(count := sum(map(len, _list_texts(conversation))))
         return count
 
     def _check_tokens(self, least: int) -> None:
@@ -62,18 +65,35 @@ class LengthLimit:
             raise context_overflow(self.context, f"The prompt needs at least {least:,} tokens")
 
 
-def _texts(conversation: Conversation) -> Iterator[str]:
-    """Every text but the tools', which have a limit of their own."""
+def size_of(message: Message) -> int:
+    """Returns a message's length in characters, with an allowance for its header and its media."""
+    media = sum(not isinstance(part, str) for part in message.parts)
+    return (
+        HEADER_CHARACTERS + MEDIA_CHARACTERS * media + sum(map(len, _list_message_texts(message)))
+    )
+
+
+def estimate_tokens(conversation: Conversation) -> int:
+    """Estimates the tokens of a conversation that is too large to count."""
+    return sum(map(size_of, conversation.messages)) // ESTIMATED_CHARACTERS_A_TOKEN
+
+
+def _list_message_texts(message: Message) -> Iterator[str]:
+    yield from (part for part in message.parts if isinstance(part, str))
+    yield from filter(None, (message.name, message.reasoning))
+    for call in message.calls:
+        yield from (call.name, call.arguments)
+
+
+def _list_texts(conversation: Conversation) -> Iterator[str]:
+    """Yields every text but the tools', which have a limit of their own."""
     for message in conversation.messages:
-        yield from (part for part in message.parts if isinstance(part, str))
-        yield from filter(None, (message.name, message.reasoning))
-        for call in message.calls:
-            yield from (call.name, call.arguments)
+        yield from _list_message_texts(message)
     for document in conversation.documents:
         yield from (*document, *document.values())
     if options := conversation.template_kwargs:
         schemas.check_size(options, "chat_template_kwargs")
-        yield from schemas.strings(options)
+        yield from schemas.list_strings(options)
     if output := conversation.output:
         schemas.check_size(output.schema, output.param)
-        yield from schemas.strings([output.schema, output.regex, output.grammar])
+        yield from schemas.list_strings([output.schema, output.regex, output.grammar])

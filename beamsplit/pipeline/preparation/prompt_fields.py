@@ -15,8 +15,10 @@ def changes_tokens(request: Request) -> bool:
     return bool(request.input_ids or request.add_special_tokens or request.truncate_prompt_tokens)
 
 
-def adjusted(prompt: Prompt, request: Request, model: Model, context: int) -> Prompt:
-    """It blocks if the request `changes_tokens`."""
+def apply_prompt_fields(prompt: Prompt, request: Request, model: Model, context: int) -> Prompt:
+    """Applies the request's fields that change the prompt.
+
+    It blocks if the request `changes_tokens`."""
     if request.skip_special_tokens is False:
         prompt = replace(prompt, visible_token_ids=model.checkpoint.marker_ids)
     elif request.skip_special_tokens and prompt.raw:
@@ -29,16 +31,16 @@ def adjusted(prompt: Prompt, request: Request, model: Model, context: int) -> Pr
             raise InvalidRequest(f"{field} cannot be used with images or video.", field)
     ids = prompt.token_ids
     if request.input_ids:
-        ids = _checked(tuple(request.input_ids), model)
+        ids = _check_ids(tuple(request.input_ids), model)
     elif request.add_special_tokens and not prompt.raw:
         ids = (*model.prompter.encode(""), *ids)
-    ids = _truncated(ids, request, context)
+    ids = _truncate(ids, request, context)
     if ids == prompt.token_ids:
         return prompt
     return replace(prompt, token_ids=ids, text=model.prompter.decode(ids))
 
 
-def _checked(ids: tuple[int, ...], model: Model) -> tuple[int, ...]:
+def _check_ids(ids: tuple[int, ...], model: Model) -> tuple[int, ...]:
     check_token_ids(ids, model, "input_ids")
     for kind in get_args(MediaKind):
         if model.checkpoint.placeholder_id(kind) in ids:
@@ -46,7 +48,7 @@ def _checked(ids: tuple[int, ...], model: Model) -> tuple[int, ...]:
     return ids
 
 
-def _truncated(ids: tuple[int, ...], request: Request, context: int) -> tuple[int, ...]:
+def _truncate(ids: tuple[int, ...], request: Request, context: int) -> tuple[int, ...]:
     if (kept := request.truncate_prompt_tokens) == -1:
         kept = context - (request.max_tokens or 1)
     # If the reply alone fills the context, the context's own error says so.

@@ -19,22 +19,22 @@ WORTHWHILE_GROWTH = 1.25
 
 
 def room_for_media(context: int, prompt: Prompt, max_tokens: int | None) -> int:
-    """How many tokens all the images and clips may take together."""
+    """Returns how many tokens all the images and clips may take together."""
     free = context - len(prompt.token_ids) + len(prompt.media_parts)
     return free - (max_tokens or int(min(context * REPLY_SHARE, free * REPLY_SHARE_OF_FREE)))
 
 
-def legible(room: int, part: MediaPart) -> int:
+def count_legible_tokens(room: int, part: MediaPart) -> int:
     if part.detail == "low":  # An image then takes half of its room, and a clip a quarter.
         return max(room, LEGIBLE_TOKENS[part.kind] * (4 if part.kind == "video" else 2))
     return max(room, LEGIBLE_TOKENS["page" if part.page else part.kind])
 
 
-def steady_share(total: int, parts: Sequence[MediaPart], history: ImageHistory | None) -> int:
-    """A share that seldom changes as a session grows, because a change resizes every image.
+def find_steady_share(total: int, parts: Sequence[MediaPart], history: ImageHistory | None) -> int:
+    """Finds each image's share of the room, such that it seldom changes as a session grows.
 
-    With a `history` whose steps have begun, it allows for the most images that a turn can hold.
-    """
+    A change would resize every image. Once `history` has begun to thin images, the share allows for
+    the most images that a turn can hold."""
     small = sum(part.detail == "low" and part.kind == "image" for part in parts)
     full = len(parts) - small
     if history:
@@ -47,8 +47,9 @@ def steady_share(total: int, parts: Sequence[MediaPart], history: ImageHistory |
     return next(filter(fits, STEADY_ROOMS), 0)
 
 
-def second_share(total: int, share: int, media: Sequence[Media]) -> tuple[list[int], int]:
-    """Which items may have been held back by an equal share, and their room given the others."""
+def find_second_share(total: int, share: int, media: Sequence[Media]) -> tuple[list[int], int]:
+    """Finds the items that an equal share may have held back, and the room that the others
+    leave."""
     # Some processors' sizes lie so far apart that the largest to fit is a third of the room.
     cramped = [index for index, item in enumerate(media) if item.tokens > share / 3]
     taken = sum(item.tokens for item in media if item.tokens <= share / 3)

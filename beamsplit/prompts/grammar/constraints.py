@@ -9,18 +9,18 @@ from typing import Any
 from llguidance import LLMatcher
 
 from beamsplit.conversation import NO_PARAMETERS, Conversation, OutputFormat, Tool
-from beamsplit.errors import InvalidRequest, Unsuitable, quoted
+from beamsplit.errors import InvalidRequest, Unsuitable, quote
 from beamsplit.generation import Grammar
 from beamsplit.prompts.grammar import schemas
-from beamsplit.prompts.grammar.answers import answer_grammar
-from beamsplit.prompts.grammar.arguments import argument_types
-from beamsplit.prompts.grammar.custom import checked_grammar
+from beamsplit.prompts.grammar.answers import write_answer_grammar
+from beamsplit.prompts.grammar.arguments import find_argument_types
+from beamsplit.prompts.grammar.custom.arguments import check_grammar
 from beamsplit.prompts.grammar.lark import LarkWriter, Shape
-from beamsplit.prompts.grammar.repeats import repeat_error
+from beamsplit.prompts.grammar.repeats import find_repeat_error
 from beamsplit.prompts.grammar.rewriting.branches import Branches
 from beamsplit.prompts.grammar.rules import pattern
+from beamsplit.prompts.parsing.expected import Expected
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
-from beamsplit.prompts.parsing.parser import Expected
 from beamsplit.prompts.tokens import check_unicode
 from beamsplit.prompts.tools.dialects import ARGUMENTS, CODE_TOOL, NAME, Dialect, Thinking
 from beamsplit.prompts.tools.forms import Form
@@ -49,7 +49,9 @@ class Constrainer:
         self._dialect, self._controls, self._stops = dialect, controls, stops
 
     def constrain(self, conversation: Conversation, thinking: Thinking) -> Constraint:
-        """`thinking` says whether the model is known to reason at this point of the prompt."""
+        """Decides the constraint on a reply.
+
+        `thinking` says whether the model is known to reason at this point of the prompt."""
         dialect, output = self._dialect, conversation.output
         mid_answer = conversation.continues_last_message and thinking == "never"
         if mid_answer and dialect.calls_alone:
@@ -58,44 +60,49 @@ class Constrainer:
         forced = has_tools and conversation.tool_choice == "required"
         prefix = dialect.opened if has_tools and not mid_answer else ""
         # A model may write a think block that its template never shows, if no grammar forbids it.
-        is_free = not (prefix or forced or output or mid_answer)
+        may_think = not (prefix or forced or output or mid_answer)
         expected = Expected(
             dialect,
             frozenset(tool.name for tool in conversation.tools),
             conversation.code_interpreter,
             prefix,
-            "maybe" if is_free and thinking == "never" else thinking,
+            "maybe" if may_think and thinking == "never" else thinking,
             forced,
             calls_alone=dialect.calls_alone or (output is not None and not forced),
             answer_is_open=mid_answer,
             continues=conversation.continues_last_message,
+            is_free=not (forced or output),
+            parallel=conversation.parallel_calls,
         )
         if not (has_tools or output):
             return Constraint(expected, suffix="" if mid_answer else dialect.text_header)
         answer = _answer(output) if output else None
         shape = Shape(
-            tuple((tool.name, _arguments_schema(tool)) for tool in conversation.tools),
+            tuple((tool.name, _check_arguments_schema(tool)) for tool in conversation.tools),
             conversation.code_interpreter,
             forced,
             conversation.parallel_calls,
             answer,
             thinking,
             frozenset(tool.name for tool in conversation.tools if tool.strict),
-            _output_schema(output) if output and answer is None else None,
+            _check_output_schema(output) if output and answer is None else None,
             mid_answer=mid_answer,
             grammars=tuple(
-                (t.name, checked_grammar(t)) for t in conversation.tools if t.grammar is not None
+                (t.name, check_grammar(t)) for t in conversation.tools if t.grammar is not None
             ),
         )
+        expected = replace(expected, schemas=dict(shape.tools))
         if dialect.form.pairs:
-            expected = replace(expected, types={n: _types(schema) for n, schema in shape.tools})
+            expected = replace(
+                expected, types={n: _find_types(schema) for n, schema in shape.tools}
+            )
         return self._enforce(shape, expected, output)
 
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
         lark = self._write(shape)
         if shape.tools or shape.code or output is None:
             return Constraint(expected, Grammar(lark))
-        grammar = replace(_single(output), llguidance=lark)
+        grammar = replace(_wrap_single(output), llguidance=lark)
         return Constraint(expected, grammar, self._dialect.text_header)
 
     def _write(self, shape: Shape) -> str:
@@ -103,7 +110,7 @@ class Constrainer:
         failed, messages = LLMatcher.validate_grammar_with_warnings(lark)
         if failed:
             raise InvalidRequest(
-                f"the schemas are too complex to enforce together: {schemas.brief(messages[0])}",
+                f"the schemas are too complex to enforce together: {schemas.shorten(messages[0])}",
                 "tools" if shape.tools else "response_format",
             )
         return lark
@@ -119,7 +126,7 @@ class PrefixConstrainer(Constrainer):
     def _enforce(self, shape: Shape, expected: Expected, output: OutputFormat | None) -> Constraint:
         if shape.grammars:
             raise Unsuitable(
-                f"on TGI, the grammar of the tool {quoted(shape.grammars[0][0])} cannot be "
+                f"on TGI, the grammar of the tool {quote(shape.grammars[0][0])} cannot be "
                 "enforced; give it the format 'text'",
                 "tools",
             )
@@ -137,7 +144,7 @@ class PrefixConstrainer(Constrainer):
                 output.param,
             )
         else:
-            constraint = Constraint(expected, _single(output), self._dialect.text_header)
+            constraint = Constraint(expected, _wrap_single(output), self._dialect.text_header)
         dialect, expected = self._dialect, replace(constraint.expected, thinking="never")
         suffix = dialect.thought.close if shape.thinking == "open" else ""
         if not (expected.prefix and dialect.calls_apart):
@@ -155,7 +162,9 @@ class PrefixConstrainer(Constrainer):
         prefix = (dialect.padding + form.header(name)).rstrip(" ")
         if schema is None:
             prefix = dialect.code_marker or prefix
-        arguments = Grammar("", json.dumps({"properties": {}} | _plain(schema))) if schema else None
+        arguments = (
+            Grammar("", json.dumps({"properties": {}} | _write_plain(schema))) if schema else None
+        )
         suffix = prefix.removeprefix(dialect.opened)
         return Constraint(replace(expected, prefix=prefix), arguments, suffix)
 
@@ -174,10 +183,12 @@ def check_tools(conversation: Conversation, dialect: Dialect) -> None:
     for tool in conversation.tools:
         if tool.name in reserved:
             raise InvalidRequest(
-                f"the name {quoted(tool.name)} is reserved by this model; rename the tool",
+                f"the name {quote(tool.name)} is reserved by this model; rename the tool",
                 tool.param,
             )
-        size += len(tool.description) + len(schemas.checked_text(tool.parameters or {}, tool.param))
+        size += len(tool.description) + len(
+            schemas.check_and_dump(tool.parameters or {}, tool.param)
+        )
         if size > MAX_TOOLS_CHARACTERS:
             raise InvalidRequest(
                 f"the tools' descriptions and schemas exceed the limit of {MAX_TOOLS_CHARACTERS} "
@@ -186,34 +197,34 @@ def check_tools(conversation: Conversation, dialect: Dialect) -> None:
             )
 
 
-def _arguments_schema(tool: Tool) -> str:
+def _check_arguments_schema(tool: Tool) -> str:
     schema = dict(tool.parameters or NO_PARAMETERS)
     if schema.get("type", "object") not in ("object", "dict"):
         raise InvalidRequest(
-            f"the parameters of the tool {quoted(tool.name)} have the type "
-            f"{quoted(schema['type'])}; they must be an object",
+            f"the parameters of the tool {quote(tool.name)} have the type "
+            f"{quote(schema['type'])}; they must be an object",
             tool.param,
         )
     stated = {key for key, value in schema.items() if value}
     if "properties" in schema and stated <= {"type", "title", "description", "$schema"}:
         schema.setdefault("additionalProperties", False)  # it takes no arguments
     text = json.dumps(schema | {"type": "object"})
-    return _enforceable(text, tool.strict, f"the tool {quoted(tool.name)}", tool.param)
+    return _make_enforceable(text, tool.strict, f"the tool {quote(tool.name)}", tool.param)
 
 
 @lru_cache(maxsize=512)
-def _types(schema: str) -> ArgumentTypes:
-    return argument_types(Branches(json.loads(schema), strict=False))
+def _find_types(schema: str) -> ArgumentTypes:
+    return find_argument_types(Branches(json.loads(schema), strict=False))
 
 
-def _output_schema(output: OutputFormat) -> str:
-    text = schemas.checked_text(output.schema or {}, output.param)
-    return _enforceable(text, output.strict, output.param, output.param)
+def _check_output_schema(output: OutputFormat) -> str:
+    text = schemas.check_and_dump(output.schema or {}, output.param)
+    return _make_enforceable(text, output.strict, output.param, output.param)
 
 
-def _enforceable(text: str, strict: bool, owner: str, param: str) -> str:
+def _make_enforceable(text: str, strict: bool, owner: str, param: str) -> str:
     try:
-        return schemas.enforceable(text, strict)
+        return schemas.make_enforceable(text, strict)
     except ValueError as error:
         raise InvalidRequest(
             f"the strict schema of {owner} cannot be enforced ({error}); "
@@ -223,13 +234,13 @@ def _enforceable(text: str, strict: bool, owner: str, param: str) -> str:
 
 
 def _answer(output: OutputFormat) -> str | None:
-    """A Lark expression for a format that is not a schema."""
+    """Writes a Lark expression for a format that is not a schema."""
     if output.grammar is not None:
-        return answer_grammar(output.grammar, output.param)
-    return None if output.regex is None else _regex(output.regex, output.param)
+        return write_answer_grammar(output.grammar, output.param)
+    return None if output.regex is None else _check_regex(output.regex, output.param)
 
 
-def _regex(regex: str, param: str) -> str:
+def _check_regex(regex: str, param: str) -> str:
     check_unicode(regex, param)
     if len(regex) > MAX_REGEX_CHARACTERS:
         raise InvalidRequest(
@@ -239,18 +250,18 @@ def _regex(regex: str, param: str) -> str:
     expression = pattern(f"(?:{regex})")
     # Check the bare pattern too, since an unbalanced one could close the group around it.
     for candidate in (pattern(regex or "()"), expression):
-        if error := repeat_error(regex) or schemas.grammar_error(f"start: {candidate}"):
-            raise InvalidRequest(f"{param} {quoted(regex)} cannot be enforced: {error}", param)
+        if error := find_repeat_error(regex) or schemas.find_grammar_error(f"start: {candidate}"):
+            raise InvalidRequest(f"{param} {quote(regex)} cannot be enforced: {error}", param)
     return expression
 
 
-def _single(output: OutputFormat) -> Grammar:
+def _wrap_single(output: OutputFormat) -> Grammar:
     if output.regex is not None or output.grammar is not None:
         return Grammar("", regex=output.regex)
-    return Grammar("", json.dumps(_plain(_output_schema(output))))
+    return Grammar("", json.dumps(_write_plain(_check_output_schema(output))))
 
 
-def _plain(schema: str) -> dict[str, Any]:
+def _write_plain(schema: str) -> dict[str, Any]:
     return {key: value for key, value in json.loads(schema).items() if key != "x-guidance"}
 
 
@@ -258,15 +269,15 @@ def _one_of(tools: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     definitions, choices = {}, []
     for number, (name, text) in enumerate(tools):
         home = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = schema = _plain(text)
-        for node in schemas.subschemas(schema):
+        definitions[f"tool{number}"] = schema = _write_plain(text)
+        for node in schemas.list_subschemas(schema):
             if isinstance(ref := node.get("$ref"), str):
                 node["$ref"] = home + ref.removeprefix("#")
-        choices.append(_object(name={"const": name}, arguments={"$ref": home}))
-    return _object(call={"anyOf": choices}) | {"$defs": definitions}
+        choices.append(_require_object(name={"const": name}, arguments={"$ref": home}))
+    return _require_object(call={"anyOf": choices}) | {"$defs": definitions}
 
 
-def _object(**properties: Any) -> dict[str, Any]:
+def _require_object(**properties: Any) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": properties,

@@ -12,10 +12,10 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, members
-from beamsplit.prompts.grammar.rewriting.references import subschemas
+from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, list_members
+from beamsplit.prompts.grammar.rewriting.references import list_subschemas
 from beamsplit.prompts.grammar.rules import Rules, either, pattern, string
-from beamsplit.prompts.grammar.schemas import MAX_CHOICES, grammar_error
+from beamsplit.prompts.grammar.schemas import MAX_CHOICES, find_grammar_error
 from beamsplit.prompts.grammar.values import COLON, COMMA, MAX_UNORDERED_KEYS, ValueWriter
 from beamsplit.prompts.tools.pairs import Notation
 
@@ -24,8 +24,8 @@ ANY_KEY = pattern(r'"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"')
 ONLY_IN_ORDER = frozenset({"enum", "patternProperties", "minProperties", "maxProperties"})
 
 
-def json_value(rules: Rules, schema: str) -> str:
-    """A Lark expression for a schema from `enforceable`. A strict one keeps its keys' order."""
+def write_json_value(rules: Rules, schema: str) -> str:
+    """Writes Lark for a schema from `make_enforceable`. A strict one keeps its keys' order."""
     root = json.loads(schema)
     if not root["x-guidance"].get("lenient"):
         return f"%json {schema}"
@@ -40,16 +40,16 @@ def json_value(rules: Rules, schema: str) -> str:
 class AnyOrderValues(ValueWriter):
     """For arguments in tags, where a value that is an object or a list is written as JSON."""
 
-    def _json(self, branch: Branch) -> str:
+    def _write_json(self, branch: Branch) -> str:
         if not _holds_keys(branch):
-            return super()._json(branch)
-        schema = json.dumps(self._standalone(branch))
-        return self._rules.add("value", json_value(self._rules, schema))
+            return super()._write_json(branch)
+        schema = json.dumps(self._make_standalone(branch))
+        return self._rules.add("value", write_json_value(self._rules, schema))
 
 
 class _AnyOrderWriter(ValueWriter):
     def needed(self, schema: Any) -> str:
-        """An expression for a value that cannot be left out."""
+        """Writes an expression for a value that cannot be left out."""
         if value := self.value(self._branches.of(schema)):
             return value
         raise ValueError("nothing fits the schema")
@@ -59,34 +59,38 @@ class _AnyOrderWriter(ValueWriter):
         for branch in choices:
             (ours if _holds_keys(branch) else others).append(branch)
         # The parser follows every key of every choice at once.
-        if sum(len(members(branch)) for branch in ours) > MAX_CHOICES:
+        if sum(len(list_members(branch)) for branch in ours) > MAX_CHOICES:
             ours, others = [], ours + others
-        return either([*map(self._container, ours), *([self._leaf(others)] if others else [])])
+        return either(
+            [*map(self._write_container, ours), *([self._write_leaf(others)] if others else [])]
+        )
 
-    def _leaf(self, choices: list[Branch]) -> str:
+    def _write_leaf(self, choices: list[Branch]) -> str:
         schema = choices[0] if len(choices) == 1 else {"anyOf": choices}
-        if not _compiles(json.dumps(self._standalone(schema))):
+        if not _compiles(json.dumps(self._make_standalone(schema))):
             raise ValueError("the schema does not compile alone")
-        return self._json(schema)
+        return self._write_json(schema)
 
-    def _container(self, branch: Branch) -> str:
+    def _write_container(self, branch: Branch) -> str:
         # The name exists before the body does, so that a schema can refer to itself.
         if (key := repr(branch)) not in self._written:
             self._written[key] = name = self._rules.new_name(branch["type"])
             is_array = branch["type"] == "array"
-            self._rules[name] = self._array(branch) if is_array else self._object(branch)
+            self._rules[name] = (
+                self._write_array(branch) if is_array else self._write_object(branch)
+            )
         return self._written[key]
 
-    def _array(self, branch: Branch) -> str:
+    def _write_array(self, branch: Branch) -> str:
         least = branch.get("minItems", 0)
         if least > branch.get("maxItems", least):
             raise ValueError("nothing fits the schema")
         if least:
             self.needed(branch["items"])
-        return super()._array(branch)
+        return super()._write_array(branch)
 
-    def _object(self, branch: Branch) -> str:
-        names = {key: string(json.dumps(key, ensure_ascii=False)) for key in members(branch)}
+    def _write_object(self, branch: Branch) -> str:
+        names = {key: string(json.dumps(key, ensure_ascii=False)) for key in list_members(branch)}
 
         def member(_: str, key: str | None, schema: Any) -> str:
             if key in branch.get("required", ()):
@@ -104,11 +108,11 @@ class _AnyOrderWriter(ValueWriter):
 def _holds_keys(branch: Branch) -> bool:
     """Whether it is an object or a list with listed keys inside it, perhaps behind a `$ref`."""
     is_tuple = "prefixItems" in branch or isinstance(branch.get("items"), list)
-    if is_tuple or branch.keys() & ONLY_IN_ORDER or len(members(branch)) > MAX_UNORDERED_KEYS:
+    if is_tuple or branch.keys() & ONLY_IN_ORDER or len(list_members(branch)) > MAX_UNORDERED_KEYS:
         return False
-    return any(node.get("properties") or "$ref" in node for node in subschemas(branch))
+    return any(node.get("properties") or "$ref" in node for node in list_subschemas(branch))
 
 
 @lru_cache(maxsize=1024)
 def _compiles(schema: str) -> bool:
-    return grammar_error(LLMatcher.grammar_from_json_schema(schema)) is None
+    return find_grammar_error(LLMatcher.grammar_from_json_schema(schema)) is None

@@ -39,13 +39,13 @@ class _Group:
         return max(self.earlier, self.length)
 
 
-def repeat_error(pattern: str) -> str | None:
-    return TOO_LONG if "{" in pattern and spelt_out(pattern) > MAX_SPELT_OUT else None
+def find_repeat_error(pattern: str) -> str | None:
+    return TOO_LONG if "{" in pattern and measure_expansion(pattern) > MAX_SPELT_OUT else None
 
 
 @lru_cache(maxsize=256)
-def spelt_out(pattern: str) -> int:
-    """How many literal characters the pattern has, with each lowest count written out."""
+def measure_expansion(pattern: str) -> int:
+    """Counts the pattern's literal characters, with each lowest count written out."""
     groups = [_Group()]
     for piece in PIECE.finditer(pattern):
         group = groups[-1]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from llguidance import regex_to_lark
 
-from beamsplit.prompts.tools.forms import ID_SLOT, pieces
+from beamsplit.prompts.tools.forms import ID_PLACEHOLDER, split_pieces
 
 ANYTHING = "(?s:.*)"
 
@@ -47,22 +47,25 @@ class Rules:
         return f"<[{self._controls[marker]}]>"
 
     def exact(self, text: str) -> str:
-        return " ".join(self._lexeme(piece) for piece in self._pieces(text))
+        return " ".join(self._write_lexeme(piece) for piece in self._list_pieces(text))
 
     def lenient(self, text: str) -> str:
-        """`text`, with the small differences in spacing that models make."""
-        return " ".join(map(self._lenient_lexeme, self._pieces(text)))
+        """Writes an expression for `text` that allows the small differences in spacing models
+        make."""
+        return " ".join(map(self._write_lenient_lexeme, self._list_pieces(text)))
 
     def space_after(self, text: str) -> str:
-        """A SentencePiece model starts a new word after a marker that is an added token."""
+        """Writes the space that may follow a marker.
+
+        A SentencePiece model starts a new word after a marker that is an added token."""
         is_marker = text.endswith((">", "]")) and self._split(text)[-1] in self._controls
         return '" "? ' if is_marker else ""
 
     def up_to(self, terminal: str, marker: str, whole: bool = False) -> str:
-        """Text that matches `terminal`, and then `marker`.
+        """Writes an expression for text that matches `terminal`, followed by `marker`.
 
-        The text ends at the marker's head, or with `whole` at all of it, so it must exclude that.
-        """
+        The text ends at the marker's head, or with `whole` at all of it, so it must exclude
+        that."""
         first = marker if whole else marker[: marker.index(head(marker)) + len(head(marker))]
         if not (tokens := self.tokens_in(first)):
             start = self.add("until", f"{terminal} {string(first)}", "[lazy]")
@@ -80,29 +83,33 @@ class Rules:
             self._parts[text] = list(filter(None, parts))
         return self._parts[text]
 
-    def _pieces(self, text: str) -> list[str]:
+    def _list_pieces(self, text: str) -> list[str]:
         parts = self._split(text)
-        return [p for part in parts for p in ([part] if part in self._controls else pieces(part))]
+        return [
+            p for part in parts for p in ([part] if part in self._controls else split_pieces(part))
+        ]
 
-    def _lexeme(self, piece: str) -> str:
+    def _write_lexeme(self, piece: str) -> str:
         if piece in self._controls:
             return self.token(piece)
-        if piece == ID_SLOT:
+        if piece == ID_PLACEHOLDER:
             return "/[A-Za-z0-9_-]{1,64}/"
         words = [piece] if piece[0] in '<>["' else re.findall(r"(?s)\w+|.", piece)
         return " ".join(map(string, words))
 
-    def _lenient_lexeme(self, piece: str) -> str:
-        """JSON is cut into the lexemes that %json uses, so that either may follow one `{`."""
+    def _write_lenient_lexeme(self, piece: str) -> str:
+        """Writes a lexeme with lenient spacing.
+
+        JSON is cut into the lexemes that %json uses, so that either may follow one `{`."""
         if piece in (": ", ", ", "; "):
             return f"/{piece}?/"
         space = r"/[ \n]/? " if piece in ("{", "]") else ""
-        return f"{space}{self._lexeme(piece)} {self.space_after(piece)}".rstrip()
+        return f"{space}{self._write_lexeme(piece)} {self.space_after(piece)}".rstrip()
 
 
 def head(marker: str) -> str:
-    """The first piece of a marker that is not white space."""
-    return pieces(marker.strip())[0]
+    """Returns the first piece of a marker that is not white space."""
+    return split_pieces(marker.strip())[0]
 
 
 def pattern(source: str) -> str:
@@ -110,7 +117,8 @@ def pattern(source: str) -> str:
 
 
 def not_starting(source: str) -> str:
-    """A terminal to intersect with: any text that does not begin with a match of `source`."""
+    """Writes a terminal to intersect with: any text that does not begin with a match of
+    `source`."""
     return f"~{pattern(source + ANYTHING)}"
 
 

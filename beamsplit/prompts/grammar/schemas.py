@@ -8,11 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from beamsplit.errors import InvalidRequest, quoted
-from beamsplit.prompts.grammar.repeats import MAX_SPELT_OUT, TOO_LONG, repeat_error
+from beamsplit.errors import InvalidRequest, quote
+from beamsplit.prompts.grammar.repeats import MAX_SPELT_OUT, TOO_LONG, find_repeat_error
 from beamsplit.prompts.grammar.rewriting.keywords import normalise
 from beamsplit.prompts.grammar.rewriting.references import Schema, resolve
-from beamsplit.prompts.grammar.rewriting.references import subschemas as subschemas
+from beamsplit.prompts.grammar.rewriting.references import list_subschemas as list_subschemas
 from beamsplit.prompts.grammar.rewriting.relaxing import relax
 from beamsplit.prompts.tokens import check_unicode
 
@@ -44,8 +44,8 @@ def check_size(value: Any, param: str) -> None:
     raise InvalidRequest(f"{param} is nested deeper than the limit of {MAX_DEPTH} levels", param)
 
 
-def checked_text(schema: Schema, param: str) -> str:
-    """The schema as JSON, once it is known to be within limits and to refer only to itself."""
+def check_and_dump(schema: Schema, param: str) -> str:
+    """Checks that a schema is within limits and refers only to itself, and returns it as JSON."""
     check_size(schema, param)
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
@@ -54,11 +54,11 @@ def checked_text(schema: Schema, param: str) -> str:
     check_unicode(text, param)
     if (size := len(text.encode())) > MAX_BYTES:
         raise InvalidRequest(f"{param} takes {size} bytes; the limit is {MAX_BYTES}", param)
-    for node in subschemas(schema) if 'ef": ' in text else ():
+    for node in list_subschemas(schema) if 'ef": ' in text else ():
         for key in ("$ref", "$dynamicRef"):
             if isinstance(ref := node.get(key), str) and not ref.startswith("#"):
                 raise InvalidRequest(
-                    f"{param} has the remote {key} {quoted(ref)}, which is never fetched; "
+                    f"{param} has the remote {key} {quote(ref)}, which is never fetched; "
                     "put the definition under $defs and refer to it as '#/$defs/NAME'",
                     param,
                 )
@@ -66,16 +66,21 @@ def checked_text(schema: Schema, param: str) -> str:
 
 
 @lru_cache(maxsize=512)
-def enforceable(text: str, strict: bool) -> str:
-    """The closest schema that llguidance compiles. Raises ValueError if a strict one fails."""
+def make_enforceable(text: str, strict: bool) -> str:
+    """Returns the closest schema that llguidance compiles. Raises ValueError if a strict one
+    fails."""
     schema = json.loads(text)
     normalise(schema, strict)
     _limit_bounds(schema, strict)
-    options = _options() if strict else _options() | {"lenient": True, "coerce_one_of": True}
+    options = (
+        _make_options() if strict else _make_options() | {"lenient": True, "coerce_one_of": True}
+    )
 
     def error_of(node: Schema) -> str | None:
         text = json.dumps({**node, "x-guidance": options})
-        return _width_error(node) or grammar_error(LLMatcher.grammar_from_json_schema(text))
+        return _find_width_error(node) or find_grammar_error(
+            LLMatcher.grammar_from_json_schema(text)
+        )
 
     if error := error_of(schema):
         if strict:
@@ -86,7 +91,9 @@ def enforceable(text: str, strict: bool) -> str:
 
 def _limit_bounds(schema: Schema, strict: bool) -> None:
     """Removes the largest bounds on the sizes of arrays and objects, if they add up to too much."""
-    bounds = [(n, key) for n in subschemas(schema) for key in SIZES if isinstance(n.get(key), int)]
+    bounds = [
+        (n, key) for n in list_subschemas(schema) for key in SIZES if isinstance(n.get(key), int)
+    ]
     total = 0
     for node, key in sorted(bounds, key=lambda bound: bound[0][bound[1]]):
         if (total := total + max(node[key], 0)) > MAX_COUNTED:
@@ -95,40 +102,43 @@ def _limit_bounds(schema: Schema, strict: bool) -> None:
             del node[key]
 
 
-def _width_error(schema: Schema) -> str | None:
-    for node in subschemas(schema):
+def _find_width_error(schema: Schema) -> str | None:
+    for node in list_subschemas(schema):
         for key in ("properties", "required", "anyOf", "oneOf"):
             if _is_nested(node.get(key)) and len(node[key]) > MAX_CHOICES:
                 return f"{key} has {len(node[key])} entries; the limit is {MAX_CHOICES}"
-        if isinstance(regex := node.get("pattern"), str) and (error := repeat_error(regex)):
+        if isinstance(regex := node.get("pattern"), str) and (error := find_repeat_error(regex)):
             return f"pattern: {error}"
     return None
 
 
 @cache
-def _options() -> dict[str, Any]:
+def _make_options() -> dict[str, Any]:
     """Lets a model escape any character, if this llguidance can: 1.7 refuses the option."""
     options = SPACING | {"json_allow_general_unicode_escapes": True}
     trial = LLMatcher.grammar_from_json_schema({"x-guidance": options})
-    return SPACING if grammar_error(trial) else options
+    return SPACING if find_grammar_error(trial) else options
 
 
-def grammar_error(grammar: str) -> str | None:
-    """Why a grammar without token ids cannot even start. llguidance releases the GIL meanwhile."""
+def find_grammar_error(grammar: str) -> str | None:
+    """Says why a grammar without token ids cannot even start, or returns None.
+
+    llguidance releases the GIL meanwhile."""
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     matcher = LLMatcher(BYTES, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
     if error := matcher.get_error():
-        return brief(error)
+        return shorten(error)
     return TOO_LONG if len(matcher.compute_ff_bytes()) > MAX_SPELT_OUT else None
 
 
-def brief(error: str) -> str:
+def shorten(error: str) -> str:
     return " ".join(error[:2000].split())[:300]
 
 
-def without_refs(root: Schema, param: str) -> Schema:
-    """A copy with each `$ref` replaced by its target, except those that lead back to themselves."""
+def inline_refs(root: Schema, param: str) -> Schema:
+    """Returns a copy with each `$ref` replaced by its target, except those that lead back to
+    themselves."""
     copied = count()
 
     def inline(node: Any, within: tuple[str, ...], depth: int) -> Any:
@@ -151,19 +161,19 @@ def without_refs(root: Schema, param: str) -> Schema:
 
     inlined: Schema = inline(root, ("#",), 0)
     # A long description that many references share counts each time.
-    if sum(map(len, strings(inlined))) > 4 * MAX_BYTES:
+    if sum(map(len, list_strings(inlined))) > 4 * MAX_BYTES:
         raise InvalidRequest(
             f"with its $refs written out, {param} exceeds the limit of {4 * MAX_BYTES} bytes", param
         )
     return inlined
 
 
-def strings(value: Any) -> Iterator[str]:
+def list_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif _is_nested(value):
         for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
-            yield from strings(item)
+            yield from list_strings(item)
 
 
 def _is_nested(value: Any) -> bool:

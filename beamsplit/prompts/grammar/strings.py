@@ -4,7 +4,7 @@ import re
 
 from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches
 from beamsplit.prompts.grammar.rules import ANYTHING, either, head, pattern, string
-from beamsplit.prompts.grammar.schemas import grammar_error
+from beamsplit.prompts.grammar.schemas import find_grammar_error
 
 DAY = r"(?:0[1-9]|1\d|2[0-8])"
 LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|0[48]|[13579][26])00)"
@@ -34,8 +34,9 @@ FORMATS = {
 }
 
 
-def string_terminal(branch: Branch, branches: Branches, closer: str | None = None) -> str:
-    """A Lark expression for the text of every string that fits `branch`. `closer` ends a string."""
+def write_string_terminal(branch: Branch, branches: Branches, closer: str | None = None) -> str:
+    """Writes a Lark expression for the text of every string that fits `branch`. `closer` ends a
+    string."""
     listed = branch.get("enum", [])
     writable = [text for text in listed if closer is None or head(closer) not in text]
     if writable != listed:
@@ -49,16 +50,16 @@ def string_terminal(branch: Branch, branches: Branches, closer: str | None = Non
     elif name:
         branches.give_up(f"the format {name!r}")
     if "pattern" in branch:
-        searched = pattern(_anywhere(branch["pattern"]))
-        if grammar_error(f"start: {searched}"):
+        searched = pattern(_match_anywhere(branch["pattern"]))
+        if find_grammar_error(f"start: {searched}"):
             branches.give_up(f"the pattern {branch['pattern']!r}")
         else:
             parts.append(searched)
     return f"({' & '.join(parts)})"
 
 
-def _anywhere(source: str) -> str:
-    """A schema's pattern may match anywhere in a string, but a terminal matches the whole."""
+def _match_anywhere(source: str) -> str:
+    """Lets a pattern match anywhere in a string, as in a schema. A terminal matches the whole."""
     choices: list[list[str]] = [[]]
     depth = 0
     for atom in re.findall(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]|.", source):

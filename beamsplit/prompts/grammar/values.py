@@ -5,8 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from beamsplit.prompts.grammar.rewriting.branches import Branch, Branches, exactly, members
-from beamsplit.prompts.grammar.rewriting.references import subschemas
+from beamsplit.prompts.grammar.rewriting.branches import (
+    Branch,
+    Branches,
+    list_members,
+    match_exactly,
+)
+from beamsplit.prompts.grammar.rewriting.references import list_subschemas
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
     Rules,
@@ -17,7 +22,7 @@ from beamsplit.prompts.grammar.rules import (
     pattern,
     string,
 )
-from beamsplit.prompts.grammar.strings import string_terminal
+from beamsplit.prompts.grammar.strings import write_string_terminal
 from beamsplit.prompts.tools.pairs import TYPES, Notation
 
 MAX_UNORDERED_KEYS = 64
@@ -36,14 +41,15 @@ class ValueWriter:
         self._written: dict[str, str] = {}
 
     def value(self, choices: Iterable[Branch]) -> str:
-        """An expression for a value that fits any of the branches. Empty if there are none."""
-        return either(filter(None, map(self._branch, choices)))
+        """Writes an expression for a value that fits any of the branches. Empty if there are
+        none."""
+        return either(filter(None, map(self._write_branch, choices)))
 
     def members(self, branch: Branch, member: Member, separator: str) -> str:
-        """An object's members in any order, each at most once, with every required one."""
+        """Writes an object's members in any order, each at most once, with every required one."""
         for keyword in branch.keys() & {"patternProperties", "minProperties", "maxProperties"}:
             self._branches.give_up(keyword)
-        listed, required = members(branch), branch.get("required", ())
+        listed, required = list_members(branch), branch.get("required", ())
         written = {key: member(string(key), key, schema) for key, schema in listed.items()}
         keys = sorted(filter(written.get, written), key=lambda key: key not in required)
         items = [self._rules.add("member", written[key]) for key in keys]
@@ -52,12 +58,16 @@ class ValueWriter:
         extra = member(free_key, None, branch.get("additionalProperties", True))
         count = sum(key in required for key in keys)
         if len(items) > MAX_UNORDERED_KEYS:
-            return self._in_order([written[key] for key in keys], count, separator)
-        body = self._unordered(items, extra and self._rules.add("member", extra), count, separator)
+            return self._write_in_order([written[key] for key in keys], count, separator)
+        body = self._write_unordered(
+            items, extra and self._rules.add("member", extra), count, separator
+        )
         return body if count else optional(body)
 
-    def _unordered(self, items: list[str], extra: str, required: int, separator: str) -> str:
-        """The parameter of both rules has one bit for each item that has been written."""
+    def _write_unordered(self, items: list[str], extra: str, required: int, separator: str) -> str:
+        """Writes rules for items in any order.
+
+        The parameter of both rules has one bit for each item that has been written."""
         if not items:
             return extra and f"{extra} ({separator} {extra})*"
         name = self._rules.add("separator", separator or '""')
@@ -69,8 +79,8 @@ class ValueWriter:
         self._rules[f"{rest}::_"] = f'""{is_complete} | {name} {one}::_{has_more}'
         return f"{one}::0"
 
-    def _in_order(self, items: list[str], required: int, separator: str) -> str:
-        """The required items come first."""
+    def _write_in_order(self, items: list[str], required: int, separator: str) -> str:
+        """Writes items in a fixed order. The required items come first."""
         later = " ".join(f"({separator} {item})?" for item in items[required:])
         if required:
             return f" {separator} ".join(items[:required]) + f" {later}"
@@ -80,49 +90,53 @@ class ValueWriter:
             following = optional(f"{separator} {start}")
         return optional(start)
 
-    def _branch(self, branch: Branch) -> str:
+    def _write_branch(self, branch: Branch) -> str:
         kind, notation = branch["type"], self._notation
         if kind in ("boolean", "null"):
-            return either(map(string, spellings(branch, notation)))
+            return either(map(string, list_spellings(branch, notation)))
         is_json = notation.quote == '"' and (kind == "string" or not notation.bare_keys)
         if is_json or kind in ("integer", "number"):
-            return self._json(branch)
+            return self._write_json(branch)
         if kind == "string":
-            return self._string(branch)
+            return self._write_string(branch)
         if "enum" in branch:
-            return self.value(map(exactly, branch["enum"]))
+            return self.value(map(match_exactly, branch["enum"]))
         # The name exists before the body does, so that a schema can refer to itself.
         if (key := repr(branch)) not in self._written:
             self._written[key] = name = self._rules.new_name(kind)
-            self._rules[name] = self._array(branch) if kind == "array" else self._object(branch)
+            self._rules[name] = (
+                self._write_array(branch) if kind == "array" else self._write_object(branch)
+            )
         return self._written[key]
 
-    def _json(self, branch: Branch) -> str:
-        return self._rules.add("json", f"%json {json.dumps(self._standalone(branch))}")
+    def _write_json(self, branch: Branch) -> str:
+        return self._rules.add("json", f"%json {json.dumps(self._make_standalone(branch))}")
 
-    def _standalone(self, branch: Branch) -> Branch:
+    def _make_standalone(self, branch: Branch) -> Branch:
         root = self._branches.root
         schema = branch | {"x-guidance": root["x-guidance"]}
         if '"$ref"' in json.dumps(branch):
             inner = {key: value for key, value in root.items() if key != "x-guidance"}
             schema = json.loads(json.dumps(schema | {"$defs": {"root": inner}}))
-            for node in subschemas(schema):
+            for node in list_subschemas(schema):
                 if isinstance(ref := node.get("$ref"), str):
                     node["$ref"] = "#/$defs/root" + ref.removeprefix("#")
         return schema
 
-    def _string(self, branch: Branch) -> str:
+    def _write_string(self, branch: Branch) -> str:
         quote = self._notation.quote
-        text = string_terminal(branch, self._branches, None if self._notation.escapes else quote)
+        text = write_string_terminal(
+            branch, self._branches, None if self._notation.escapes else quote
+        )
         if not self._notation.escapes:
-            inside = self._rules.add("STRING", f"{text} & {without(quote)}")
+            inside = self._rules.add("STRING", f"{text} & {exclude(quote)}")
             return f"{self._rules.exact(quote)} {self._rules.up_to(inside, quote)}"
         plain = pattern(r"[^'\\]*")
         is_free = branch.keys() == {"type"}
         python = pattern(PYTHON_STRING) if is_free else f'"\'" ({text} & {plain}) "\'"'
-        return either([self._json(branch), self._rules.add("STRING", python)])
+        return either([self._write_json(branch), self._rules.add("STRING", python)])
 
-    def _array(self, branch: Branch) -> str:
+    def _write_array(self, branch: Branch) -> str:
         first, other = branch.get("prefixItems", []), branch.get("items", True)
         if isinstance(other, list):
             first, other = other, branch.get("additionalItems", True)
@@ -137,25 +151,25 @@ class ValueWriter:
             body = body and self._rules.add("items", body if position < least else optional(body))
         return f'"[" {body} "]"'
 
-    def _object(self, branch: Branch) -> str:
+    def _write_object(self, branch: Branch) -> str:
         def member(terminal: str, key: str | None, schema: Any) -> str:
             value = self.value(self._branches.of(schema))
-            return value and f"{self._key(terminal, key)} {COLON} {value}"
+            return value and f"{self._write_key(terminal, key)} {COLON} {value}"
 
         return f'"{{" {self.members(branch, member, COMMA)} "}}"'
 
-    def _key(self, terminal: str, key: str | None) -> str:
+    def _write_key(self, terminal: str, key: str | None) -> str:
         if self._notation.bare_keys:
             return terminal
         if key is not None:
-            return self._string(exactly(key))
+            return self._write_string(match_exactly(key))
         quotes = {self._notation.quote, '"'} if self._notation.escapes else {self._notation.quote}
         exact = self._rules.exact
         return either(f"{exact(quote)} {terminal} {exact(quote)}" for quote in sorted(quotes))
 
 
-def spellings(branch: Branch, notation: Notation) -> list[str]:
-    """The words for the booleans, or the null, that fit a branch."""
+def list_spellings(branch: Branch, notation: Notation) -> list[str]:
+    """Lists the words for the booleans, or the null, that fit a branch."""
     words = notation.words.items()
     fitting = (word for word, value in words if TYPES[type(value)] == branch["type"])
     return [
@@ -163,6 +177,6 @@ def spellings(branch: Branch, notation: Notation) -> list[str]:
     ]
 
 
-def without(marker: str) -> str:
-    """A terminal to intersect with: any text in which `marker` does not begin."""
+def exclude(marker: str) -> str:
+    """Writes a terminal to intersect with: any text in which `marker` does not begin."""
     return not_starting(ANYTHING + re.escape(head(marker)))

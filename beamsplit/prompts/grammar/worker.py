@@ -1,12 +1,12 @@
-"""A process that compiles grammars. Unlike a thread, it can be given a budget, and be stopped."""
+"""A process that compiles grammars. Unlike a thread, it can be given limits, and be stopped."""
 
 import os
 import resource
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from subprocess import DEVNULL
 from traceback import format_exc
 
 import psutil
@@ -15,6 +15,7 @@ from beamsplit.conversation import Conversation
 from beamsplit.errors import InvalidRequest, Unavailable
 from beamsplit.prompts.grammar.constraints import Constrainer, Constraint
 from beamsplit.prompts.tools.dialects import Thinking
+from beamsplit.runtime.sandbox import start_worker
 from beamsplit.settings import GrammarSettings
 
 Job = tuple[Constrainer, Conversation, Thinking]
@@ -27,14 +28,9 @@ class Worker:
     def __init__(self) -> None:
         self._pipe, theirs = Pipe()
         self._is_ready = False
-        # multiprocessing's own processes would import the main module, which is Ray's.
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            end = theirs.fileno()
+            self._process = start_worker(__name__, str(end), stdin=DEVNULL, pass_fds=[end])
 
     @property
     def is_alive(self) -> bool:
@@ -51,7 +47,7 @@ class Worker:
             self._pipe.send((job, limits))
             outcome: Outcome | RuntimeError = self._pipe.recv()
         except (EOFError, OSError):
-            return _over_budget(job[1], limits, -self._process.wait())
+            return _explain_overrun(job[1], limits, -self._process.wait())
         if isinstance(outcome, RuntimeError):
             raise outcome
         return outcome
@@ -60,7 +56,7 @@ class Worker:
         self._process.kill()
 
 
-def _over_budget(
+def _explain_overrun(
     conversation: Conversation, limits: GrammarSettings, ending: int
 ) -> InvalidRequest:
     if ending == signal.SIGPROF:
@@ -85,11 +81,13 @@ def _serve(pipe: Connection) -> None:
     with suppress(EOFError, OSError):
         pipe.send(True)
         while True:
-            pipe.send(_within_budget(*pipe.recv()))
+            pipe.send(_run_within_limits(*pipe.recv()))
 
 
-def _within_budget(job: Job, limits: GrammarSettings) -> Outcome | RuntimeError:
-    """The kernel ends the process at either limit, even in the middle of llguidance's code."""
+def _run_within_limits(job: Job, limits: GrammarSettings) -> Outcome | RuntimeError:
+    """Runs a job under limits on CPU time and memory.
+
+    The kernel ends the process at either limit, even in the middle of llguidance's code."""
     constrainer, conversation, thinking = job
     unlimited = resource.getrlimit(resource.RLIMIT_DATA)
     if sys.platform == "linux":

@@ -11,7 +11,7 @@ from beamsplit.prompts.learning.probe import (
     SECOND_KEY,
     Probe,
     UnreadableTemplate,
-    between,
+    find_between,
 )
 from beamsplit.prompts.tools.pairs import Notation, Pairs
 
@@ -31,12 +31,12 @@ SAMPLES: dict[str, tuple[Any, str]] = {
 
 def learn_pairs(write: Writer, probe: Probe) -> tuple[str, Pairs, str]:
     """Returns the text between a call's name and its arguments, the record, and the text after."""
-    lead, middle, gap, tail = _around(write, NUMBER)
+    lead, middle, gap, tail = _split_around(write, NUMBER)
     after = probe.shared_start(gap, tail)
     before = probe.shared_end(lead, gap.removeprefix(after))
     separator = gap.removeprefix(after).removesuffix(before)
 
-    _, string_middle, string_gap, _ = _around(write, TEXT)
+    _, string_middle, string_gap, _ = _split_around(write, TEXT)
     quote = string_gap.removesuffix(gap)
     if not string_gap.endswith(gap) or (quote and string_middle != middle + quote):
         raise UnreadableTemplate("a string argument is closed differently from how it is opened")
@@ -48,18 +48,20 @@ def learn_pairs(write: Writer, probe: Probe) -> tuple[str, Pairs, str]:
     if not quote and string_middle != middle:
         middles["string"] = string_middle
         for name, text in samples.items():
-            middles[name] = _before_value(text, SAMPLES[name][1], middle[-1]) or middle
-    notation = _notation(quote, "".join(text.removesuffix(tail) for text in samples.values()))
+            middles[name] = _find_before_value(text, SAMPLES[name][1], middle[-1]) or middle
+    notation = _learn_notation(quote, "".join(text.removesuffix(tail) for text in samples.values()))
     pairs = Pairs(before, tuple(middles.items()), after, separator, not quote, notation)
     return lead.removesuffix(before), pairs, tail.removeprefix(after)
 
 
-def _around(write: Writer, value: Any) -> tuple[str, str, str, str]:
-    """With two arguments: the text before the first key, before its value, after it, and last."""
+def _split_around(write: Writer, value: Any) -> tuple[str, str, str, str]:
+    """Splits a call that has two arguments.
+
+    Returns the text before the first key, before its value, after that value, and at the end."""
     text = write({FIRST_KEY: value, SECOND_KEY: OTHER_NUMBER})
-    lead = between(text, FIRST_TOOL, FIRST_KEY)
-    middle = between(text, FIRST_KEY, str(value))
-    gap = between(text, str(value), SECOND_KEY)
+    lead = find_between(text, FIRST_TOOL, FIRST_KEY)
+    middle = find_between(text, FIRST_KEY, str(value))
+    gap = find_between(text, str(value), SECOND_KEY)
     if lead is None or middle is None or gap is None or str(OTHER_NUMBER) not in text:
         raise UnreadableTemplate("a call's arguments are not written as keys with their values")
     if text.count(FIRST_KEY) > 1:
@@ -67,13 +69,13 @@ def _around(write: Writer, value: Any) -> tuple[str, str, str, str]:
     return lead, middle, gap, text.partition(str(OTHER_NUMBER))[2]
 
 
-def _before_value(text: str, value_start: str, last_character: str) -> str | None:
-    """The text that states a value's type, as in `type="null">null`."""
+def _find_before_value(text: str, value_start: str, last_character: str) -> str | None:
+    """Finds the text that states a value's type, as in `type="null">null`."""
     match = re.search(f"(?<={re.escape(last_character)})(?:{value_start})", text)
     return match and text[: match.start()]
 
 
-def _notation(quote: str, samples: str) -> Notation:
+def _learn_notation(quote: str, samples: str) -> Notation:
     if quote in ("", '"') and f"'{TEXT}'" in samples:
         quote = "'"
     return Notation(

@@ -16,7 +16,7 @@ from beamsplit.prompts.learning.probe import (
     Probe,
     UnreadableTemplate,
 )
-from beamsplit.prompts.tools.forms import ID_SLOT, NAME_SLOT, Form, pieces
+from beamsplit.prompts.tools.forms import ID_PLACEHOLDER, NAME_PLACEHOLDER, Form, split_pieces
 
 CallWriter = Callable[[Sequence[Arguments]], str]
 """Writes a reply that calls the first tool, and then the second, with the given arguments."""
@@ -26,7 +26,9 @@ JSON_ARGUMENTS = re.compile(rf'\{{\s*"{FIRST_KEY}"\s*:\s*{NUMBER}\s*\}}')
 
 
 def learn_form(write: CallWriter, probe: Probe) -> Form:
-    """The form's `open` is left empty, and its `close` runs to the end of the turn."""
+    """Learns how a template writes calls.
+
+    The form's `open` is left empty, and its `close` runs to the end of the turn."""
     before, found, after_name = write([ARGUMENTS]).partition(FIRST_TOOL)
     if not found or FIRST_KEY not in after_name:
         raise UnreadableTemplate("a call's name does not come before its arguments")
@@ -50,16 +52,18 @@ def learn_form(write: CallWriter, probe: Probe) -> Form:
 
     if before.endswith('"') and middle.startswith('",'):
         before, middle, join = before[:-1], middle[1:], join[:-1]
-    before, middle, join, close = (_with_slots(t, probe) for t in (before, middle, join, close))
+    before, middle, join, close = (
+        _insert_placeholders(t, probe) for t in (before, middle, join, close)
+    )
     return Form("", before, middle, join, close, pairs)
 
 
-def with_opener(form: Form) -> Form:
+def add_opener(form: Form) -> Form:
     """Moves the start of `before` to `open`, as the marker that announces a call."""
     before = form.before.lstrip()
     if not before:
         raise UnreadableTemplate("nothing marks the start of a call")
-    parts = pieces(before)
+    parts = split_pieces(before)
     # A word or a bracket is common in answers, so the opener runs on to the first tag or key.
     ends = (at + 1 for at, piece in enumerate(parts) if DISTINCTIVE.fullmatch(piece))
     opener = "".join(parts[: next(ends, None)]).rstrip()
@@ -71,9 +75,9 @@ def is_plain_text(opener: str) -> bool:
     return opener[0] in "[{" and not DISTINCTIVE.match(opener)
 
 
-def _with_slots(text: str, probe: Probe) -> str:
-    """Marks the places of a call's id, its number and its repeated name."""
+def _insert_placeholders(text: str, probe: Probe) -> str:
+    """Marks the positions of a call's id, its number and its repeated name."""
     for call_id in CALL_IDS:
-        text = text.replace(call_id, ID_SLOT)
-    words = probe.words(text.replace(FIRST_TOOL, NAME_SLOT))
-    return "".join(ID_SLOT if word in ("0", "1", "2") else word for word in words)
+        text = text.replace(call_id, ID_PLACEHOLDER)
+    words = probe.words(text.replace(FIRST_TOOL, NAME_PLACEHOLDER))
+    return "".join(ID_PLACEHOLDER if word in ("0", "1", "2") else word for word in words)

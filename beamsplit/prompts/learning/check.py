@@ -6,8 +6,9 @@ from typing import Any
 from beamsplit.prompts.learning.calls import CallWriter
 from beamsplit.prompts.learning.probe import FIRST_TOOL, SECOND_TOOL, UnreadableTemplate
 from beamsplit.prompts.parsing.events import CallArguments, CallStart
+from beamsplit.prompts.parsing.expected import Expected
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
-from beamsplit.prompts.parsing.parser import Expected, ReplyParser
+from beamsplit.prompts.parsing.parser import ReplyParser
 from beamsplit.prompts.tools.dialects import Dialect
 from beamsplit.prompts.tools.pairs import TYPES
 
@@ -28,12 +29,12 @@ def check(dialect: Dialect, write: CallWriter) -> None:
     reply = write([arguments for _, arguments in calls])
     for stop in dialect.stops:
         reply = reply.partition(stop)[0]
-    if _parsed(reply if dialect.calls_apart else dialect.answer.open + reply, dialect) != calls:
+    if _parse(reply if dialect.calls_apart else dialect.answer.open + reply, dialect) != calls:
         raise UnreadableTemplate("its own rendering of a call does not parse back to that call")
 
 
-def _parsed(reply: str, dialect: Dialect) -> list[tuple[str, Any]] | None:
-    """None if the reply holds anything but calls with valid arguments."""
+def _parse(reply: str, dialect: Dialect) -> list[tuple[str, Any]] | None:
+    """Parses a reply's calls. Returns None if it holds anything but calls with valid arguments."""
     types: ArgumentTypes = {
         key: frozenset([TYPES[type(value)]]) for key, value in EVERY_TYPE.items()
     }

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_dialect(checkpoint: Checkpoint, sources: Mapping[str, str]) -> Learnt:
-    """`sources` are the checkpoint's chat templates by name."""
+    """Chooses a model's dialect. `sources` are the checkpoint's chat templates by name."""
     settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
     added = tokenizer.get_added_vocab()
     by_hand = dialect_for(settings.tool_format, "\n".join(sources.values()), added)
@@ -21,7 +21,7 @@ def choose_dialect(checkpoint: Checkpoint, sources: Mapping[str, str]) -> Learnt
     if by_hand.is_functionary or not source:
         return Learnt(by_hand, "tool_format" if settings.tool_format else "built in")
 
-    probe = Probe(source, tokenizer.special_tokens_map, _marker_tokens(tokenizer))
+    probe = Probe(source, tokenizer.special_tokens_map, _list_marker_tokens(tokenizer))
     eos = {text for text, token_id in added.items() if token_id in checkpoint.eos_token_ids}
     response_template = getattr(tokenizer, "response_template", None) or {}
     learner = Learner(probe, eos, response_template.get("fields", {}))
@@ -38,8 +38,10 @@ def choose_dialect(checkpoint: Checkpoint, sources: Mapping[str, str]) -> Learnt
     return learnt
 
 
-def _marker_tokens(tokenizer: Any) -> list[str]:
-    """Some vocabularies also add ordinary text, such as runs of spaces."""
+def _list_marker_tokens(tokenizer: Any) -> list[str]:
+    """Lists the added tokens that can be markers.
+
+    Some vocabularies also add ordinary text, such as runs of spaces."""
     tokens = tokenizer.added_tokens_decoder.values()
     return [
         t.content for t in tokens if t.special or t.content[:1] + t.content[-1:] in ("<>", "[]")

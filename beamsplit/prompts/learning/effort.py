@@ -27,17 +27,30 @@ class EffortControls:
 
     @property
     def thinking_on(self) -> dict[str, Any]:
-        return self.translated({EFFORT: "high", ENABLE: True})
+        return self.translate({EFFORT: "high", ENABLE: True})
 
-    def translated(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The same options, with the effort under the template's names and at a level it knows."""
+    def translate(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the same options, with the effort under the template's names and at a level it
+        knows."""
         known = dict.fromkeys(self.switches, options[ENABLE]) if ENABLE in options else {}
         if not (self.dial and options.get(EFFORT) in LEVELS):
             return {**known, **options}
         others = {name: value for name, value in options.items() if name != EFFORT}
-        return {**known, self.dial: self._nearest(options[EFFORT]), **others}
+        return {**known, self.dial: self._find_nearest(options[EFFORT]), **others}
 
-    def _nearest(self, level: str) -> str:
+    def merge(self, *layers: Mapping[str, Any]) -> dict[str, Any]:
+        """Translates and joins options. A later layer wins, whatever it calls the switch."""
+        merged: dict[str, Any] = {}
+        for layer in map(self.translate, filter(None, layers)):
+            if switched := [layer[name] for name in (ENABLE, *self.switches) if name in layer]:
+                outdated = {ENABLE, *self.switches}
+                if self.dial and bool(switched[0]) == (merged.get(self.dial) == "none"):
+                    outdated.add(self.dial)
+                merged = {name: merged[name] for name in merged.keys() - outdated}
+            merged |= layer
+        return merged
+
+    def _find_nearest(self, level: str) -> str:
         """Prefers the higher of two equally near levels. Only `none` becomes `none`."""
         choices = [known for known in self.levels if known != "none" or level == "none"] or ["none"]
         return min(reversed(choices), key=lambda c: abs(LEVELS.index(c) - LEVELS.index(level)))
@@ -54,13 +67,15 @@ def learn_effort(probe: Probe) -> EffortControls:
         prompts = {level: text for level in LEVELS if (text := prompt(dial, level, **on))}
         if len(set(prompts.values())) > 1:
             return EffortControls(
-                switches, dial, _known(prompts, prompt(dial, NONSENSE, **on), probe)
+                switches, dial, _list_known(prompts, prompt(dial, NONSENSE, **on), probe)
             )
     return EffortControls(switches)
 
 
-def _known(prompts: Mapping[str, str], for_nonsense: str, probe: Probe) -> tuple[str, ...]:
-    """A template that accepts any word knows only the levels that it names, or the common ones."""
+def _list_known(prompts: Mapping[str, str], for_nonsense: str, probe: Probe) -> tuple[str, ...]:
+    """Lists the levels of effort that a template knows.
+
+    A template that accepts any word knows only the levels that it names, or the common ones."""
     if not for_nonsense:
         return tuple(prompts)
     named = {level for level in prompts if re.search(f"['\"]{level}['\"]", probe.source)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product, starmap
 from typing import Any
 
-from beamsplit.prompts.template import Turn, named_id, render_chat, shared_length
+from beamsplit.prompts.template import Turn, make_named_id, measure_shared_length, render_chat
 
 # No template holds these words, so each can be found again in a rendering.
 QUESTION, ANSWER, THOUGHT, RESULT = "Zquestion", "Zanswer", "Zthought", "Zresult"
@@ -49,7 +49,7 @@ class Probe:
         return {"role": role, "content": content, **fields}
 
     def render(self, turns: Sequence[Turn] = (), is_open: bool = False, **options: Any) -> str:
-        """A question and then `turns`. Empty if the template refuses them."""
+        """Renders a question and then `turns`. Empty if the template refuses them."""
         turns = [self.turn("user", QUESTION), *turns]
         for tools in (TOOLS, None):
             with suppress(Exception):  # A template can fail in any way that Python can.
@@ -73,11 +73,13 @@ class Probe:
 
     def shared_start(self, one: str, other: str) -> str:
         words = self.words(one)
-        return "".join(words[: shared_length(words, self.words(other))])
+        return "".join(words[: measure_shared_length(words, self.words(other))])
 
     def shared_end(self, one: str, other: str) -> str:
         words = self.words(one)
-        return "".join(words[len(words) - shared_length(words[::-1], self.words(other)[::-1]) :])
+        return "".join(
+            words[len(words) - measure_shared_length(words[::-1], self.words(other)[::-1]) :]
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class CallStyle:
         tool_calls = []
         for number, values in enumerate(calls):
             name = (FIRST_TOOL, SECOND_TOOL)[number]
-            call_id = named_id(name, number) if self.named_ids else CALL_IDS[number]
+            call_id = make_named_id(name, number) if self.named_ids else CALL_IDS[number]
             arguments = json.dumps(values) if self.json_arguments else values
             function = {"name": name, "arguments": arguments}
             tool_calls.append({"id": call_id, "type": "function", "function": function})
@@ -104,7 +106,7 @@ class CallStyle:
 CALL_STYLES = tuple(starmap(CallStyle, product((False, True), (False, True), (True, False))))
 
 
-def between(text: str, start: str, end: str) -> str | None:
-    """The text from the first `start` to the next `end`, if both are there."""
+def find_between(text: str, start: str, end: str) -> str | None:
+    """Returns the text from the first `start` to the next `end`, if both are there."""
     inside, found, _ = text.partition(start)[2].partition(end)
     return inside if found else None

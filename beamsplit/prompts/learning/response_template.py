@@ -20,10 +20,10 @@ GROUP = re.compile(rf"(?<!\\)\((\?P<\w+>|\?[:=!])?((?:{ATOM})*)\)([?*]?)")
 ESCAPES = {"n": "\n", "s": " ", "t": "\t"}
 
 
-def stated_reasoning(fields: Mapping[str, Field]) -> Markers | None:
+def read_stated_reasoning(fields: Mapping[str, Field]) -> Markers | None:
     for field in (fields[name] for name in REASONING_FIELDS if name in fields):
         try:
-            opener, close = _text(field, "open"), _text(field, "close")
+            opener, close = _write_text(field, "open"), _write_text(field, "close")
         except UnreadableTemplate:
             return None
         if opener.strip() and close.strip():
@@ -31,7 +31,7 @@ def stated_reasoning(fields: Mapping[str, Field]) -> Markers | None:
     return None
 
 
-def stated_calls(field: Field) -> CallWriter:
+def read_stated_calls(field: Field) -> CallWriter:
     """Writes calls as the `tool_calls` field describes them."""
 
     def write(calls: Sequence[Arguments]) -> str:
@@ -42,11 +42,11 @@ def stated_calls(field: Field) -> CallWriter:
 
 
 def _call(field: Field, name: str, arguments: Arguments) -> str:
-    opener, close = _text(field, "open", name=name), _text(field, "close")
+    opener, close = _write_text(field, "open", name=name), _write_text(field, "close")
     options = field.get("content_args", {})
     if field.get("content") == "xml-inline" and "tag_pattern" in options:
         values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
-        body = "".join(_text(options, "tag", key=k, value=v) for k, v in values.items())
+        body = "".join(_write_text(options, "tag", key=k, value=v) for k, v in values.items())
     elif field.get("content") == "json" and not options:
         body = json.dumps(arguments if name in opener else {"name": name, "arguments": arguments})
     else:
@@ -54,8 +54,9 @@ def _call(field: Field, name: str, arguments: Arguments) -> str:
     return opener + body + close
 
 
-def _text(field: Field, anchor: str, **groups: str) -> str:
-    """The text of a literal anchor, or a shortest match of a pattern with its groups filled in."""
+def _write_text(field: Field, anchor: str, **groups: str) -> str:
+    """Writes the text of a literal anchor, or a shortest match of a pattern with its groups filled
+    in."""
     if literal := field.get(anchor):
         return str(literal if isinstance(literal, str) else literal[0])
 
@@ -63,21 +64,21 @@ def _text(field: Field, anchor: str, **groups: str) -> str:
         kind, body, is_optional = group[1] or "", group[2], group[3]
         if kind.startswith("?P"):
             return re.sub(r"(\W)", r"\\\1", groups.get(kind[3:-1], ""))
-        return "" if is_optional or kind in ("?=", "?!") else _first_choice(body)
+        return "" if is_optional or kind in ("?=", "?!") else _pick_first_choice(body)
 
     source, count = field.get(f"{anchor}_pattern", ""), 1
     while count:
         source, count = GROUP.subn(simplified, source)
-    atoms = re.findall(rf"(?s)({ATOM})([?*+]?)\??", _first_choice(source))
-    return "".join(_character(atom) for atom, repeat in atoms if repeat in ("", "+"))
+    atoms = re.findall(rf"(?s)({ATOM})([?*+]?)\??", _pick_first_choice(source))
+    return "".join(_pick_character(atom) for atom, repeat in atoms if repeat in ("", "+"))
 
 
-def _first_choice(source: str) -> str:
+def _pick_first_choice(source: str) -> str:
     atoms = re.findall(f"(?s){ATOM}", source)
     return "".join(atoms[: atoms.index("|")] if "|" in atoms else atoms)
 
 
-def _character(atom: str) -> str:
+def _pick_character(atom: str) -> str:
     if atom in ("^", "$"):
         return ""
     if atom[0] in ".[" or re.fullmatch(r"\\[^\Wnst_]", atom):

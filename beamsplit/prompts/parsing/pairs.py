@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import regex
 
-from beamsplit.prompts.tools.forms import Form, pieces
+from beamsplit.prompts.tools.forms import Form, split_pieces
 from beamsplit.prompts.tools.pairs import JSON_WORDS, PYTHON_WORDS, TYPES, Pairs
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class _Input:
         self.output: list[str] = []
 
     def peek(self) -> Reader[str]:
-        """The next character that is not white space."""
+        """Returns the next character that is not white space."""
         while True:
             while self.at < len(self.text):
                 if not self.text[self.at].isspace():
@@ -79,9 +79,9 @@ class PairsReader:
 
     def __init__(self, form: Form, pairs: Pairs, types: ArgumentTypes) -> None:
         self._pairs, self._types = pairs, types
-        self._closer = next(iter(pieces(form.close.strip())), "").strip()
+        self._closer = next(iter(split_pieces(form.close.strip())), "").strip()
         self._input = _Input()
-        self._steps = self._arguments()
+        self._steps = self._read_arguments()
 
     def read(self, text: str, at: int) -> tuple[str, int, bool]:
         """Returns the JSON for `text[at:]`, how far it read, and whether the arguments ended."""
@@ -91,13 +91,13 @@ class PairsReader:
         output, source.output = "".join(source.output), []
         return output, source.at, ended
 
-    def _arguments(self) -> Reader[None]:
+    def _read_arguments(self) -> Reader[None]:
         source, pairs, comma = self._input, self._pairs, ""
         source.output.append("{")
         while (yield from self._at_argument()):
-            key, middle = yield from self._key()
+            key, middle = yield from self._read_key()
             source.output.append(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from self._value(key, middle)
+            yield from self._read_value(key, middle)
             yield from source.peek()
             yield from source.take(pairs.separator.strip())
             comma = ", "
@@ -109,7 +109,7 @@ class PairsReader:
             return (yield from self._input.take(before))
         return not (yield from self._input.sees(self._closer))
 
-    def _key(self) -> Reader[tuple[str, str]]:
+    def _read_key(self) -> Reader[tuple[str, str]]:
         middles = {middle.rstrip() or middle: middle for _, middle in self._pairs.middles}
         pattern = "|".join(map(regex.escape, sorted(middles, key=len, reverse=True)))
         key, middle = yield from self._input.read_until(pattern)
@@ -120,7 +120,7 @@ class PairsReader:
         yield from self._input.take(middles[middle].removeprefix(middle))
         return key, middles[middle]
 
-    def _value(self, key: str, middle: str) -> Reader[None]:
+    def _read_value(self, key: str, middle: str) -> Reader[None]:
         source, pairs = self._input, self._pairs
         after = pairs.after.strip()
         space = pairs.after[: pairs.after.find(after)]
@@ -129,7 +129,7 @@ class PairsReader:
         if pairs.hides_types:
             types = self._types.get(key) or self._types.get(None) or ANY_TYPE
         if not (pairs.raw_strings and "string" in types):
-            yield from _literal(source, pairs.notation.quote)
+            yield from _read_literal(source, pairs.notation.quote)
             if after:
                 yield from source.read_until(ending)
         elif types == {"string"} or not pairs.hides_types:
@@ -138,10 +138,10 @@ class PairsReader:
             source.output.append('"')
         else:
             text, _ = yield from source.read_until(ending)
-            source.output.append(_typed(text, types, pairs.notation.quote))
+            source.output.append(_convert_type(text, types, pairs.notation.quote))
 
 
-def _typed(text: str, types: frozenset[str], quote: str) -> str:
+def _convert_type(text: str, types: frozenset[str], quote: str) -> str:
     """Reads unquoted text as another of the allowed types if it can, or else as a string."""
     if text in WORDS and TYPES[type(WORDS[text])] in types:
         return json.dumps(WORDS[text])
@@ -150,14 +150,14 @@ def _typed(text: str, types: frozenset[str], quote: str) -> str:
         return text
     if {"[": "array", "{": "object"}.get(text[:1]) in types:
         source = _Input(text)
-        is_whole = next(_literal(source, quote), True) and source.at == len(text)
+        is_whole = next(_read_literal(source, quote), True) and source.at == len(text)
         with suppress(ValueError, RecursionError):
             if is_whole and json.loads(converted := "".join(source.output)) is not None:
                 return converted
     return json.dumps(text, ensure_ascii=False)
 
 
-def _literal(source: _Input, quote: str) -> Reader[None]:
+def _read_literal(source: _Input, quote: str) -> Reader[None]:
     """Reads one value in JSON's notation, Python's, or one with its own quote and bare keys."""
     brackets: list[str] = []
     is_key = False
@@ -173,19 +173,19 @@ def _literal(source: _Input, quote: str) -> Reader[None]:
             is_key = character in "{," and brackets[-1] == "{"
         elif character in "\"'":
             source.at += 1
-            yield from _escaped_string(source, character)
+            yield from _read_escaped_string(source, character)
         elif (yield from source.take(quote)):
             source.output.append('"')
             yield from source.until(regex.escape(quote), source.write_escaped)
             source.output.append('"')
         else:
-            yield from _word(source, is_key, is_nested=bool(brackets))
+            yield from _read_word(source, is_key, is_nested=bool(brackets))
         if not brackets:
             return
 
 
-def _word(source: _Input, is_key: bool, is_nested: bool) -> Reader[None]:
-    # Inside brackets a word ends only at what `_literal` consumes, so reading always advances.
+def _read_word(source: _Input, is_key: bool, is_nested: bool) -> Reader[None]:
+    # Inside brackets a word ends only at what `_read_literal` consumes, so reading always advances.
     delimiter = ":" if is_key else r"[\s\]},]" if is_nested else r"[^\w.+-]"
     word, ending = yield from source.read_until(delimiter)
     source.at -= len(ending)
@@ -196,7 +196,7 @@ def _word(source: _Input, is_key: bool, is_nested: bool) -> Reader[None]:
         source.output.append(json.dumps(value, ensure_ascii=False))
 
 
-def _escaped_string(source: _Input, quote: str) -> Reader[None]:
+def _read_escaped_string(source: _Input, quote: str) -> Reader[None]:
     source.output.append('"')
     pattern = rf"{quote}|\\(?:u[0-9a-fA-F]{{4}}|[^u]|u(?=[0-9a-fA-F]{{0,3}}[^0-9a-fA-F]))"
     while (escape := (yield from source.until(pattern, source.write_escaped))) != quote:

@@ -55,7 +55,11 @@ class Trimmer:
             self._held.append(text[len(body) :])
         return ready
 
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
+
     def release(self) -> str:
-        held = "".join(self._held)
+        held = self.held
         self._held.clear()
         return held

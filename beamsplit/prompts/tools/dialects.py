@@ -8,7 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from beamsplit.prompts.tools.forms import Form, pieces
+from beamsplit.prompts.tools.forms import Form, split_pieces
 from beamsplit.settings import ToolFormat
 
 CODE_TOOL = "python"
@@ -92,7 +92,9 @@ class Dialect:
     def markers(self) -> frozenset[str]:
         """The pieces of text that calls are written with."""
         literals = [text for form in self.forms for text in form.literals]
-        found = [piece for text in [*literals, self.code_marker or ""] for piece in pieces(text)]
+        found = [
+            piece for text in [*literals, self.code_marker or ""] for piece in split_pieces(text)
+        ]
         return frozenset([*found, *([CALL_ID] if "[ARGS]" in found else [])])
 
     @property

@@ -9,9 +9,9 @@ from beamsplit.conversation import ToolCall
 from beamsplit.prompts.tools.pairs import Pairs
 
 # These private-use characters stand for the parts of a form's text that vary.
-NAME_SLOT = "\ue000"
+NAME_PLACEHOLDER = "\ue000"
 """The tool's name, where a form writes it a second time."""
-ID_SLOT = "\ue001"
+ID_PLACEHOLDER = "\ue001"
 """The call's id or number."""
 
 
@@ -42,10 +42,10 @@ class Form:
         return json.dumps(name, ensure_ascii=False) if self.is_json else name
 
     def header(self, name: str, number: int = 0) -> str:
-        """Everything that comes before a call's arguments, after any earlier call."""
+        """Writes everything that comes before a call's arguments, after any earlier call."""
         start = self.join if number and self.join else self.open + self.before
         text = start + self.spell(name) + self.middle
-        return text.replace(NAME_SLOT, name).replace(ID_SLOT, str(number))
+        return text.replace(NAME_PLACEHOLDER, name).replace(ID_PLACEHOLDER, str(number))
 
     def write(self, calls: Iterable[ToolCall]) -> str:
         body = "".join(
@@ -53,11 +53,11 @@ class Form:
             + (self.pairs.write(call.arguments) if self.pairs else call.arguments)
             for number, call in enumerate(calls)
         )
-        return body + self.close.replace(ID_SLOT, "0") if body else ""
+        return body + self.close.replace(ID_PLACEHOLDER, "0") if body else ""
 
 
-def pieces(literal: str) -> list[str]:
-    """A form's text, cut into markers, JSON punctuation, keys, slots and line breaks."""
-    slots = NAME_SLOT + ID_SLOT
+def split_pieces(literal: str) -> list[str]:
+    """Cuts a form's text into markers, JSON punctuation, keys, placeholders and line breaks."""
+    slots = NAME_PLACEHOLDER + ID_PLACEHOLDER
     cuts = rf'(<[^<>{slots}]+>|\[/?[A-Z_]+\]|"\w+"|[:,;] ?|[{{}}\[\]()\n{slots}])'
     return [piece for piece in re.split(cuts, literal) if piece]

@@ -10,9 +10,10 @@ from typing import cast
 
 from beamsplit.conversation import Conversation, Message, Tool, ToolCall
 from beamsplit.generation import MediaKind
-from beamsplit.prompts.grammar.schemas import without_refs
+from beamsplit.prompts.grammar.schemas import inline_refs
 from beamsplit.prompts.tools.dialects import CODE_TOOL, Dialect
-from beamsplit.prompts.tools.typescript import namespace
+from beamsplit.prompts.tools.typescript import write_namespace
+from beamsplit.prompts.turns import join_parts
 
 CHAT = (
     "A chat between a curious user and an artificial intelligence assistant. The assistant gives "
@@ -61,38 +62,43 @@ Reminder:
 def render(
     conversation: Conversation, dialect: Dialect, placeholders: Mapping[MediaKind, str]
 ) -> str:
-    """`conversation` is shielded. The result has no BOS."""
-    system = [Message("system", (text,)) for text in _system_texts(conversation, dialect)]
-    write = _v2_turn if dialect.name == "functionary-v2" else _llama_turn
+    """Renders a conversation that has been shielded. The result has no BOS."""
+    system = [Message("system", (text,)) for text in _write_system_texts(conversation, dialect)]
+    write = _write_v2_turn if dialect.name == "functionary-v2" else _write_llama_turn
     turns = []
     for message in [*system, *conversation.messages]:
         text = "".join(
             p if isinstance(p, str) else placeholders[cast(MediaKind, p.kind)]
-            for p in message.parts
+            for p in join_parts(message.parts)
         )
         if message.role != "assistant":
             turns.append(write(message, text, dialect))
         elif text or message.calls:
-            turns.append(write(message, _reply(text, message.calls, dialect), dialect))
-    header = "" if write is _v2_turn else _header("assistant")
+            turns.append(write(message, _write_reply(text, message.calls, dialect), dialect))
+    header = "" if write is _write_v2_turn else _write_header("assistant")
     return "".join(turns) + header + dialect.opened
 
 
-def _system_texts(conversation: Conversation, dialect: Dialect) -> list[str]:
-    tools = [_inlined(tool) for tool in conversation.tools]
+def list_tools(dialect: Dialect, tool: Tool) -> str:
+    """Writes the text that declares one tool."""
+    return _write_system_texts(Conversation((), (tool,)), dialect)[0]
+
+
+def _write_system_texts(conversation: Conversation, dialect: Dialect) -> list[str]:
+    tools = [_inline(tool) for tool in conversation.tools]
     code = conversation.code_interpreter
     if dialect.name == "functionary-v3.1":
-        return [_v31_system(tools, code)]
+        return [_write_v31_system(tools, code)]
     if dialect.name == "functionary-v3":
-        return [V3_HEAD + namespace(tools), *([PYTHON] if code else [])]
-    return [namespace(tools), PYTHON if code else CHAT]
+        return [V3_HEAD + write_namespace(tools), *([PYTHON] if code else [])]
+    return [write_namespace(tools), PYTHON if code else CHAT]
 
 
-def _inlined(tool: Tool) -> Tool:
-    return replace(tool, parameters=tool.parameters and without_refs(tool.parameters, tool.param))
+def _inline(tool: Tool) -> Tool:
+    return replace(tool, parameters=tool.parameters and inline_refs(tool.parameters, tool.param))
 
 
-def _v31_system(tools: list[Tool], code: bool) -> str:
+def _write_v31_system(tools: list[Tool], code: bool) -> str:
     head = "Environment: ipython\n\n" if code else "\n"
     head += "Cutting Knowledge Date: December 2023\n\n"
     if not tools:
@@ -105,8 +111,8 @@ def _v31_system(tools: list[Tool], code: bool) -> str:
     return f"{head}\nYou have access to the following functions:\n\n{entries}{V31_RULES}"
 
 
-def _reply(text: str, calls: tuple[ToolCall, ...], dialect: Dialect) -> str:
-    """An earlier reply, as the model would have written it."""
+def _write_reply(text: str, calls: tuple[ToolCall, ...], dialect: Dialect) -> str:
+    """Writes an earlier reply, as the model would have written it."""
     if dialect.text_recipient and text:
         return dialect.form.write([ToolCall(None, dialect.text_recipient, text), *calls])
     if dialect.code_marker:
@@ -117,20 +123,20 @@ def _reply(text: str, calls: tuple[ToolCall, ...], dialect: Dialect) -> str:
     return text + dialect.form.write(calls)
 
 
-def _v2_turn(message: Message, text: str, dialect: Dialect) -> str:
+def _write_v2_turn(message: Message, text: str, dialect: Dialect) -> str:
     if message.role == "assistant":
         return f"{text}<|stop|>\n"
     sender = message.name if message.role == "tool" else message.role
     return f"<|from|>{sender}\n<|recipient|>{dialect.text_header}{text}\n"
 
 
-def _llama_turn(message: Message, text: str, dialect: Dialect) -> str:
+def _write_llama_turn(message: Message, text: str, dialect: Dialect) -> str:
     is_v31 = dialect.name == "functionary-v3.1"
     if message.role == "tool" and dialect.name == "functionary-v2.5":
         text = f"name={message.name}\n{text}"
     role = "ipython" if is_v31 and message.role == "tool" else message.role
-    return _header(role) + text + ("<|eom_id|>" if is_v31 and message.calls else "<|eot_id|>")
+    return _write_header(role) + text + ("<|eom_id|>" if is_v31 and message.calls else "<|eot_id|>")
 
 
-def _header(role: str) -> str:
+def _write_header(role: str) -> str:
     return f"<|start_header_id|>{role}<|end_header_id|>\n\n"

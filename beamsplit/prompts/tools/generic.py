@@ -1,12 +1,12 @@
-"""Tools for a model whose template has no place for them: they go into ordinary turns."""
+"""Tools for a model whose template cannot show them: they go into ordinary turns."""
 
 import json
 from dataclasses import replace
 from itertools import groupby
 
-from beamsplit.conversation import Conversation, Message, ToolCall
+from beamsplit.conversation import Conversation, Message, Tool, ToolCall
 from beamsplit.prompts.tools.dialects import Dialect
-from beamsplit.prompts.turns import Added, combined
+from beamsplit.prompts.turns import Added, combine
 
 INSTRUCTIONS = """\
 You can call functions to carry out the user's request. These are the tools that you have:
@@ -22,11 +22,7 @@ ANSWER_OR_CALL = "Use this result to answer me in plain words, unless you need a
 EXAMPLE = ToolCall(None, "function_name", '{"argument1": "value1", "argument2": "value2"}')
 
 
-def with_tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
-    return with_instructions(with_calls_as_text(conversation, dialect), dialect)
-
-
-def with_calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
+def write_calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
     """Writes earlier calls into the assistant's text, and their results into user turns."""
     messages: list[Message] = []
     unused = {tool.name for tool in conversation.tools}
@@ -36,32 +32,36 @@ def with_calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversa
             unused -= {result.name for result in results}
             # Any mention of calling makes a small model repeat the call that it has just made.
             nudge = Message("user", (ANSWER_OR_CALL if unused else ANSWER_NOW,))
-            messages.append(combined([*map(_result, results), nudge], "user", gap="\n"))
+            messages.append(combine([*map(_write_result, results), nudge], "user", gap="\n"))
         else:
-            messages += (_calls(message, dialect) for message in group)
+            messages += (_write_calls(message, dialect) for message in group)
     return replace(conversation, messages=tuple(messages))
 
 
-def with_instructions(conversation: Conversation, dialect: Dialect) -> Conversation:
+def add_instructions(conversation: Conversation, dialect: Dialect) -> Conversation:
     """Describes the tools, and how to call them, in the system message."""
     messages = list(conversation.messages)
     if conversation.tools:
         system = [messages.pop(0)] if messages[0].role == "system" else []
-        instructions = Message("system", (_instructions(conversation, dialect),))
-        messages.insert(0, combined([*system, instructions], "system"))
+        instructions = Message("system", (_write_instructions(conversation, dialect),))
+        messages.insert(0, combine([*system, instructions], "system"))
     return replace(conversation, messages=tuple(messages), tools=())
 
 
-def _instructions(conversation: Conversation, dialect: Dialect) -> str:
-    tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
+def list_tools(*tools: Tool) -> str:
+    listed = [{"type": "function", "function": tool.definition} for tool in tools]
+    return json.dumps(listed, ensure_ascii=False)
+
+
+def _write_instructions(conversation: Conversation, dialect: Dialect) -> str:
     return INSTRUCTIONS.format(
-        tools=json.dumps(tools, ensure_ascii=False),
+        tools=list_tools(*conversation.tools),
         example=dialect.form.write([EXAMPLE]),
         rule=FORCED if conversation.tool_choice == "required" else OPTIONAL,
     )
 
 
-def _calls(message: Message, dialect: Dialect) -> Message:
+def _write_calls(message: Message, dialect: Dialect) -> Message:
     if not message.calls:
         return message
     calls = [replace(call, arguments=call.arguments or "{}") for call in message.calls]
@@ -69,6 +69,6 @@ def _calls(message: Message, dialect: Dialect) -> Message:
     return replace(message, parts=(*message.parts, Added(text)), calls=())
 
 
-def _result(message: Message) -> Message:
+def _write_result(message: Message) -> Message:
     parts = (Added("<tool_response>\n"), *message.parts, Added("\n</tool_response>"))
     return Message("user", parts, param=message.param)

@@ -81,11 +81,13 @@ class Pairs:
         """Takes the arguments as JSON. Text that is not an object becomes one argument."""
         try:
             values = dict(json.loads(arguments).items())
-            return self.separator.join(self._pair(key, value) for key, value in values.items())
+            return self.separator.join(
+                self._write_pair(key, value) for key, value in values.items()
+            )
         except (ValueError, AttributeError, RecursionError):
-            return self._pair("arguments", arguments)
+            return self._write_pair("arguments", arguments)
 
-    def _pair(self, key: str, value: Any) -> str:
+    def _write_pair(self, key: str, value: Any) -> str:
         is_raw = self.raw_strings and isinstance(value, str)
         text = value if is_raw else self.notation.write(value)
         return self.before + key + self.middle(TYPES[type(value)]) + text + self.after

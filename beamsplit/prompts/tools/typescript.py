@@ -16,75 +16,77 @@ BOUNDS = {
 }
 
 
-def namespace(tools: Iterable[Tool]) -> str:
-    entries = "".join(map(_entry, tools))
+def write_namespace(tools: Iterable[Tool]) -> str:
+    entries = "".join(map(_write_entry, tools))
     return f"{HEAD}namespace functions {{\n\n{entries}}} // namespace functions"
 
 
-def _entry(tool: Tool) -> str:
+def _write_entry(tool: Tool) -> str:
     schema = tool.parameters or {}
-    parameter = f"_: {{{_members(schema, 0)}\n}}" if _field(schema, "properties", dict) else ""
+    parameter = (
+        f"_: {{{_write_members(schema, 0)}\n}}" if _read_field(schema, "properties", dict) else ""
+    )
     return f"// {tool.description}\ntype {tool.name} = ({parameter}) => any;\n\n"
 
 
-def _members(schema: Schema, depth: int) -> str:
-    required = {name for name in _field(schema, "required", list) if isinstance(name, str)}
+def _write_members(schema: Schema, depth: int) -> str:
+    required = {name for name in _read_field(schema, "required", list) if isinstance(name, str)}
     lines = []
-    for name, member in _field(schema, "properties", dict).items():
+    for name, member in _read_field(schema, "properties", dict).items():
         if isinstance(member, dict):
-            lines += _comments(name, member)
-            lines.append(f"{name}{'' if name in required else '?'}: {_type(member, depth)},")
+            lines += _write_comments(name, member)
+            lines.append(f"{name}{'' if name in required else '?'}: {_write_type(member, depth)},")
     return "".join(f"\n{INDENT * depth}{line}" for line in lines)
 
 
-def _type(schema: Schema, depth: int) -> str:
-    name = _type_name(schema)
+def _write_type(schema: Schema, depth: int) -> str:
+    name = _write_type_name(schema)
     if name == "object":
-        return _object(schema, depth)
+        return _write_object(schema, depth)
     if name == "array":
-        return _array(schema, depth)
-    return (_options(schema) or name) + (" | null" if schema.get("nullable") else "")
+        return _write_array(schema, depth)
+    return (_write_options(schema) or name) + (" | null" if schema.get("nullable") else "")
 
 
-def _object(schema: Schema, depth: int) -> str:
-    return f"{{{_members(schema, depth + 1)}\n{INDENT * depth}}}"
+def _write_object(schema: Schema, depth: int) -> str:
+    return f"{{{_write_members(schema, depth + 1)}\n{INDENT * depth}}}"
 
 
-def _array(schema: Schema, depth: int) -> str:
-    items = _field(schema, "items", dict)
-    name = _type_name(items)
+def _write_array(schema: Schema, depth: int) -> str:
+    items = _read_field(schema, "items", dict)
+    name = _write_type_name(items)
     if "type" not in items:
         return "[]"
     if name == "object":
-        return f"{_object(items, depth)}[]"
+        return f"{_write_object(items, depth)}[]"
     if name == "array":
-        return f"{_array(items, depth + 1)}[]"
-    return f"({options})[]" if (options := _options(items)) else f"{name}[]"
+        return f"{_write_array(items, depth + 1)}[]"
+    return f"({options})[]" if (options := _write_options(items)) else f"{name}[]"
 
 
-def _type_name(schema: Schema) -> str:
-    choices = [c for c in _field(schema, "oneOf", list) if isinstance(c, dict) and "type" in c]
+def _write_type_name(schema: Schema) -> str:
+    choices = [c for c in _read_field(schema, "oneOf", list) if isinstance(c, dict) and "type" in c]
     stated = schema.get("type") or list(dict.fromkeys(str(choice["type"]) for choice in choices))
     name = " | ".join(map(str, stated)) if isinstance(stated, list) else str(stated)
     return "number" if name in ("integer", "float") else name or "any"
 
 
-def _options(schema: Schema) -> str:
-    values = _field(schema, "enum", list)
+def _write_options(schema: Schema) -> str:
+    values = _read_field(schema, "enum", list)
     return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in values)
 
 
-def _comments(name: str, schema: Schema) -> list[str]:
+def _write_comments(name: str, schema: Schema) -> list[str]:
     noted = any(key in schema for key in ("description", "default", "format"))
-    lines = ["//" + "".join(_notes(schema))] if noted or any(map(schema.get, BOUNDS)) else []
-    is_nested = _type_name(schema) == "object" or "type" in _field(schema, "items", dict)
+    lines = ["//" + "".join(_write_notes(schema))] if noted or any(map(schema.get, BOUNDS)) else []
+    is_nested = _write_type_name(schema) == "object" or "type" in _read_field(schema, "items", dict)
     if "examples" in schema and (lines or is_nested):
-        examples = [f"Example {name}:", *_field(schema, "examples", list)]
+        examples = [f"Example {name}:", *_read_field(schema, "examples", list)]
         lines += ["// " + str(example).replace("'", '"') for example in examples]
     return lines
 
 
-def _notes(schema: Schema) -> Iterator[str]:
+def _write_notes(schema: Schema) -> Iterator[str]:
     if "description" in schema:
         yield f" {str(schema['description']).removesuffix('.')}."
     if "default" in schema:
@@ -95,7 +97,7 @@ def _notes(schema: Schema) -> Iterator[str]:
     yield from (f" {label}={schema[key]}" for key, label in BOUNDS.items() if key in schema)
 
 
-def _field(schema: Schema, key: str, kind: type) -> Any:
-    """A keyword's value, or an empty one if a client gave it the wrong type."""
+def _read_field(schema: Schema, key: str, kind: type) -> Any:
+    """Reads a keyword's value, or an empty one if a client gave it the wrong type."""
     value = schema.get(key)
     return value if isinstance(value, kind) else kind()

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.downloads import SMOLLM, downloaded
-from tests.responses import THINKING_TEMPLATE, call
 from tests.servers import KEY, beamsplit_serve, free_port, write_config
 from tests.slow.agent_clients.engine import agent_model
 from tests.slow.clients.programs import node_folder
+from tests.support.downloads import SMOLLM, downloaded
+from tests.support.responses import THINKING_TEMPLATE, call
 
 TASK = "Mend the greeting, and find the next high tide."
 DONE = "The greeting is mended, and high tide is at noon."

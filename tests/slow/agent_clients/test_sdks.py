@@ -9,12 +9,12 @@ import openai
 import psutil
 import pytest
 
-from tests.downloads import SMOLLM, downloaded
-from tests.redis_server import PASSWORD, redis_server
-from tests.responses import THINKING_TEMPLATE, call
 from tests.servers import KEY, beamsplit_serve, eventually, write_config
 from tests.slow.agent_clients.engine import agent_model
 from tests.slow.clients.programs import node_folder, output_of
+from tests.support.downloads import SMOLLM, downloaded
+from tests.support.redis_server import PASSWORD, redis_server
+from tests.support.responses import THINKING_TEMPLATE, call
 
 CITIES = ["Oslo", "Paris", "Rome"]
 NO_CPU = {"resources": {"cpus": 0}}
@@ -113,9 +113,11 @@ async def test_conversations_cross_ingress_replicas_with_nothing_set_up(clients,
         await take_turns(clients, server, CITIES)
         eventually(lambda: replicas_that_responded(server) == 2, what="both replicas' logs")
 
-        (actor,) = [p for p in server.process.family() if "SharedObjects" in "".join(p.cmdline())]
-        actor.kill()
-        psutil.wait_procs([actor], 10)
+        actors = [p for p in server.process.family() if "SharedObjects" in "".join(p.cmdline())]
+        assert len(actors) == 2
+        for actor in actors:
+            actor.kill()
+        psutil.wait_procs(actors, 10)
         assert server.send(f"/v1/responses/{clients[0].previous}").status == 404
         again = server.client.responses.create(model="forecaster", input="Hi", store=True)
         assert all(server.client.responses.retrieve(again.id) == again for _ in range(8))
@@ -124,6 +126,6 @@ async def test_conversations_cross_ingress_replicas_with_nothing_set_up(clients,
 async def test_with_redis_they_outlive_a_restart_of_the_graph(clients, tmp_path):
     with redis_server() as redis:
         for cities in (CITIES[:2], CITIES[2:]):
-            store = {"url": redis.address}
+            store = {"url": redis.url}
             with graph(tmp_path, store, BEAMSPLIT_STORE_PASSWORD=PASSWORD) as server:
                 await take_turns(clients, server, cities)

@@ -1,14 +1,11 @@
 """The default graph as a newcomer runs it, but with a key and under a route prefix."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import yaml
 
-from tests.downloads import SMOLVLM, downloaded
 from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, Endpoint, beamsplit_serve, write_config
+from tests.support.downloads import SMOLVLM, downloaded
 from tests.tiny import tiny_checkpoint
 
 PREFIX = "/llm"
@@ -41,7 +38,7 @@ def endpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    from tests.browser import chromium
+    from tests.support.browser import chromium
 
     with chromium() as started:
         yield started
@@ -51,11 +48,3 @@ def browser():
 def client_environment(endpoint):
     """What the examples and the playground's snippets read."""
     return {"BEAMSPLIT_URL": f"{endpoint.url}/v1", "BEAMSPLIT_API_KEY": KEY}
-
-
-@pytest.fixture
-def harness():
-    """The environment for a program that needs lm-evaluation-harness or LiteLLM."""
-    folder = Path(sys.prefix) / "harness"
-    assert folder.is_dir(), "`make test-slow` installs these clients"
-    return {"PYTHONPATH": str(folder)}

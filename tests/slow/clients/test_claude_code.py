@@ -11,7 +11,7 @@ from tests.pictures import disc
 from tests.scripted import scripted_model
 from tests.servers import KEY, free_port
 from tests.slow.clients.programs import node_folder
-from tests.templates import real_templates
+from tests.support.templates import real_templates
 from tests.tiny import tiny_checkpoint
 
 CONTEXT = 200_000

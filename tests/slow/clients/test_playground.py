@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from tests.browser import HTML, attach, clipboard, expect, fits, replies, say, visiting
-from tests.pdfs import pdf
 from tests.pictures import disc, encoded, lossless_clip
 from tests.servers import KEY
 from tests.slow.clients.programs import output_of
+from tests.support.browser import HTML, attach, clipboard, expect, fits, replies, say, visiting
+from tests.support.pdfs import pdf
 
 GIVE_FILE = """([kind, base64]) => {
   const data = new DataTransfer();

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def browser():
-    from tests.browser import chromium
+    from tests.support.browser import chromium
 
     with chromium() as started:
         yield started

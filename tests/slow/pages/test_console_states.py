@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from beamsplit.pipeline.backend import ModelState
-from tests.browser import HTML, card, clipboard, expect, fits, sign_in, visiting
+from beamsplit.admission.states import ModelState
 from tests.inprocess import LocalBackend, serving
-from tests.responses import byte_model
 from tests.scripted import say
 from tests.servers import KEY
+from tests.support.browser import HTML, card, clipboard, expect, fits, sign_in, visiting
+from tests.support.responses import byte_model
 
 STATES = {
     "ready": ModelState("ready", 2),

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from beamsplit.hub import small_files
-from tests.browser import HTML, card, expect, replies, say, sign_in, visiting
-from tests.downloads import SMOLLM
-from tests.monitoring import alert_rules, panel_queries, series_in
+from beamsplit.hub import fetch_small_files
 from tests.scripted import say as saying
 from tests.scripted import scripted_model
 from tests.servers import KEY, Endpoint, beamsplit_serve, eventually, write_config
+from tests.support.browser import HTML, card, expect, replies, say, sign_in, visiting
+from tests.support.downloads import SMOLLM
+from tests.support.monitoring import alert_rules, panel_queries, series_in
 
 CHAT = "/v1/chat/completions"
 TEAMS = """
@@ -35,7 +35,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graph")
     (teams := folder / "teams.yaml").write_text(TEAMS)
     # A model's name cannot hold markup, but its aliases and its source can.
-    (source := folder / "<img src=x onerror=alert(2)>").symlink_to(small_files(SMOLLM))
+    (source := folder / "<img src=x onerror=alert(2)>").symlink_to(fetch_small_files(SMOLLM))
     slow = {"delay_s": 0.05, "max_num_seqs": 2}
     args = {
         "models": [

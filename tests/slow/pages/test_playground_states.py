@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from tests.browser import HTML, attach, clipboard, expect, fits, replies, say, visiting
 from tests.inprocess import serving
-from tests.pdfs import pdf, scanned
-from tests.responses import THINKING_TEMPLATE, call
 from tests.scripted import scripted_model
+from tests.support.browser import HTML, attach, clipboard, expect, fits, replies, say, visiting
+from tests.support.offices import word_file
+from tests.support.pdfs import pdf, scanned
+from tests.support.responses import THINKING_TEMPLATE, call
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +73,9 @@ def test_code_and_the_whole_reply_can_be_copied(page):
         ("no extension", "", pdf("SAY(Read.)END")),
         ("main.ts", "video/mp2t", b"// SAY(Read.)END"),
         ("table.csv", "application/vnd.ms-excel", "SAY(Read.)END".encode("utf-16")),
+        ("plan.docx", "", word_file("SAY(Read.)END")),
     ],
-    ids=["pdf", "typescript", "csv"],
+    ids=["pdf", "typescript", "csv", "word"],
 )
 def test_a_document_is_read_whatever_the_browser_calls_it(page, name, label, content):
     attach(page, name, content, label)
@@ -82,10 +84,10 @@ def test_a_document_is_read_whatever_the_browser_calls_it(page, name, label, con
     expect(page.locator("figcaption")).to_have_text("read as text")
 
 
-def test_it_says_when_a_page_was_not_read(page):
+def test_it_says_when_a_page_cannot_be_read(page):
     attach(page, "a.pdf", pdf(scanned("cover"), "Text.", "SAY(Read.)END"))
     say(page, "Look.")
-    expect(page.locator(".stats")).to_contain_text("1 scanned page not read")
+    expect(page.get_by_role("alert")).to_contain_text("no readable text on 1 of its 3 page(s)")
 
 
 def test_an_empty_file_is_named_and_left_out(page):

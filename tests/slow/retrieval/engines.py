@@ -37,8 +37,10 @@ def served(engine, models):
     command = [ROOT / ".venv-vllm/bin/python", "-m", __name__, json.dumps({"models": models})]
     with started(command, ROOT, **VLLM_ON_CPU, TORCHDYNAMO_DISABLE="1") as process:
         found = process.wait_until(lambda: re.search(r"Ready at (\S+)\n", process.output))
-        yield Endpoint(found[1])
-        print(process.output)
+        try:
+            yield Endpoint(found[1])
+        finally:
+            print(process.output)
 
 
 if __name__ == "__main__":

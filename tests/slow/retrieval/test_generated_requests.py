@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 from beamsplit.api.openapi import EXAMPLES
 from tests.inprocess import serving
-from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
+from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,13 @@ import pytest
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
 
-from tests.downloads import downloaded
 from tests.pictures import disc, image_part
 from tests.servers import KEY, beamsplit_serve, write_config
 from tests.slow.retrieval.engines import SOURCES
 from tests.suites.verify import TEXT_CHECKS, passed_checks
+from tests.support.downloads import downloaded
+from tests.support.tiny_retrieval import on_transformers, write_adapter
 from tests.tiny import tiny_checkpoint
-from tests.tiny_retrieval import on_transformers, write_adapter
 
 QUESTION = "When does the boat go?"
 TEXTS = ["Rye bread keeps for a week.", "The night ferry leaves at eleven.", "Owls hunt by ear."]

@@ -9,9 +9,9 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModel, AutoProcessor
 
-from tests.downloads import downloaded
 from tests.pictures import data_url, disc, encoded, image_part
 from tests.slow.retrieval.engines import ENGINES, SOURCES, served
+from tests.support.downloads import downloaded
 
 TOLERANCE = 1e-4
 QUERY = "When does the night ferry leave?"

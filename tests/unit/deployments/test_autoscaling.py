@@ -10,23 +10,24 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.errors import ConfigError
 from deployments.autoscaling import POLICY
-from deployments.monitoring import load_average
-from deployments.monitoring.load_average import LoadAverage
+from deployments.replica import load_average
+from deployments.replica.load_average import LoadAverage
 from graphs.config import parse_config, read_yaml
 from tests.servers import ROOT
 
 TARGETS = {"target_queued_tokens": 1000, "target_kv_cache_usage": 0.5}
 
 
-def decide(replicas, requests, queued=(), kv=(), **scaling):
+def decide(replicas, requests, queued=(), kv=(), slots=(), share=None, **scaling):
+    targets = TARGETS | {"target_slot_usage": share}
     config = AutoscalingConfig(
         **{"upscale_delay_s": 0, "downscale_delay_s": 0} | scaling,
         min_replicas=0,
         max_replicas=20,
         target_ongoing_requests=10,
-        policy={"policy_function": POLICY, "policy_kwargs": TARGETS},
+        policy={"policy_function": POLICY, "policy_kwargs": targets},
     )
-    loads = {"queued_tokens": queued, "kv_cache_usage": kv}
+    loads = {"queued_tokens": queued, "kv_cache_usage": kv, "slots": slots}
     context = AutoscalingContext(
         **dict.fromkeys(["deployment_id", "deployment_name", "app_name", "running_replicas"]),
         **dict.fromkeys(["last_scale_up_time", "last_scale_down_time", "current_time"]),
@@ -92,7 +93,7 @@ def shipped_with(policy):
     document = read_yaml(ROOT / "serve_config.yaml")
     scaling = document["applications"][0]["deployments"][2]["autoscaling_config"]
     del scaling["policy"]
-    scaling |= {"policy": policy} if policy else {}
+    scaling |= {"target_ongoing_requests": 76} | ({"policy": policy} if policy else {})
     return parse_config(document)
 
 
@@ -120,3 +121,19 @@ def test_a_config_without_the_policy_passes_with_advice():
 def test_a_mistake_in_the_policy_is_named(policy, words):
     with pytest.raises(ConfigError, match=words):
         shipped_with(policy)
+
+
+def test_a_share_of_the_engines_slots_takes_the_place_of_the_request_target():
+    assert [decide(1, 600, slots=[n], share=0.6) for n in (1024, 256, 64)] == [1, 4, 16]
+    assert decide(2, 8, queued=[2500, 1000], slots=[256, 256], share=0.6) == 4
+
+
+def test_with_no_slots_reported_it_wakes_and_then_waits():
+    assert decide(0, 1, share=0.6) == decide(1, 600, share=0.6) == 1
+    assert decide(1, 0, slots=[256], share=0.6) == 0
+
+
+def test_two_targets_for_requests_are_a_trap():
+    config = shipped_with({"policy_function": POLICY, "policy_kwargs": {"target_slot_usage": 0.5}})
+    (trap,) = config.traps()
+    assert "takes the place of target_ongoing_requests" in trap

@@ -1,22 +1,27 @@
 """LoRA adapters on a tiny model. The oracle is the model with the adapter merged into it."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.adapters import WEIGHTS, Adapters
+from beamsplit.engines.vllm.lora.files import find_folder
 from beamsplit.errors import ConfigError, ReplicaLost
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import ModelSettings, parse_settings
-from deployments.transport.prefixes import blocks_of
-from graphs.preflight import unfit_adapters
+from deployments.transport.prefixes import split_into_blocks
+from graphs.cli import main
+from graphs.preflight import find_unfit_adapters
 from tests.inprocess import LocalBackend, serving
+from tests.servers import write_config
+from tests.support.tiny_retrieval import ALPHA, on_transformers, write_adapter
 from tests.tiny import tiny_checkpoint
-from tests.tiny_retrieval import on_transformers, write_adapter
 
 PROMPT = "The harbour master kept a list of every boat that came in. " * 4
 TOKENS = 12
@@ -116,7 +121,7 @@ def test_adapters_are_listed_as_models_but_auto_takes_the_base(served):
 
 def test_the_router_keeps_adapters_prefixes_apart():
     prompts = (Generation("", (1,) * 600, Sampling(1), adapter=name) for name in (None, "a", "b"))
-    assert len({key for prompt in prompts for key in blocks_of(prompt)}) == 6
+    assert len({key for prompt in prompts for key in split_into_blocks(prompt)}) == 6
 
 
 @pytest.mark.parametrize(
@@ -127,6 +132,9 @@ def test_the_router_keeps_adapters_prefixes_apart():
         (SQUARE, {"r": 8}, "needs (8, 128)"),
         (SQUARE, {"use_dora": True}, "use_dora"),
         (SQUARE, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        (SQUARE, {"init_lora_weights": "astra"}, "init_lora_weights"),
+        (SQUARE, {"kasa_config": {"beta": 1}}, "kasa_config"),
+        (SQUARE | {"layers.0.self_attn.q_proj": (128, 128)}, {}, "twice"),
         (SQUARE, {"peft_type": "IA3"}, "IA3"),
         ({}, {}, "is empty"),
     ],
@@ -135,7 +143,7 @@ def test_check_names_an_adapter_that_cannot_be_served(tmp_path, shapes, config, 
     write_adapter(tmp_path, shapes, **config)
     adapters = [{"name": "mine", "source": str(tmp_path)}]
     model = on_transformers("base", tiny_checkpoint("text"), adapters=adapters)
-    (mistake,) = unfit_adapters(parse_settings({"models": [model]}))
+    (mistake,) = find_unfit_adapters(parse_settings({"models": [model]}))
     assert "Adapter 'mine'" in mistake and says in mistake
 
 
@@ -162,3 +170,74 @@ def test_vllm_is_given_no_adapter_that_it_would_apply_only_in_part(tmp_path):
 def test_a_config_with_a_wrong_adapter_is_refused(settings, says):
     with pytest.raises(ConfigError, match=says):
         parse_settings({"models": [{"name": "base", "source": "a/b", **settings}]})
+
+
+LANGUAGE = "layers.1.self_attn.q_proj"
+TOWER = "encoder.layers.0.mlp.fc1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved", "layer"),
+    [
+        ("qwen3.5", f"model.{LANGUAGE}", f"model.language_model.{LANGUAGE}"),
+        ("qwen2-vl", f"model.{LANGUAGE}", f"model.language_model.{LANGUAGE}"),
+        ("qwen2-vl", "visual.blocks.0.attn.proj", "model.visual.blocks.0.attn.proj"),
+        ("gemma3", f"language_model.model.{LANGUAGE}", f"model.language_model.{LANGUAGE}"),
+        ("llava", f"vision_tower.vision_model.{TOWER}", f"model.vision_tower.{TOWER}"),
+        ("llama4", f"model.{LANGUAGE}", f"language_model.model.{LANGUAGE}"),
+        ("text", f"model.language_model.{LANGUAGE}", f"model.{LANGUAGE}"),
+        ("text", f"_orig_mod.model.{LANGUAGE}", f"model.{LANGUAGE}"),
+    ],
+)
+def test_an_adapter_fits_under_any_naming_of_its_layers(tmp_path, kind, saved, layer):
+    source = tiny_checkpoint(kind)
+    loader = AutoModelForCausalLM if kind == "text" else AutoModelForImageTextToText
+    weight = loader.from_pretrained(source).get_submodule(layer).weight
+    patterns = {"alpha_pattern": {re.escape(saved): 3 * ALPHA}}
+    change = write_adapter(tmp_path / "saved", {saved: weight.shape}, **patterns)[saved]
+
+    def read(folder):
+        model = on_transformers("base", source, adapters=[{"name": "a", "source": str(folder)}])
+        return Adapters(Checkpoint(ModelSettings(**model))).usable["a"]
+
+    # vLLM is given a copy under the model's own names, which must be the same adapter.
+    copy = read(find_folder(read(tmp_path / "saved"), tmp_path / "copy"))
+    assert copy.layers == {layer: layer}
+    assert find_folder(copy, tmp_path / "unused") == tmp_path / "copy"
+    for adapter in (read(tmp_path / "saved"), copy):
+        down, up = adapter.read_matrices()[layer]
+        torch.testing.assert_close(up @ down, 3 * change)
+
+
+def test_a_qwen3_5_adapter_trained_as_a_text_model_is_served_even_from_a_pickle(tmp_path):
+    source, layer = tiny_checkpoint("qwen3.5"), f"model.{LANGUAGE}"
+    tokenizer, model = (c.from_pretrained(source) for c in (AutoTokenizer, AutoModelForCausalLM))
+
+    def greedy():
+        prompt = tokenizer(PROMPT, return_tensors="pt")
+        reply = model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)
+        return tokenizer.decode(reply[0, -TOKENS:])
+
+    plain, weight = greedy(), model.get_submodule(layer).weight
+    weight.data += write_adapter(tmp_path, {layer: weight.shape})[layer]
+    torch.save(load_file(tmp_path / WEIGHTS), tmp_path / "adapter_model.bin")
+    (tmp_path / WEIGHTS).unlink()
+    adapters = [{"name": "mine", "source": str(tmp_path)}]
+    with serving({"models": [on_transformers("base", source, adapters=adapters)]}) as server:
+        assert complete(server, "mine").choices[0].text == greedy() != plain
+
+
+def test_what_an_adapters_files_ask_for_in_vain_is_named(tmp_path, capsys):
+    folder = tmp_path / "adapter"
+    write_adapter(
+        folder, SQUARE, base_model_name_or_path="org/other", use_newer=True, revision=None
+    )
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    (folder / "generation_config.json").write_text("{}")
+    adapters = [{"name": "mine", "source": str(folder)}]
+    model = on_transformers("base", tiny_checkpoint("text"), adapters=adapters)
+    main(["check", "--config", str(write_config(tmp_path, {"models": [model]}))])
+    notes = [line for line in "".join(capsys.readouterr()).splitlines() if "'mine'" in line]
+    named = ("use_newer", "'org/other'", "chat template", "generation_config.json")
+    assert len(notes) == len(named)
+    assert all(word in note for word, note in zip(named, notes, strict=True))

@@ -8,8 +8,8 @@ import pytest
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
-from beamsplit.engines.vllm.arguments import engine_arguments, turn_on_gpu
-from beamsplit.engines.vllm.checks import KNOWN_NAMES, declared_names
+from beamsplit.engines.vllm.arguments import build_engine_arguments, lock_gpu_start
+from beamsplit.engines.vllm.checks import KNOWN_NAMES, read_declared_names
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings
 from tests.tiny import POSITIONS, tiny_checkpoint
@@ -22,7 +22,7 @@ def checkpoint(kind="text", **settings):
 
 
 def arguments(kind="text", **settings):
-    return engine_arguments(checkpoint(kind, **settings), KNOWN)
+    return build_engine_arguments(checkpoint(kind, **settings), KNOWN)
 
 
 def test_engine_args_pass_through_to_vllm():
@@ -30,15 +30,15 @@ def test_engine_args_pass_through_to_vllm():
 
 
 def test_a_share_of_a_gpu_bounds_vllms_memory_unless_that_is_set():
-    assert arguments()["gpu_memory_utilization"] == 0.9
+    assert "gpu_memory_utilization" not in arguments()
     assert arguments(resources={"gpus": 0.3})["gpu_memory_utilization"] == 0.27
     stated = arguments(resources={"gpus": 0.3}, engine_args={"gpu_memory_utilization": "0.2"})
     assert stated["gpu_memory_utilization"] == 0.2
 
 
 def test_engines_that_share_a_gpu_start_in_turn():
-    with turn_on_gpu(0.3), turn_on_gpu(1), pytest.raises(filelock.Timeout):
-        turn_on_gpu(0.4).acquire(blocking=False)
+    with lock_gpu_start(0.3), lock_gpu_start(1), pytest.raises(filelock.Timeout):
+        lock_gpu_start(0.4).acquire(blocking=False)
 
 
 def test_tensor_parallelism_stays_inside_the_replica():
@@ -91,7 +91,7 @@ def test_with_no_stated_context_vllm_fits_one_to_its_memory(stated):
 
 def test_no_reasoning_parser_reaches_vllm_to_hold_grammars_back():
     stated = {"reasoning_parser": "qwen3", "structured_outputs_config": {"reasoning_parser": "x"}}
-    given = engine_arguments(checkpoint(engine_args=stated), list(stated))
+    given = build_engine_arguments(checkpoint(engine_args=stated), list(stated))
     assert "reasoning_parser" not in given
     assert given["structured_outputs_config"] == {"backend": "guidance"}
 
@@ -102,6 +102,18 @@ def test_the_shipped_argument_names_cover_the_newest_vllm():
         pytest.skip("`make lint` installs vLLM's source")
     assert (
         {"tensor_parallel_size"}
-        < set(declared_names(source))
+        < set(read_declared_names(source))
         <= set(KNOWN_NAMES.read_text().split())
     )
+
+
+def test_a_token_among_the_arguments_is_refused_without_being_quoted():
+    with pytest.raises(ConfigError, match="set HF_TOKEN") as refusal:
+        arguments(engine_args={"hf_token": "hf_secret"})
+    assert "hf_secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+@pytest.mark.parametrize(("stated", "length"), [("128k", 128_000), ("128K", 131_072)])
+def test_a_context_may_be_written_with_a_suffix(engine, stated, length):
+    assert checkpoint(engine=engine, engine_args={"max_model_len": stated}).max_model_len == length

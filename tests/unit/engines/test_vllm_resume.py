@@ -1,11 +1,11 @@
-"""What a resumed reply asks of vLLM. tests/slow/test_resume_vllm.py runs it on vLLM itself."""
+"""What a resumed reply asks of vLLM. tests/simgpu/test_resume.py runs it on vLLM itself."""
 
 import numpy as np
 import pytest
 from llguidance import LLMatcher
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.vllm.resume import MOST_BIASES, ResumedReply, starting_with
+from beamsplit.engines.vllm.resume import MOST_BIASES, ResumedReply, require_start
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Generation, Progress, Sampling
 from beamsplit.settings import parse_settings
@@ -23,9 +23,9 @@ def mask_of(matcher):
     return np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
 
 
-def resumed(made, vocab_size=10, takes_bias=True, **sampling):
+def resumed(made, vocab_size=10, **sampling):
     generation = Generation("id", (1,), Sampling(9999, **sampling), progress=Progress(tuple(made)))
-    return ResumedReply(generation, None, vocab_size, takes_bias)
+    return ResumedReply(generation, None, vocab_size)
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
@@ -33,7 +33,7 @@ def resumed(made, vocab_size=10, takes_bias=True, **sampling):
 def test_a_run_starts_with_exactly_the_allowed_tokens_and_is_then_free(vocabulary, share, first):
     allowed = np.random.default_rng(0).random(vocabulary.vocab_size) < share
     allowed[first] = True
-    matcher = LLMatcher(vocabulary, starting_with(allowed).llguidance)
+    matcher = LLMatcher(vocabulary, require_start(allowed).llguidance)
     assert np.array_equal(mask_of(matcher), allowed)
     assert matcher.consume_token(first)
     for token_id in () if first == EOS else (1, 5000, 200):
@@ -43,37 +43,30 @@ def test_a_run_starts_with_exactly_the_allowed_tokens_and_is_then_free(vocabular
 
 def test_a_point_where_no_token_is_allowed_is_an_error():
     with pytest.raises(InvalidRequest, match="bad_words"):
-        starting_with(np.zeros(10, bool))
+        require_start(np.zeros(10, bool))
 
 
 def test_a_bad_word_that_spans_the_cut_is_not_completed():
     reply = resumed([4, 5], bad_words=((5, 6), (4, 5, 7, 8), (9,)))
-    assert reply.next_run().grammar.llguidance == "start: <[0-5,7-9]> <[*]>*"
+    assert reply.plan_next_run().grammar.llguidance == "start: <[0-5,7-9]> <[*]>*"
     assert reply.accept([7, 8, 1]) == 1
-    run = reply.next_run()
+    run = reply.plan_next_run()
     assert run.progress.token_ids == (4, 5, 7)
     assert run.grammar.llguidance == "start: <[0-7,9-9]> <[*]>*"
 
 
 def test_a_plain_reply_is_one_run_with_no_grammar():
     reply = resumed([4, 5])
-    assert reply.next_run().grammar is None
+    assert reply.plan_next_run().grammar is None
     assert (reply.accept([6, 7, 4]), reply.needs_new_run) == (3, False)
 
 
 def test_a_long_reply_keeps_its_commonest_penalties_and_the_requests_own_bias():
     reply = resumed([7, 7, *range(10, 3000)], frequency_penalty=1, logit_bias={3: 5})
-    bias = reply.next_run().sampling.logit_bias
+    bias = reply.plan_next_run().sampling.logit_bias
     assert len(bias) == MOST_BIASES
     assert (bias[3], bias[7], bias[2999]) == (5, -2, -1)
 
 
-def test_where_vllm_takes_no_bias_it_keeps_the_penalties_itself():
-    reply = resumed([4], takes_bias=False, presence_penalty=1)
-    sampling = reply.next_run().sampling
-    assert (sampling.logit_bias, sampling.presence_penalty) == ({}, 1)
-    assert reply.accept([5, 6]) == 2
-
-
 def test_no_two_runs_draw_the_same_random_numbers():
-    assert len({resumed(range(n), seed=1).next_run().sampling.seed for n in range(1, 9)}) == 8
+    assert len({resumed(range(n), seed=1).plan_next_run().sampling.seed for n in range(1, 9)}) == 8

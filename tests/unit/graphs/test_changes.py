@@ -9,9 +9,9 @@ import yaml
 from ray.serve._private.build_app import build_app
 
 from beamsplit.settings import ModelSettings
-from deployments.updates import versions
+from deployments.cluster import versions
 from graphs.app import build
-from graphs.changes import changes
+from graphs.changes import list_changes
 from graphs.cli import main
 from graphs.config import parse_config
 from tests.servers import free_port
@@ -44,7 +44,7 @@ def built_versions(application):
 
 def effects(new):
     configs = (parse_config({"applications": [each]}) for each in (OLD, new))
-    return {change.deployment: change.effect for change in changes(*configs)}
+    return {change.deployment: change.effect for change in list_changes(*configs)}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_only_what_changed_restarts_and_check_says_so(new, restarted):
 
 def test_new_code_or_a_new_runtime_env_restarts_everything(monkeypatch):
     before = built_versions(OLD)
-    monkeypatch.setattr(versions, "code_version", lambda: "new")
+    monkeypatch.setattr(versions, "hash_code", lambda: "new")
     assert not set(before.values()) & set(built_versions(OLD).values())
     assert all(
         "restart" in effect for effect in effects(edited(runtime_env={"pip": ["x"]})).values()
@@ -93,7 +93,9 @@ def test_new_code_or_a_new_runtime_env_restarts_everything(monkeypatch):
 )
 def test_the_interface_holds_what_the_ingress_and_the_model_must_agree_on(change, is_shared):
     model = OLD["args"]["models"][0]
-    interfaces = {versions.interface_of(ModelSettings(**each)) for each in (model, model | change)}
+    interfaces = {
+        versions.hash_interface(ModelSettings(**each)) for each in (model, model | change)
+    }
     assert len(interfaces) == 1 + is_shared
 
 
@@ -115,7 +117,7 @@ def check(tmp_path, capsys):
 def test_check_names_each_effect_and_its_keys_but_no_value(check):
     models = [{"name": "a", "source": "org/a", "revision": "v2"}, {"name": "c", "source": "org/c"}]
     new = edited(
-        args={"models": models, "store": {"url": "redis://:secret@host"}},
+        args={"models": models, "store": {"url": "redis://secret-host"}},
         deployments=[{"name": "media", "autoscaling_config": SCALING}],
     )
     out, warnings = check(new, http_options={"port": 9})

@@ -10,10 +10,10 @@ import pytest
 from graphs.app import build
 from graphs.cli import main
 from graphs.config import parse_config, read_yaml
-from graphs.plan import needs, plan
-from graphs.preflight import mistakes
-from tests.servers import ROOT, write_config
-from tests.templates import real_templates, save_byte_model
+from graphs.plan import plan, sum_needs
+from graphs.preflight import find_mistakes
+from tests.servers import ROOT, free_port, write_config
+from tests.support.templates import real_templates, save_byte_model
 from tests.tiny import tiny_checkpoint
 
 CONFIG = """\
@@ -65,8 +65,8 @@ def check(beamsplit, tmp_path):
 def test_check_prints_each_deployments_resources_and_range(check):
     rows = [line.split() for line in check(CONFIG).splitlines()]
     assert [row[0] for row in rows[1:4]] == ["ingress", "media", "chat"]
-    assert rows[3][1:5] == ["0-3", "1", "2", "6/10"]
-    assert rows[4][2:] == ["2-5", "0-6"]
+    assert rows[3][1:5] == ["0-3", "4", "2", "6/10"]
+    assert rows[4][2:] == ["2-14", "0-6"]
 
 
 @pytest.mark.parametrize(
@@ -160,8 +160,8 @@ def test_the_context_may_be_auto(beamsplit, engine):
 def test_the_shipped_configs_are_sound(path, gpus):
     config = parse_config(read_yaml(ROOT / path))
     with mock.patch("beamsplit.hub.snapshot_download", side_effect=OSError):
-        assert needs(plan(config), "gpus") == pytest.approx(gpus)
-    assert [*config.traps(), *mistakes(config.settings)] == []
+        assert sum_needs(plan(config), "gpus") == pytest.approx(gpus)
+    assert [*config.traps(), *find_mistakes(config.settings)] == []
 
 
 def test_the_family_comes_from_config_json_and_never_from_the_name():
@@ -192,3 +192,25 @@ def test_check_shows_what_it_learns_from_a_models_template(beamsplit, tmp_path):
     assert "<function=NAME>\\n<parameter=KEY>" in printed
     assert "<think>…</think>" in printed
     assert "away: run `beamsplit download`" in printed
+
+
+def test_serve_refuses_to_listen_beyond_loopback_with_no_key(beamsplit, monkeypatch):
+    monkeypatch.delenv("BEAMSPLIT_API_KEYS", raising=False)
+    flags = ["serve", "--host", "0.0.0.0", "--port", free_port()]
+    with mock.patch("graphs.local.cluster", side_effect=SystemExit("starting Ray")):
+        assert re.search("FAILED .* no API key.*--allow-anonymous", beamsplit(*flags))
+        assert beamsplit(*flags, "--allow-anonymous") == "FAILED starting Ray"
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://:hunter2@db", "rediss://me:hunter2@db/1", "redis://db?password=hunter2"]
+)
+def test_a_password_in_the_stores_url_is_refused_and_not_repeated(check, url):
+    said = check(CONFIG.replace("      models:", f"      store: {{url: '{url}'}}\n      models:"))
+    assert re.search("FAILED .*store.url.*BEAMSPLIT_STORE_PASSWORD", said)
+    assert "hunter2" not in said
+
+
+def test_client_certificates_that_serve_would_not_check_are_refused(check):
+    tls = "http_options: {ssl_certfile: c, ssl_keyfile: k, ssl_ca_certs: ca}\n"
+    assert "ssl_ca_certs: Serve never asks a client" in check(tls + CONFIG)

@@ -1,6 +1,7 @@
 """`beamsplit verify` against the real HTTP application, with tiny random models behind it."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -11,16 +12,16 @@ from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from beamsplit.api.backend import ModelState
 
+from beamsplit.admission.states import ModelState
 from beamsplit.errors import ReplicaLost, Unavailable
 from graphs import cli
 from tests.inprocess import LocalBackend, serving
 from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, free_port
 from tests.suites.verify import TEXT_CHECKS
+from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 from tests.tiny import tiny_checkpoint
-from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b1m\u202eone\r\ntwo"
 
@@ -173,7 +174,19 @@ def test_an_unreachable_server_is_named_and_no_heavy_library_is_loaded():
     assert (run.returncode, report["ok"]) == (1, False)
     assert f"cannot reach http://{url}" in report["error"]
     imported = set(re.findall(r"\| +(\w+)$", run.stderr, re.M))
-    assert imported & {"aiohttp", "ray", "torch", "transformers"} == {"aiohttp"}
+    assert imported & {"openai", "ray", "torch", "transformers"} == {"openai"}
+
+
+def test_nothing_meant_for_openai_is_sent(verify):
+    names = ["API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "CUSTOM_HEADERS"]
+    os.environ |= {f"OPENAI_{name}": "x-token: private" for name in names}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        verify(f"127.0.0.1:{silent.getsockname()[1]}", "--key", "", "--timeout", "2")
+        with silent.accept()[0] as connection:
+            request = connection.recv(65536).lower()
+    assert b"x-session-id" in request
+    assert b"private" not in request
+    assert b"authorization" not in request
 
 
 def test_a_silent_server_is_given_up(verify):

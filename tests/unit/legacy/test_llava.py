@@ -18,12 +18,12 @@ from beamsplit.engines.transformers.spec import TransformersArgs
 from beamsplit.errors import ConfigError
 from beamsplit.legacy import conversion
 from beamsplit.settings import ModelSettings
-from tests.fake_tgi import fake_tgi, tgi_model
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.tools import TOOL, Forecast, named
+from tests.support.fake_tgi import fake_tgi, tgi_model
+from tests.support.tiny_legacy import IMAGE, original_llava
 from tests.tiny import tiny_checkpoint
-from tests.tiny_legacy import IMAGE, original_llava
 
 DIES_AFTER_ONE_SHARD = """
 import os, signal, sys

@@ -14,11 +14,11 @@ from beamsplit.errors import ConfigError
 from beamsplit.legacy.namo_geometry import Edges
 from beamsplit.media.plans import Bounds, Size
 from beamsplit.settings import ModelSettings
-from tests.direct import engine_for, picture, request, together, words
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.suites.vision import greedy_text
-from tests.tiny_legacy import namo
+from tests.support.direct import engine_for, picture, request, together, words
+from tests.support.tiny_legacy import namo
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ async def test_it_replies_alike_with_and_without_batching(tmp_path, monkeypatch)
     """`generate` cannot pass Namo its images, so the plain path is the reference."""
     source = namo(tmp_path / "namo")
     batched = engine_for(source)
-    monkeypatch.setattr("beamsplit.engines.transformers.engine.obstacle", lambda _: "a test")
+    monkeypatch.setattr("beamsplit.engines.transformers.engine.find_obstacle", lambda _: "a test")
     plain = engine_for(source)
     wide = replace(picture(1, (84, 56)), tokens=6)
     square = replace(picture(2, (56, 56)), tokens=4)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.processing import processor_inputs, processor_kwargs
+from beamsplit.processing import build_processor_inputs, build_processor_kwargs
 from beamsplit.settings import ModelSettings
 from tests.tiny import tiny_checkpoint
 
@@ -41,8 +41,8 @@ def process(checkpoint, *media):
         text=[text],
         add_special_tokens=False,
         return_tensors="pt",
-        **processor_inputs(media),
-        **processor_kwargs(checkpoint),
+        **build_processor_inputs(media),
+        **build_processor_kwargs(checkpoint),
     )
 
 
@@ -50,6 +50,14 @@ def scene(height=56, width=84):
     """Smooth, and unlike any turn or mirror image of itself."""
     corners = np.array([[[250, 20, 20], [20, 200, 20]], [[20, 20, 250], [240, 240, 40]]], np.uint8)
     return Image.fromarray(corners).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def photograph():
+    """Has detail at every scale, as a landscape does."""
+    random = np.random.default_rng(0)
+    layers = [Image.fromarray(random.random((n, n), np.float32)) for n in (6, 20, 60, 200)]
+    total = sum(np.asarray(layer.resize((600, 600), Image.Resampling.BICUBIC)) for layer in layers)
+    return Image.fromarray((total * 100 - 70).clip(0, 255).astype(np.uint8))
 
 
 def encode(image, format="PNG", **options):

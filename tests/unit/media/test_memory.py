@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from beamsplit.errors import TooLarge
 from beamsplit.media.decode import colour, images
 from beamsplit.media.decode.images import Picture
-from beamsplit.media.decode.memory import MOVIE_BYTES, clip_bytes, picture_bytes
+from beamsplit.media.decode.memory import MOVIE_BYTES, estimate_clip_bytes, estimate_picture_bytes
 from beamsplit.media.plans import Plan, Size
 from tests.unit.media.inputs import data_url, encode, movie, numbered, png, scene
 
@@ -66,10 +66,10 @@ async def test_a_picture_larger_than_the_whole_budget_is_still_decoded(service):
 
 
 def test_the_estimate_needs_only_a_header():
-    assert picture_bytes(io.BytesIO(png(10_000, 10_000)), 10**8) == 400_000_000
+    assert estimate_picture_bytes(io.BytesIO(png(10_000, 10_000)), 10**8) == 400_000_000
     clip = io.BytesIO(movie(map(numbered, range(3))))
-    assert clip_bytes(clip, 10**8) == 56 * 168 * MOVIE_BYTES
-    assert clip_bytes(io.BytesIO(b"text"), 10**8) == 0
+    assert estimate_clip_bytes(clip, 10**8) == 56 * 168 * MOVIE_BYTES
+    assert estimate_clip_bytes(io.BytesIO(b"text"), 10**8) == 0
 
 
 @pytest.mark.parametrize("size", [Size(28, 56), Size(150, 200), Size(300, 90)])

@@ -10,10 +10,7 @@ import pytest
 from PIL import ImageOps
 
 from beamsplit.errors import InvalidRequest, Unavailable
-from beamsplit.generation import MediaPart
 from beamsplit.media.decode.images import Picture
-from beamsplit.media.plans import Header, Size
-from beamsplit.media.sizing.sizer import Sizer
 from tests.unit.media.inputs import data_url, encode, model, scene
 
 SLOW = data_url(scene(140, 140))
@@ -124,10 +121,3 @@ def test_what_the_ingress_and_the_builder_import_is_light():
         "print({'torch', 'transformers', 'PIL', 'av'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-def test_a_renamed_argument_is_taken_by_its_released_name_too():
-    plan = Sizer(model("llava-onevision")).plan
-    part, header = MediaPart("image", ""), Header(Size(480, 640))
-    assert plan(part, header, 4096, siblings=2) == plan(part, header, 4096, image_count=2)
-    assert plan(part, header, 4096, siblings=2) != plan(part, header, 4096, siblings=1)

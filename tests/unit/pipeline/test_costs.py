@@ -2,19 +2,22 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import replace
 
 import psutil
 import pytest
 
+from beamsplit.admission.states import Queue
+from beamsplit.admission.usage import Caller, UsageRecord
 from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
 from beamsplit.errors import InvalidRequest, Overloaded, TooLarge
 from beamsplit.generation import MediaPart
-from beamsplit.pipeline.backend import Queue
 from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.lifetime import Lifetime
 from beamsplit.pipeline.preparation import compiler
-from beamsplit.pipeline.request import Exchange, Request
-from beamsplit.prompts.grammar.repeats import repeat_error
+from beamsplit.pipeline.request import Request
+from beamsplit.prompts.grammar.repeats import find_repeat_error
 from beamsplit.prompts.grammar.worker import Worker
 from beamsplit.prompts.tokens import Tokens
 from beamsplit.settings import MIB, parse_settings
@@ -36,18 +39,18 @@ def catalogue():
     models = [scripted_model(source=source, engine_args=args)]
     settings = parse_settings({"models": models})
     catalogue = Gateway(settings, None, None).catalogue
-    asyncio.run(catalogue.warm())
+    asyncio.run(catalogue.warm(catalogue.settings))
     return catalogue
 
 
 @pytest.fixture
-def gateway_with(catalogue):
-    def make(queue_of=None, **ingress):
+def gateway_with(catalogue, monkeypatch):
+    monkeypatch.setattr("beamsplit.pipeline.gateway.Catalogue", lambda *_: catalogue)
+
+    def make(queue_of=lambda _: None, **ingress):
         settings = parse_settings({"models": [*catalogue.settings.values()], "ingress": ingress})
         backend, metrics = LocalBackend(settings), recording_metrics(defaultdict(list))
-        gateway = Gateway(settings, backend, metrics, queue_of=queue_of)
-        gateway.catalogue = catalogue
-        return gateway
+        return Gateway(settings, backend, metrics, queue_of=queue_of)
 
     return make
 
@@ -66,14 +69,19 @@ def matching(regex):
     return chat(output=OutputFormat(regex=regex, param="regex"))
 
 
-async def ask(gateway, prompt, exchange=None, **fields):
-    _, reply = await gateway.answer(Request(prompt, **fields), exchange or Exchange("id"))
+def unending():
+    """A request that keeps its reservation until its `held` is closed."""
+    return Lifetime(Caller(), UsageRecord(Caller()), ExitStack())
+
+
+async def ask(gateway, prompt, lifetime=None, **fields):
+    reply = await gateway.answer(Request(prompt, **fields), lifetime or unending())
     return reply.inputs[0].prompt
 
 
 async def count(gateway, conversation):
-    model = await gateway.pick("auto", [], Exchange("id"))
-    return (await gateway.prepare(model, conversation, Request(conversation))).tokens
+    _, prepared = await gateway.preview(Request(conversation), unending())
+    return prepared.tokens
 
 
 async def until(condition):
@@ -84,7 +92,7 @@ async def until(condition):
 
 async def test_a_full_queue_is_met_before_any_photo_is_fetched(gateway_with, monkeypatch):
     queue = Queue(waiting=0, limit=2, slots=1)
-    gateway, first = gateway_with(lambda _: queue), Exchange("first")
+    gateway, first = gateway_with(lambda _: queue), unending()
     fetched = spy(monkeypatch, LocalBackend, "prepare")
     await ask(gateway, chat(), first, n=2)
     await ask(gateway, ("raw",))
@@ -138,9 +146,7 @@ async def test_a_prompt_that_cannot_fit_gets_no_grammar_and_no_photo(gateway_wit
 
 async def test_a_truncated_prompt_keeps_its_grammar(gateway_with):
     long = replace(matching("a+"), messages=chat("word " * 20_000).messages)
-    gateway, request = gateway_with(), Request(long, truncate_prompt_tokens=100)
-    model = await gateway.pick("auto", [], Exchange("id"))
-    assert (await gateway.prepare(model, long, request, must_fit=True)).prompt.grammar.regex == "a+"
+    assert (await ask(gateway_with(), long, truncate_prompt_tokens=100)).grammar.regex == "a+"
 
 
 async def test_a_grammar_or_its_refusal_is_compiled_once(gateway_with, monkeypatch):
@@ -148,7 +154,7 @@ async def test_a_grammar_or_its_refusal_is_compiled_once(gateway_with, monkeypat
     tools = (Tool("tide", parameters={"properties": {"port": {"type": "string"}}}),)
     prompts = await asyncio.gather(*(ask(gateway, chat(f"{n}", tools=tools)) for n in range(4)))
     prompts.append(await ask(gateway, chat("later", tools=tools)))
-    model = await gateway.pick("auto", [], Exchange("id"))
+    model = await gateway.catalogue.load("scripted")
     direct = model.prompter.build(chat("later", tools=tools))
     assert prompts[-1] == direct
     assert {prompt.grammar for prompt in prompts} == {direct.grammar}
@@ -201,7 +207,7 @@ async def test_a_worker_that_died_while_idle_is_replaced(gateway_with):
     ["(a{1000}){1000}", "[xy](?:ab{200}|c){200,}", "(?P<n>(\\.{99}){99}){3}", "([a]{30000})?"],
 )
 def test_a_pattern_that_spells_out_a_huge_text_is_found_by_reading_it(pattern):
-    assert "limit of 20000 characters" in repeat_error(pattern)
+    assert "limit of 20000 characters" in find_repeat_error(pattern)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +222,7 @@ def test_a_pattern_that_spells_out_a_huge_text_is_found_by_reading_it(pattern):
     ],
 )
 def test_other_counts_pass(pattern):
-    assert repeat_error(pattern) is None
+    assert find_repeat_error(pattern) is None
 
 
 async def test_such_a_pattern_is_refused_unless_its_schema_is_not_strict(gateway_with):

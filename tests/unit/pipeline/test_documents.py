@@ -10,9 +10,9 @@ from beamsplit.pipeline.preparation import documents
 from beamsplit.pipeline.preparation.image_history import history_for
 from beamsplit.settings import ImageHistory, MediaBudget, parse_settings
 from tests.inprocess import serving
-from tests.pdfs import file_part, pdf, scanned
 from tests.pictures import asking, data_url, image_part, scene
 from tests.scripted import scripted_model
+from tests.support.pdfs import file_part, pdf, scanned
 from tests.tiny import tiny_checkpoint
 
 REPORT = pdf("Sales rose.", scanned("CHART"), "Costs fell.")
@@ -49,7 +49,7 @@ def test_a_vision_model_gets_each_page_as_an_image_with_its_text(server):
     answer = read(server, file_part(REPORT)).json
     assert (
         f"[File: report.pdf]\n[Page 1]\n{IMAGE}Sales rose.\n[Page 2]\n{IMAGE}"
-        f"[Page 3]\n{IMAGE}Costs fell.\n[End of report.pdf]\nSum up."
+        f"[Page 3]\n{IMAGE}Costs fell.\n[End of report.pdf]\n\nSum up."
     ) in answer["prompt"]
     assert all(900 < tokens <= 1000 for tokens in answer["media_tokens"])
     assert max(read(server, file_part(REPORT, detail="low")).json["media_tokens"]) <= 256
@@ -69,9 +69,10 @@ def test_a_second_question_renders_nothing_again_even_when_the_pages_must_shrink
 
 
 def test_a_text_model_gets_the_text_and_the_reply_counts_the_pages_that_it_missed(server):
-    prompt = read(server, file_part(REPORT), model="text").json["prompt"]
+    accepting = {"model": "text", "allow_unread_pages": True}
+    prompt = read(server, file_part(REPORT), **accepting).json["prompt"]
     assert "[Page 1]\nSales rose.\n[Page 2]\n[This page is a picture" in prompt
-    answer = server.chat(model="text", messages=asking("?", file_part(REPORT)), max_tokens=1)
+    answer = server.chat(**accepting, messages=asking("?", file_part(REPORT)), max_tokens=1)
     assert answer.json["media_edits"]["pages_unread"] == 1
 
 
@@ -239,13 +240,13 @@ def test_a_photo_gets_the_room_that_small_images_leave(server):
 
 
 def test_many_pages_are_put_in_place_off_the_event_loop(server, monkeypatch):
-    threads, with_contents = [], documents.with_contents
+    threads, with_contents = [], documents.insert_contents
 
     def watched(*arguments):
         threads.append(threading.current_thread())
         return with_contents(*arguments)
 
-    monkeypatch.setattr(documents, "with_contents", watched)
+    monkeypatch.setattr(documents, "insert_contents", watched)
     read(server, file_part(pdf("a")))
     assert "300 of them are pages" in read(server, file_part(pdf(*"a" * 300))).error["message"]
     assert threads[0] is not threads[1]

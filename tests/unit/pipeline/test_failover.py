@@ -7,7 +7,7 @@ import pytest
 
 from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost, Unavailable
 from beamsplit.pipeline import failover
-from beamsplit.pipeline.usage import GAP_SAMPLING
+from beamsplit.pipeline.runner import GAP_SAMPLING
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import asking, image_part, scene
 from tests.scripted import say, scripted_model
@@ -62,7 +62,8 @@ def test_a_stream_lost_at_any_token_carries_on_unbroken(server, fields):
 
 
 def test_a_reply_whose_engine_cannot_resume_restarts_or_ends_with_an_error(server, monkeypatch):
-    monkeypatch.setattr(failover, "resumable", lambda _: False)
+    resume = failover.Failover.resume
+    monkeypatch.setattr(failover.Failover, "resume", lambda *call: resume(*call[:3], False))
     text, last = streamed(server, [12])
     assert TEXT.startswith(text)
     assert last["error"]["code"] == "replica_lost"

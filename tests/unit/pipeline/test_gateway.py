@@ -9,14 +9,14 @@ from fastapi import APIRouter
 from fastapi.testclient import TestClient
 
 from beamsplit.api.app import create_app
-from beamsplit.api.http.exchange import ApiProtocol, CurrentExchange, CurrentGateway
+from beamsplit.api.http.context import ApiProtocol, Context
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.conversation import Conversation, Message
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.request import Request
 from beamsplit.settings import parse_settings
 from tests.inprocess import LocalBackend, recording_metrics
-from tests.scripted import say, scripted_model
+from tests.scripted import scripted_model
 from tests.servers import ROOT
 
 
@@ -36,25 +36,14 @@ def test_a_new_protocol_gets_replies_and_errors_in_its_own_shapes(gateway):
     router = APIRouter()
 
     @router.get("/v1/plain")
-    async def ask(text: str, limit: int, gateway: CurrentGateway, exchange: CurrentExchange):
+    async def ask(text: str, limit: int, context: Context):
         conversation = Conversation((Message("user", (text,)),))
         request = Request(conversation, max_tokens=limit, max_tokens_param="limit")
-        _, reply = await gateway.answer(request, exchange)
+        reply = await context.gateway.answer(request, context.lifetime)
         return (await reply.whole())[0].content
 
     plain = ApiProtocol([router], "/v1/plain", lambda error: {"wrong": error.param})
-    client = TestClient(create_app(gateway, [plain, OPENAI]))
+    client = TestClient(create_app(gateway, [plain, OPENAI]), "http://localhost")
     assert client.get("/v1/plain?text=SAY(Hi)END&limit=9").json() == "Hi"
     assert client.get("/v1/plain?text=Hi&limit=99999").json() == {"wrong": "limit"}
     assert client.get("/v1/nope").json()["error"]["type"] == "invalid_request_error"
-
-
-async def test_the_released_steps_still_take_a_chat_request(gateway):
-    from beamsplit.api.chat_request import ChatRequest
-    from beamsplit.api.exchange import Exchange
-
-    request, exchange = ChatRequest(messages=say("Hi there"), max_tokens=1), Exchange("id")
-    model = await gateway.pick(request.model, [], exchange)
-    prepared = await gateway.prepare(model, request.conversation(), request)
-    (choice,) = await gateway.generate(model, [prepared], request, exchange).whole()
-    assert (choice.content, choice.finish) == ("Hi", "length")

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, Tool
-from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Reasoning
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Reasoning
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.settings import ModelSettings
 from tests.tiny import TOKENIZER
@@ -158,11 +158,11 @@ def result(*parts, call_id=None):
     return Message("tool", parts, call_id=call_id, param="messages[2]")
 
 
-def read(prompt, *chunks):
+def read(prompt, *chunks, is_cut=False):
     """Content, calls as (name, arguments), and reasoning."""
     parser = prompt.parser()
     content, calls, reasoning = "", [], ""
-    for event in [e for chunk in chunks for e in parser.feed(chunk)] + parser.finish():
+    for event in [e for chunk in chunks for e in parser.feed(chunk)] + parser.finish(is_cut):
         match event:
             case Content(text):
                 assert text

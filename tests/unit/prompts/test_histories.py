@@ -10,7 +10,7 @@ import pytest
 from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import scripted_model
-from tests.templates import real_templates, save_byte_model
+from tests.support.templates import real_templates, save_byte_model
 from tests.tiny import tiny_checkpoint
 
 TEMPLATES = real_templates()

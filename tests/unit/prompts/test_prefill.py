@@ -38,7 +38,7 @@ def test_the_prompt_is_the_one_that_transformers_continues(name):
     prompt = continued(llm, "High wa")
     assert prompt.text == own
     assert (prompt.is_continued, prompt.preamble) == (True, None)
-    assert read(prompt, *" <think>ter") == (" <think>ter", [], "")
+    assert read(prompt, *" `<think>`ter") == (" `<think>`ter", [], "")
 
 
 @pytest.mark.parametrize("name", with_calls())

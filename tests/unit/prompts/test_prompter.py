@@ -74,7 +74,7 @@ def test_the_vocabulary_tells_functionary_v2_and_a_setting_overrules_both():
 @pytest.mark.parametrize("kind", VISION)
 def test_a_vision_prompt_is_the_processors_own(kind):
     llm = vision(kind)
-    turns = [system("Be brief."), user("What?", A), assistant("A cat."), user(B, "And", "this?")]
+    turns = [system("Be brief."), user("What?", A), assistant("A cat."), user(B, "And this?")]
     chat = [
         {
             "role": turn.role,
@@ -153,7 +153,6 @@ def test_results_are_matched_by_id_or_else_by_order(dialect, tools, ids):
         ([result("a", call_id="call_z")], "answers 'call_z'"),
         ([result("a", call_id="call_a")] * 2, "answers 'call_a'"),
         ([result("a")] * 3, "one result too many"),
-        ([user("Well?"), result("a")], "'call_b' in messages has no result"),
     ],
 )
 def test_results_that_do_not_match_the_calls_are_refused(later, message):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from beamsplit.prompts import token_cache
 from beamsplit.prompts.tokens import Tokens
-from tests.downloads import SMOLLM
+from tests.support.downloads import SMOLLM
 
 ADDED = [
     AddedToken("<|plain|>", special=True, normalized=False),

@@ -77,7 +77,7 @@ def test_a_marker_cannot_be_assembled_from_two_parts():
     llm = Model(str(tiny_checkpoint("qwen2-vl")))
     prompt = llm.build(user(MediaPart("image", "a"), "<|image_", "", "pad|>"))
     assert prompt.token_ids.count(llm.checkpoint.placeholder_id("image")) == 1
-    assert prompt.typed_control_token == "<|image_pad|>"
+    assert "<|image_\n\npad|>" in prompt.text
 
 
 def test_an_added_token_that_is_ordinary_vocabulary_keeps_its_id():

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from beamsplit.store.activity import BUCKETS, Activity
-from beamsplit.store.tallies import FAILURES_OF_A_KIND, Batch, Failure, Load, Tally
+from beamsplit.store.tallies import FAILURES_OF_A_KIND, ActivityBatch, Failure, Load, Tally
 
 MODELS = {"chat": 1, "code": 0}
 
@@ -28,13 +28,13 @@ def activity(clock):
 
 
 def batch(team="red", model="chat", load=None, **counts):
-    made = Batch(loads={(team, model): load} if load else {})
+    made = ActivityBatch(loads={(team, model): load} if load else {})
     made.tallies[team, model] = Tally(**counts)
     return pickle.loads(pickle.dumps(made))
 
 
 def failing(time, team="red", status=400, model="chat"):
-    made = Batch()
+    made = ActivityBatch()
     made.failures.add(Failure(time, f"id-{time}", team, "", model, "POST /", status, "", ""))
     return made
 
@@ -108,9 +108,9 @@ async def test_a_flood_of_one_error_pushes_out_no_other(activity):
 
 
 async def test_one_ingress_a_bucket_is_asked_for_replicas_and_gaps_stay_gaps(activity, clock):
-    assert [await activity.add(name, Batch()) for name in "ab"] == [True, False]
+    assert [await activity.add(name, ActivityBatch()) for name in "ab"] == [True, False]
     await activity.count_replicas({"chat": 3})
     clock.now += 10
-    assert await activity.add("b", Batch())
+    assert await activity.add("b", ActivityBatch())
     series = (await activity.report("5m", None, MODELS)).figures["chat"].replicas_series
     assert series == [None] * (BUCKETS - 3) + [3, None, 1]

@@ -4,31 +4,33 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from beamsplit.api.openai.chat.media_options import DecoderOptions, ProcessorOptions, with_options
+from beamsplit.api.http.foreign import refuse_unread
+from beamsplit.api.openai.chat.media_options import DecoderOptions, ProcessorOptions, apply_options
 from beamsplit.api.openai.chat.messages import ChatMessage
 from beamsplit.api.openai.choices import ChoicesRequest
-from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, NamedChoice, offer_tools
+from beamsplit.api.openai.fields.tools import AllowedTools, FunctionSpec, NamedChoice, offer_tools
 from beamsplit.api.openai.wire import (
     MAX_TOP_LOGPROBS,
-    Count,
     Effort,
-    TokenId,
+    Options,
     Unsupported,
     Wire,
+    read_template_options,
     refuse,
-    template_options,
 )
 from beamsplit.conversation import Conversation, Message, ToolChoice
-from beamsplit.errors import InvalidRequest
+from beamsplit.errors import InvalidRequest, quote
 from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
+from beamsplit.settings.sampling import Count, TokenId
 
 TEXT_ONLY = "replies are text only"
 NO_SEARCH = "this server runs no tools; offer your own search as a function"
+ONLY_FUNCTIONS = "chat takes 'function' and 'code_interpreter', and /v1/responses 'custom' too"
 ALWAYS_APART = "reasoning is always parsed out, into reasoning_content"
 
 
 class ChatTool(Wire):
-    type: Literal["function", "code_interpreter"] = "function"
+    type: str = Field(default="function", description="`function` or `code_interpreter`.")
     function: FunctionSpec | None = None
 
 
@@ -36,7 +38,7 @@ class AllowedChoice(Wire):
     allowed_tools: AllowedTools
 
 
-class ReasoningSettings(Wire):
+class ReasoningSettings(Options):
     """OpenRouter's `reasoning` or DeepSeek's `thinking`, both of which SGLang takes."""
 
     effort: Effort | None = Field(
@@ -66,6 +68,7 @@ class ChatRequest(ChoicesRequest):
     function_call: ToolChoice | FunctionSpec = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
     reasoning: ReasoningSettings | None = Field(
         default=None, validation_alias=AliasChoices("reasoning", "thinking")
     )
@@ -81,7 +84,6 @@ class ChatRequest(ChoicesRequest):
     media_io_kwargs: DecoderOptions | None = None
     separate_reasoning: Annotated[Unsupported, refuse(ALWAYS_APART, unless=(True,))] = None
     modalities: Annotated[Unsupported, refuse(TEXT_ONLY, unless=([], ["text"]))] = None
-    audio: Annotated[Unsupported, refuse(TEXT_ONLY)] = None
     web_search_options: Annotated[Unsupported, refuse(NO_SEARCH)] = None
 
     def token_limit(self) -> tuple[str, int | None]:
@@ -93,8 +95,8 @@ class ChatRequest(ChoicesRequest):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def neutral_fields(self) -> dict[str, Any]:
-        fields = super().neutral_fields()
+    def read_fields(self) -> dict[str, Any]:
+        fields = super().read_fields()
         fields["input_ids"] = self.input_ids
         if self.reasoning and self.thinking_token_budget is None:
             fields["thinking_token_budget"] = self.reasoning.max_tokens
@@ -103,7 +105,7 @@ class ChatRequest(ChoicesRequest):
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not (self.reasoning and self.reasoning.exclude)
 
-    def echoed_text(self) -> str:
+    def read_echoed_text(self) -> str:
         last = self.messages[-1]
         if not self.echo or last.role != "assistant":
             return ""
@@ -113,41 +115,41 @@ class ChatRequest(ChoicesRequest):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         conversation = Conversation(
-            self._messages(),
+            self._read_messages(),
             code_interpreter=any(tool.type == "code_interpreter" for tool in self.tools),
-            # The older shape has room for one call.
+            # The older shape holds only one call.
             parallel_calls=self.parallel_tool_calls and not self.functions,
             output=self.output(),
-            template_kwargs=self._template_options(),
+            template_kwargs=self._read_template_options(),
             continues_last_message=self._continues(),
             opens_reply=self.add_generation_prompt is not False or self.continue_final_message,
             documents=self.documents,
         )
         choice = self.tool_choice
         if self.function_call != "auto" and choice == "auto":
-            return offer_tools(conversation, self._specs(), self.function_call, "function_call")
+            return offer_tools(
+                conversation, self._read_specs(), self.function_call, "function_call"
+            )
         if isinstance(choice, AllowedChoice):
-            return offer_tools(conversation, self._specs(), choice.allowed_tools, "tool_choice")
+            return offer_tools(
+                conversation, self._read_specs(), choice.allowed_tools, "tool_choice"
+            )
         named = choice.function if isinstance(choice, NamedChoice) else choice
-        return offer_tools(conversation, self._specs(), named, "tool_choice")
+        return offer_tools(conversation, self._read_specs(), named, "tool_choice")
 
-    def _messages(self) -> tuple[Message, ...]:
+    def _read_messages(self) -> tuple[Message, ...]:
         messages = [m.message(f"messages[{i}]") for i, m in enumerate(self.messages)]
-        for options in (
-            self.mm_processor_kwargs,
-            self.media_io_kwargs and self.media_io_kwargs.video,
-        ):
-            if options:
-                messages = [with_options(message, options) for message in messages]
+        refuse_unread(messages)
+        if self.mm_processor_kwargs or self.media_io_kwargs:
+            messages = apply_options(messages, self.mm_processor_kwargs, self.media_io_kwargs)
         return tuple(messages)
 
-    def _template_options(self) -> dict[str, Any]:
-        options, effort = self.chat_template_kwargs, self.reasoning_effort
+    def _read_template_options(self) -> dict[str, Any]:
+        effort, is_on = self.reasoning_effort, self.enable_thinking
         if self.reasoning:
             effort = self.reasoning.effort or effort
-            if (is_on := self.reasoning.is_on()) is not None:
-                options = {"enable_thinking": is_on, **options}
-        return template_options(options, effort)
+            is_on = self.reasoning.is_on() if is_on is None else is_on
+        return read_template_options(self.chat_template_kwargs, effort, is_on)
 
     def _continues(self) -> bool:
         if not self.continue_final_message:
@@ -160,13 +162,18 @@ class ChatRequest(ChoicesRequest):
             raise InvalidRequest(message, field)
         return True
 
-    def _specs(self) -> dict[str, FunctionSpec]:
+    def _read_specs(self) -> dict[str, FunctionSpec]:
         if self.tools and self.functions:
             raise InvalidRequest("Send tools or functions, not both.", "functions")
         specs = {f"functions[{i}]": function for i, function in enumerate(self.functions)}
         for i, tool in enumerate(self.tools):
             param = f"tools[{i}].function"
-            if tool.function:
+            if tool.type not in ("function", "code_interpreter"):
+                # It takes effect only if the model is free to choose it.
+                if self.tool_choice in ("auto", "required"):
+                    field = f"tools[{i}].type"
+                    raise InvalidRequest(f"{field} is {quote(tool.type)}: {ONLY_FUNCTIONS}.", field)
+            elif tool.function:
                 specs[param] = tool.function
             elif tool.type == "function":
                 raise InvalidRequest(f"{param} is required.", param)

@@ -6,17 +6,17 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.chat.request import ChatRequest
-from beamsplit.api.openai.chunks import chunk_events
+from beamsplit.api.openai.chunks import stream_chunks
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.generation import Logprob
 from beamsplit.pipeline.inputs import Input
-from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, new_id
-from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Event, Reasoning
+from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, make_id
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
 
 
 class ChatWriter:
     def __init__(
-        self, request: ChatRequest, model: str, tokens: TokenText | None, item: Input | None = None
+        self, request: ChatRequest, model: str, tokens: TokenText | None, item: Input
     ) -> None:
         """`item` is the prompt, for a request that asks to have it back."""
         reply_id = request.reply_id("chatcmpl-")
@@ -24,28 +24,28 @@ class ChatWriter:
         self._request = request
         self._legacy = bool(request.functions)
         self._shows_reasoning = request.shows_reasoning()
-        self._echo = request.echoed_text()
+        self._echo = request.read_echoed_text()
         self._tokens = tokens
         # vLLM puts the prompt's ids beside the choices, and SGLang puts them in each.
         self._about_prompt: Json = {}
         self._in_each_choice: Json = {}
-        if item and request.return_prompt_text:
+        if request.return_prompt_text:
             self._about_prompt["prompt_text"] = item.prompt.text
-        if item and request.return_token_ids:
+        if request.return_token_ids:
             self._about_prompt["prompt_token_ids"] = item.token_ids
-        if item and request.return_prompt_token_ids:
+        if request.return_prompt_token_ids:
             self._in_each_choice["prompt_token_ids"] = item.token_ids
 
-    async def whole(self, reply: Reply) -> Json:
+    async def write_whole(self, reply: Reply) -> Json:
         folded = await reply.whole()
         choices = [
             {
                 "index": index,
-                "message": self._message(choice),
-                "logprobs": self._logprobs(choice.logprobs),
+                "message": self._write_message(choice),
+                "logprobs": self._write_logprobs(choice.logprobs),
                 "finish_reason": self._finish(choice.finish),
                 "stop_reason": self._request.stop_reason(choice),
-                **self._token_ids(choice.token_ids),
+                **self._write_token_ids(choice.token_ids),
                 **self._in_each_choice,
             }
             for index, choice in enumerate(folded)
@@ -60,22 +60,24 @@ class ChatWriter:
         }
         if self._tokens and (count := self._request.prompt_logprobs) is not None:
             scores = folded[0].prompt_logprobs
-            whole["prompt_logprobs"] = await asyncio.to_thread(self._tokens.ranked, scores, count)
+            whole["prompt_logprobs"] = await asyncio.to_thread(
+                self._tokens.write_ranked, scores, count
+            )
         return whole
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
-        return chunk_events(
+        return stream_chunks(
             reply,
             {**self._head, "object": "chat.completion.chunk", **reply.media_edits()},
-            self._chunks,
+            self._write_chunks,
             options.include_usage,
             first=self._about_prompt,
             running_usage=options.continuous_usage_stats,
             plain_text=not self._request.return_token_ids,
         )
 
-    def _chunks(self, update: Update, opening: bool) -> Iterator[Json]:
+    def _write_chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         def chunk(delta: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
             return {
                 "index": update.choice,
@@ -88,17 +90,17 @@ class ChatWriter:
             yield chunk({"role": "assistant"}) | self._in_each_choice
             if self._echo:
                 yield chunk({"content": self._echo})
-        delta, ids = self._delta(update.events), self._token_ids(update.token_ids)
+        delta, ids = self._write_delta(update.events), self._write_token_ids(update.token_ids)
         if delta or update.logprobs or ids:
-            yield chunk(delta, self._logprobs(update.logprobs)) | ids
+            yield chunk(delta, self._write_logprobs(update.logprobs)) | ids
         if update.finish:
             reason = self._request.stop_reason(update)
             yield chunk({}, finish=self._finish(update.finish)) | {"stop_reason": reason}
 
-    def _token_ids(self, token_ids: Sequence[int]) -> Json:
+    def _write_token_ids(self, token_ids: Sequence[int]) -> Json:
         return {"token_ids": token_ids} if self._request.return_token_ids else {}
 
-    def _delta(self, events: list[Event]) -> Json:
+    def _write_delta(self, events: list[Event]) -> Json:
         delta: Json = {}
         calls: dict[int, Json] = {}
         for item in events:
@@ -108,7 +110,7 @@ class ChatWriter:
                 case Reasoning(text) if self._shows_reasoning:
                     delta["reasoning_content"] = delta.get("reasoning_content", "") + text
                 case CallStart(index, name):
-                    calls[index] = {"index": index, **_call(name, "")}
+                    calls[index] = {"index": index, **_write_call(name, "")}
                 case CallArguments(index, text):
                     call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                     call["function"]["arguments"] += text
@@ -118,12 +120,12 @@ class ChatWriter:
             delta["tool_calls"] = list(calls.values())
         return delta
 
-    def _message(self, choice: Choice) -> Json:
+    def _write_message(self, choice: Choice) -> Json:
         content = self._echo + choice.content or (None if choice.calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if choice.reasoning and self._shows_reasoning:
             message["reasoning_content"] = choice.reasoning
-        calls = [_call(call.name, call.arguments) for call in choice.calls]
+        calls = [_write_call(call.name, call.arguments) for call in choice.calls]
         if calls and self._legacy:
             message["function_call"] = calls[0]["function"]
         elif calls:
@@ -133,12 +135,12 @@ class ChatWriter:
     def _finish(self, finish: Finish | None) -> str | None:
         return "function_call" if self._legacy and finish == "tool_calls" else finish
 
-    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
+    def _write_logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
         if self._tokens is None or not self._request.logprobs:
             return None
         return {"content": [self._tokens.entry(logprob) for logprob in logprobs], "refusal": None}
 
 
-def _call(name: str, arguments: str) -> Json:
+def _write_call(name: str, arguments: str) -> Json:
     function = {"name": name, "arguments": arguments}
-    return {"id": new_id("call_"), "type": "function", "function": function}
+    return {"id": make_id("call_"), "type": "function", "function": function}

@@ -26,7 +26,7 @@ class InputReader:
         self._is_open = False
 
     def feed(self, arguments: str) -> str:
-        """The input that the next piece of the arguments completes."""
+        """Takes the next piece of the arguments, and returns the input that it completes."""
         self._unread += arguments
         if not self._is_open:
             if not (opening := OPENING.match(self._unread)):
@@ -38,5 +38,5 @@ class InputReader:
         return SURROGATE.sub("\ufffd", json.loads(f'"{whole[0]}"', strict=False))
 
     def finish(self) -> str:
-        """What an engine with no grammars wrote that is not such JSON. It is kept as it is."""
+        """Returns, unchanged, whatever an engine with no grammars wrote that is not such JSON."""
         return "" if self._is_open and self._unread.startswith('"') else self._unread

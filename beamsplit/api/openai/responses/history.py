@@ -8,15 +8,14 @@ import orjson
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from beamsplit.api.http.context import RequestContext
 from beamsplit.api.http.sse import Json
-from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, item_id
-from beamsplit.api.openai.responses.input import InputItem, ItemReference, MessageItem
+from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, make_item_id
+from beamsplit.api.openai.responses.input.items import InputItem, ItemReference, MessageItem
 from beamsplit.api.openai.responses.request import ResponsesRequest
-from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quoted
-from beamsplit.offload import offload
-from beamsplit.pipeline.gateway import Gateway
-from beamsplit.pipeline.reply import new_id
-from beamsplit.pipeline.request import Exchange
+from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quote
+from beamsplit.pipeline.reply import make_id
+from beamsplit.runtime.offload import offload
 from beamsplit.store.responses import Field
 
 ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
@@ -28,37 +27,43 @@ READ_AT_ONCE: dict[Side, int] = {"input": 1, "output": 64}
 
 
 class History:
-    """Each record holds its whole conversation, so none depends on another's being kept."""
+    """Loads and stores the conversation behind a response.
 
-    def __init__(self, request: ResponsesRequest, gateway: Gateway, exchange: Exchange) -> None:
-        self.response_id = new_id(RESPONSE_PREFIX)
-        self.is_kept = gateway.store.is_on and request.store is not False
-        self._request, self._exchange = request, exchange
-        self._store, self._owner = gateway.store, exchange.owner
-        self._limits = gateway.settings.ingress
+    Each record holds its whole conversation, so none depends on another's being kept."""
+
+    def __init__(self, request: ResponsesRequest, context: RequestContext) -> None:
+        self.response_id = make_id(RESPONSE_PREFIX)
+        self.is_kept = context.gateway.store.is_on and request.store is not False
+        self._request, self._context = request, context
+        self._store, self._owner = context.gateway.store, context.caller.owner
+        self._limits = context.gateway.settings.ingress
         self._bytes_read = self._objects_read = 0
         self._earlier: list[Json] = []
         self._referred: dict[int, Json] = {}
-        """By their places in the request's input."""
+        """By their positions in the request's input."""
 
     async def load(self) -> ResponsesRequest:
-        """The request with its earlier items, and with each reference replaced by its item."""
+        """Returns the request with its earlier items, and with each reference replaced by its
+        item."""
         previous, items = self._request.previous_response_id, self._request.input
         if previous is not None:
             lists = await self._store.read_one(previous, self._owner, ("input", "output"), PREVIOUS)
             for data in lists:
-                self._earlier += await self._parsed(data, PREVIOUS)
+                self._earlier += await self._parse(data, PREVIOUS)
         if not isinstance(items, str):
-            await self._look_up({i: x.id for i, x in enumerate(items) if type(x) is ItemReference})
+            # Another provider's id becomes a note, unless it is all that the model would answer.
+            last = len(items) - 1
+            references = {i: x.id for i, x in enumerate(items) if type(x) is ItemReference}
+            await self._look_up({i: x for i, x in references.items() if home_of(x) or i == last})
         if not (self._earlier or self._referred):
             return self._request
-        return await offload(self._exchange.walk_s, self._completed)
+        return await self._context.translate(self._complete)
 
     async def save(self, response: Json) -> bool:
         """Whether it was stored. Only a request that said `store: true` fails if it cannot be."""
         if not self.is_kept:
             return False
-        fields = await offload(self._exchange.walk_s, self._fields, response)
+        fields = await offload(self._context.parse_cost_s, self._encode_fields, response)
         try:
             await self._store.write(self.response_id, self._owner, fields)
         except (Unavailable, TooLarge) as error:
@@ -75,21 +80,22 @@ class History:
             homes[side].add(response_id)
         found: dict[str, Json] = {}
         for side, response_ids in homes.items():
-            for batch in _batches(sorted(response_ids), READ_AT_ONCE[side]):
+            for batch in _split_batches(sorted(response_ids), READ_AT_ONCE[side]):
                 for (data,) in (await self._store.read(batch, self._owner, (side,))).values():
-                    items = await self._parsed(data, "input")
+                    items = await self._parse(data, "input")
                     found |= {item["id"]: item for item in items if item["id"] in wanted}
         for index, reference in references.items():
             param = f"input[{index}].id"
             if reference not in wanted:
-                raise InvalidRequest(f"{param}: input refers to {quoted(reference)} twice.", param)
+                raise InvalidRequest(f"{param}: input refers to {quote(reference)} twice.", param)
             if reference not in found:
                 raise self._store.not_found("item", reference, param)
             wanted.remove(reference)
             self._referred[index] = found[reference]
 
-    async def _parsed(self, data: bytes, param: str) -> list[Json]:
-        """What a request reads has the limits of a body, or a chain of turns would have none."""
+    async def _parse(self, data: bytes, param: str) -> list[Json]:
+        """Parses stored items within the limits of a body, which thus also bound a chain of
+        turns."""
         # A quote inside a string is escaped, so this finds the starts of objects.
         objects = data.count(b'{"')
         self._bytes_read += len(data)
@@ -104,11 +110,11 @@ class History:
                     "as for a body. Send fewer items in input instead.",
                     param,
                 )
-        self._exchange.walk_s += objects * OBJECT_S
+        self._context.parse_cost_s += objects * OBJECT_S
         items: list[Json] = await offload(objects * OBJECT_S, orjson.loads, data)
         return items
 
-    def _completed(self) -> ResponsesRequest:
+    def _complete(self) -> ResponsesRequest:
         items = self._request.input
         if not isinstance(items, str):
             found = {index: ITEM.validate_python(item) for index, item in self._referred.items()}
@@ -116,26 +122,30 @@ class History:
         earlier = list(map(ITEM.validate_python, self._earlier))
         return self._request.model_copy(update={"input": items, "earlier": earlier})
 
-    def _fields(self, response: Json) -> dict[Field, bytes]:
+    def _encode_fields(self, response: Json) -> dict[Field, bytes]:
         return {
             "response": orjson.dumps({k: v for k, v in response.items() if k != "output"}),
             # orjson refuses an integer of over 64 bits, which a tool's schema may hold.
-            "input": to_json([*self._earlier, *self._new_items()], inf_nan_mode="null"),
+            "input": to_json([*self._earlier, *self._list_new_items()], inf_nan_mode="null"),
             "output": orjson.dumps(response["output"]),
         }
 
-    def _new_items(self) -> Iterator[Json]:
-        """An item keeps its own id unless that is taken, since a list is paged by ids."""
+    def _list_new_items(self) -> Iterator[Json]:
+        """Lists the request's own items as they are stored.
+
+        An item keeps its own id unless that is taken, since a list is paged by ids."""
         items = self._request.input
         taken = {item["id"] for item in self._earlier}
         listed = [MessageItem(role="user", content=items)] if isinstance(items, str) else items
         for index, item in enumerate(listed):
-            stored = self._referred.get(index) or item.stored()
+            stored = self._referred.get(index) or item.to_record()
             if not stored.get("id") or stored["id"] in taken:
-                stored = stored | {"id": item_id(item.id_prefix, self.response_id, "input", index)}
+                stored = stored | {
+                    "id": make_item_id(item.id_prefix, self.response_id, "input", index)
+                }
             taken.add(stored["id"])
             yield stored
 
 
-def _batches(items: Sequence[str], size: int) -> Iterator[Sequence[str]]:
+def _split_batches(items: Sequence[str], size: int) -> Iterator[Sequence[str]]:
     return (items[start : start + size] for start in range(0, len(items), size))

@@ -10,20 +10,20 @@ import orjson
 
 from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.responses.custom_input import InputReader
-from beamsplit.api.openai.responses.ids import item_id
-from beamsplit.pipeline.reply import new_id
-from beamsplit.prompts.replay import encoded_reasoning
+from beamsplit.api.openai.responses.ids import make_item_id
+from beamsplit.pipeline.reply import make_id
+from beamsplit.prompts.replay import encode_reasoning
 
 ResponseEvent = tuple[str, Json]
 
 
-class Item(ABC):
+class StreamedItem(ABC):
     id_prefix: ClassVar[str]
     topic: ClassVar[str]
     """What its delta and done events are called."""
 
-    def __init__(self, index: int, response_id: str = "") -> None:
-        self.id = item_id(self.id_prefix, response_id or new_id(""), "output", index)
+    def __init__(self, index: int, response_id: str) -> None:
+        self.id = make_item_id(self.id_prefix, response_id, "output", index)
         self.index = index
         self.status = "in_progress"
         self.text = ""
@@ -33,45 +33,45 @@ class Item(ABC):
 
     def add(self, text: str, **fields: Any) -> ResponseEvent:
         self.text += text
-        return self._event(f"{self.topic}.delta", delta=text, **fields)
+        return self._make_event(f"{self.topic}.delta", delta=text, **fields)
 
     def close(self, status: str) -> Iterator[ResponseEvent]:
         self.status = status
-        yield from self._endings()
+        yield from self._write_endings()
         yield "response.output_item.done", {"output_index": self.index, "item": self.snapshot()}
 
     def snapshot(self) -> Json:
-        return {"id": self.id, "status": self.status, **self._fields()}
+        return {"id": self.id, "status": self.status, **self._write_fields()}
 
-    def _event(self, kind: str, **fields: Any) -> ResponseEvent:
+    def _make_event(self, kind: str, **fields: Any) -> ResponseEvent:
         return f"response.{kind}", {"item_id": self.id, "output_index": self.index, **fields}
 
     @abstractmethod
-    def _fields(self) -> Json: ...
+    def _write_fields(self) -> Json: ...
 
     @abstractmethod
-    def _endings(self) -> Iterator[ResponseEvent]: ...
+    def _write_endings(self) -> Iterator[ResponseEvent]: ...
 
 
-class OutputCall(Item):
+class StreamedCall(StreamedItem):
     id_prefix, topic = "fc_", "function_call_arguments"
 
     def __init__(
-        self, index: int, name: str, response_id: str = "", namespace: str | None = None
+        self, index: int, name: str, response_id: str, namespace: str | None = None
     ) -> None:
         super().__init__(index, response_id)
-        self._call = {"call_id": new_id("call_"), "name": name}
+        self._call = {"call_id": make_id("call_"), "name": name}
         if namespace:
             self._call["namespace"] = namespace
 
-    def _fields(self) -> Json:
+    def _write_fields(self) -> Json:
         return {"type": "function_call", **self._call, "arguments": self.text}
 
-    def _endings(self) -> Iterator[ResponseEvent]:
-        yield self._event(f"{self.topic}.done", name=self._call["name"], arguments=self.text)
+    def _write_endings(self) -> Iterator[ResponseEvent]:
+        yield self._make_event(f"{self.topic}.done", name=self._call["name"], arguments=self.text)
 
 
-class OutputCustomCall(OutputCall):
+class StreamedCustomCall(StreamedCall):
     """The model writes a function's arguments, and the client gets the one text inside them."""
 
     id_prefix, topic = "ctc_", "custom_tool_call_input"
@@ -83,21 +83,23 @@ class OutputCustomCall(OutputCall):
     def add(self, text: str, **fields: Any) -> ResponseEvent:
         return super().add(self._reader.feed(text))
 
-    def _fields(self) -> Json:
+    def _write_fields(self) -> Json:
         return {"type": "custom_tool_call", **self._call, "input": self.text}
 
-    def _endings(self) -> Iterator[ResponseEvent]:
+    def _write_endings(self) -> Iterator[ResponseEvent]:
         if self.status == "completed" and (rest := self._reader.finish()):
             yield super().add(rest)
-        yield self._event(f"{self.topic}.done", input=self.text)
+        yield self._make_event(f"{self.topic}.done", input=self.text)
 
 
-class OutputSearchCall(OutputCall):
-    """Its arguments are an object, and OpenAI has no events that stream them."""
+class StreamedSearchCall(StreamedCall):
+    """A call that searches for tools.
+
+    Its arguments are an object, and OpenAI has no events that stream them."""
 
     id_prefix = "tsc_"
 
-    def _fields(self) -> Json:
+    def _write_fields(self) -> Json:
         # Arguments that were cut short stay text, so that a history knows that they need no result.
         arguments: Any = self.text
         with suppress(orjson.JSONDecodeError):
@@ -105,11 +107,11 @@ class OutputSearchCall(OutputCall):
         call = {"call_id": self._call["call_id"], "execution": "client", "arguments": arguments}
         return {"type": "tool_search_call", **call}
 
-    def _endings(self) -> Iterator[ResponseEvent]:
+    def _write_endings(self) -> Iterator[ResponseEvent]:
         return iter(())
 
 
-class OutputText(Item):
+class StreamedText(StreamedItem):
     """An item whose text is its one content part."""
 
     _has_part = False
@@ -117,56 +119,60 @@ class OutputText(Item):
     def open(self) -> Iterator[ResponseEvent]:
         yield from super().open()
         self._has_part = True
-        yield self._event("content_part.added", part=self._part())
+        yield self._make_event("content_part.added", part=self._write_part())
 
-    def _content(self) -> list[Json]:
+    def _write_content(self) -> list[Json]:
         # The SDKs append the part themselves when they are told that it was added.
-        return [self._part()] if self._has_part else []
+        return [self._write_part()] if self._has_part else []
 
-    def _part(self) -> Json:
+    def _write_part(self) -> Json:
         return {"type": self.topic, "text": self.text}
 
-    def _endings(self) -> Iterator[ResponseEvent]:
-        yield self._text_done()
-        yield self._event("content_part.done", part=self._part())
+    def _write_endings(self) -> Iterator[ResponseEvent]:
+        yield self._write_text_done()
+        yield self._make_event("content_part.done", part=self._write_part())
 
-    def _text_done(self) -> ResponseEvent:
-        return self._event(f"{self.topic}.done", text=self.text)
+    def _write_text_done(self) -> ResponseEvent:
+        return self._make_event(f"{self.topic}.done", text=self.text)
 
-    def _event(self, kind: str, **fields: Any) -> ResponseEvent:
-        return super()._event(kind, content_index=0, **fields)
+    def _make_event(self, kind: str, **fields: Any) -> ResponseEvent:
+        return super()._make_event(kind, content_index=0, **fields)
 
 
-class OutputReasoning(OutputText):
+class StreamedReasoning(StreamedText):
     id_prefix, topic = "rs_", "reasoning_text"
 
-    def __init__(self, index: int, response_id: str = "", summarised: bool = False) -> None:
+    def __init__(self, index: int, response_id: str, summarised: bool) -> None:
         """Many clients show only a summary, so one that is asked for is the whole reasoning."""
         super().__init__(index, response_id)
         self._summarised = summarised
         self._summary: list[Json] = []
 
-    def _fields(self) -> Json:
-        fields: Json = {"type": "reasoning", "summary": self._summary, "content": self._content()}
+    def _write_fields(self) -> Json:
+        fields: Json = {
+            "type": "reasoning",
+            "summary": self._summary,
+            "content": self._write_content(),
+        }
         if self.status != "in_progress":
-            fields["encrypted_content"] = encoded_reasoning(self.text)
+            fields["encrypted_content"] = encode_reasoning(self.text)
         return fields
 
-    def _endings(self) -> Iterator[ResponseEvent]:
-        yield from super()._endings()
+    def _write_endings(self) -> Iterator[ResponseEvent]:
+        yield from super()._write_endings()
         if self._summarised:
             self._summary = [part := {"type": "summary_text", "text": self.text}]
-            place = {"item_id": self.id, "output_index": self.index, "summary_index": 0}
-            yield "response.reasoning_summary_part.added", place | {"part": part | {"text": ""}}
-            yield "response.reasoning_summary_text.delta", place | {"delta": self.text}
-            yield "response.reasoning_summary_text.done", place | {"text": self.text}
-            yield "response.reasoning_summary_part.done", place | {"part": part}
+            location = {"item_id": self.id, "output_index": self.index, "summary_index": 0}
+            yield "response.reasoning_summary_part.added", location | {"part": part | {"text": ""}}
+            yield "response.reasoning_summary_text.delta", location | {"delta": self.text}
+            yield "response.reasoning_summary_text.done", location | {"text": self.text}
+            yield "response.reasoning_summary_part.done", location | {"part": part}
 
 
-class OutputMessage(OutputText):
+class StreamedMessage(StreamedText):
     id_prefix, topic = "msg_", "output_text"
 
-    def __init__(self, index: int, response_id: str = "") -> None:
+    def __init__(self, index: int, response_id: str) -> None:
         super().__init__(index, response_id)
         self._logprobs: list[Json] = []
 
@@ -174,11 +180,11 @@ class OutputMessage(OutputText):
         self._logprobs += logprobs
         return self.add(text, logprobs=logprobs)
 
-    def _fields(self) -> Json:
-        return {"type": "message", "role": "assistant", "content": self._content()}
+    def _write_fields(self) -> Json:
+        return {"type": "message", "role": "assistant", "content": self._write_content()}
 
-    def _part(self) -> Json:
-        return {**super()._part(), "annotations": [], "logprobs": list(self._logprobs)}
+    def _write_part(self) -> Json:
+        return {**super()._write_part(), "annotations": [], "logprobs": list(self._logprobs)}
 
-    def _text_done(self) -> ResponseEvent:
-        return self._event(f"{self.topic}.done", text=self.text, logprobs=self._logprobs)
+    def _write_text_done(self) -> ResponseEvent:
+        return self._make_event(f"{self.topic}.done", text=self.text, logprobs=self._logprobs)

@@ -3,52 +3,58 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from itertools import chain
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_json
 
-from beamsplit.api.openai.responses.input import InputItem, added_tools, messages_of
+from beamsplit.api.http.foreign import refuse_unread
+from beamsplit.api.openai.fields.tools import JsonSchemaSpec
+from beamsplit.api.openai.responses.input.items import ConfigurationItem, InputItem
+from beamsplit.api.openai.responses.input.turns import list_tool_changes, messages_of
+from beamsplit.api.openai.responses.options import (
+    CacheOptions,
+    CompactionOptions,
+    ImageOptions,
+    ReasoningOptions,
+    TextOptions,
+)
+from beamsplit.api.openai.responses.toolbox import Toolbox
 from beamsplit.api.openai.responses.tools import (
     AnyTool,
     Selection,
-    Toolbox,
-    echo_of_choice,
-    echo_of_tools,
+    echo_choice,
+    echo_tools,
 )
-from beamsplit.api.openai.tools import JsonSchemaSpec
 from beamsplit.api.openai.wire import (
     MAX_TOP_LOGPROBS,
-    Count,
-    Effort,
     GenerationRequest,
     Unsupported,
-    Wire,
+    read_template_options,
     refuse,
-    template_options,
 )
 from beamsplit.conversation import Conversation, Message, OutputFormat, ToolChoice
 from beamsplit.errors import InvalidRequest
+from beamsplit.pipeline.preparation.clearing import Compaction
 from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
+from beamsplit.settings.sampling import Count
 
 NOT_STORED = "no conversations are stored; send previous_response_id, or the items again in input"
 NO_BACKGROUND = "a reply ends with its request; send stream: true to follow a long one"
 NO_PROMPTS = "no prompts are stored; send instructions and input"
-NO_DROPPING = "input is never shortened for you; leave out the oldest items yourself"
-NO_MODES = "a model has one way to reason; send reasoning.effort"
-NO_PREWARMING = "every request fills the prefix cache; send max_output_tokens: 1"
+NO_SUMMARIES = "this server writes no summaries; shorten the history in your client"
 NO_COMPRESSION = "images are not compressed; send detail or max_pixels with each"
 ONE_REPLY = "a response has one reply; use /v1/chat/completions for more"
 LOGPROBS = "message.output_text.logprobs"
 ECHOED = (
     *("instructions", "previous_response_id", "parallel_tool_calls", "max_tool_calls"),
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "top_logprobs"),
-    *("metadata", "safety_identifier", "prompt_cache_key"),
+    *("metadata", "safety_identifier", "prompt_cache_key", "truncation"),
 )
 """The fields that a response repeats just as they came."""
-VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
 TO_CHAT = "it to /v1/chat/completions"
 SENT_ELSEWHERE = {
     **dict.fromkeys(("messages", "previous_input_messages", "input_ids", "documents"), "input"),
@@ -65,52 +71,7 @@ SENT_ELSEWHERE = {
     "verbosity": "text.verbosity",
 }
 """Chat's and vLLM's fields that would change the reply, each with what to send instead."""
-
-
-class TextFormat(JsonSchemaSpec):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = "response"
-    description: str = ""
-
-
-class TextOptions(Wire):
-    format: TextFormat = TextFormat(type="text")
-    verbosity: Literal["low", "medium", "high"] = "medium"
-
-    def advice(self) -> list[str]:
-        """An open model has no setting for these, so it is told."""
-        about = self.format.description and f"About your reply's format: {self.format.description}"
-        return [VERBOSITY.get(self.verbosity, ""), about]
-
-    def echo(self) -> dict[str, Any]:
-        is_schema = self.format.type == "json_schema"
-        fields = vars(self.format) if is_schema else {"type": self.format.type}
-        stated = {key.removesuffix("_"): value for key, value in fields.items()}
-        return {"format": stated, "verbosity": self.verbosity}
-
-
-class ReasoningOptions(Wire):
-    effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
-        default=None, validation_alias=AliasChoices("summary", "generate_summary")
-    )
-    context: Literal["auto", "current_turn", "all_turns"] = "auto"
-    mode: Annotated[Unsupported, refuse(NO_MODES, unless=("standard",))] = None
-    experimental: Annotated[Unsupported, refuse(NO_MODES, unless=({},))] = None
-
-    @property
-    def wanted_summary(self) -> str | None:
-        return None if self.summary == "none" else self.summary
-
-
-class CacheOptions(Wire):
-    prewarm: Annotated[Unsupported, refuse(NO_PREWARMING, unless=(False,))] = None
-
-
-class ImageOptions(Wire):
-    context_compression: Annotated[
-        Unsupported, refuse(NO_COMPRESSION, unless=("auto", "disabled"))
-    ] = None
+CHAT_DEFAULTS = {"function_call": "auto", "verbosity": "medium"}
 
 
 class ResponsesRequest(GenerationRequest):
@@ -127,6 +88,7 @@ class ResponsesRequest(GenerationRequest):
     max_tool_calls: int | None = Field(default=None, description="Counts only built-in tools.")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    enable_thinking: bool | None = None
     include_reasoning: bool = True
     include: list[str] = Field(default=[], description=f"`{LOGPROBS}` asks for logprobs.")
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -141,8 +103,10 @@ class ResponsesRequest(GenerationRequest):
     conversation_: Annotated[Unsupported, refuse(NOT_STORED), Field(alias="conversation")] = None
     background: Annotated[Unsupported, refuse(NO_BACKGROUND, unless=(False,))] = None
     prompt: Annotated[Unsupported, refuse(NO_PROMPTS)] = None
-    truncation: Annotated[Unsupported, refuse(NO_DROPPING, unless=("disabled",))] = None
-    context_management: Annotated[Unsupported, refuse(NO_DROPPING, unless=([],))] = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: SkipJsonSchema[list[CompactionOptions]] = []
+    mm_processor_kwargs: Unsupported = None
+    media_io_kwargs: Unsupported = None
 
     earlier: ClassVar[Sequence[InputItem]] = ()
     """The items that `previous_response_id` stands for. `History` makes a copy that has them."""
@@ -151,14 +115,41 @@ class ResponsesRequest(GenerationRequest):
     @classmethod
     def _without_other_apis_fields(cls, values: Any) -> Any:
         for name in sorted(SENT_ELSEWHERE.keys() & values) if isinstance(values, dict) else ():
-            if values[name]:
+            if values[name] and values[name] != CHAT_DEFAULTS.get(name):
                 advice = f"send {SENT_ELSEWHERE[name]}"
                 raise InvalidRequest(f"{name} is not a field of /v1/responses; {advice}.", name)
         return values
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools, added_tools(self.input, self.earlier))
+        return Toolbox(self.tools, list(list_tool_changes(self.input, self.earlier)))
+
+    @property
+    def prewarms(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+    def apply_configuration(self) -> Self:
+        """Returns the request with the effort and the format that its `configuration_update` items
+        set."""
+        reasoning, text = self.reasoning, self.text
+        for item in chain(self.earlier, self.input if isinstance(self.input, list) else ()):
+            if isinstance(item, ConfigurationItem):
+                reasoning = reasoning.model_copy(
+                    update=item.reasoning.model_dump(exclude_unset=True)
+                )
+                if item.text:
+                    text = text.model_copy(update={"format": item.text.format})
+        if reasoning is self.reasoning:
+            return self
+        return self.model_copy(update={"reasoning": reasoning, "text": text})
+
+    def read_fields(self) -> dict[str, Any]:
+        fields = super().read_fields() | {"truncation": self.truncation}
+        if self.prewarms:
+            fields["max_tokens"] = 0
+        if limits := [c.compact_threshold for c in self.context_management if c.compact_threshold]:
+            fields["compaction"] = Compaction(min(limits), "context_management")
+        return fields
 
     def token_limit(self) -> tuple[str, int | None]:
         if self.max_tokens and not self.max_output_tokens:
@@ -171,7 +162,15 @@ class ResponsesRequest(GenerationRequest):
     def conversation(self) -> Conversation:
         if self.input == [] and not self.earlier:
             raise InvalidRequest("input is required, as a string or at least one item.", "input")
+        if (
+            isinstance(self.input, list)
+            and self.input
+            and self.input[-1].type == "compaction_trigger"
+        ):
+            field = f"input[{len(self.input) - 1}]"
+            raise InvalidRequest(f"{field} is a compaction_trigger, but {NO_SUMMARIES}.", field)
         messages = messages_of(self.input, self.earlier)
+        refuse_unread(messages)
         if self.reasoning.context == "current_turn":
             start = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
             messages[:start] = [replace(message, reasoning=None) for message in messages[:start]]
@@ -180,18 +179,24 @@ class ResponsesRequest(GenerationRequest):
         conversation = Conversation(
             tuple(messages),
             parallel_calls=self.parallel_tool_calls,
-            output=self._output(),
-            template_kwargs=template_options(self.chat_template_kwargs, self.reasoning.effort),
+            output=self._read_output(),
+            template_kwargs=read_template_options(
+                self.chat_template_kwargs, self.reasoning.effort, self.enable_thinking
+            ),
             continues_last_message=self._continues(messages),
         )
+        if self.image and self.image.context_compression == "enabled" and conversation.media_parts:
+            field = "image.context_compression"
+            raise InvalidRequest(f"{field}: {NO_COMPRESSION}.", field)
         return self.toolbox.offer(conversation, self.tool_choice)
 
     def echo(self) -> dict[str, orjson.Fragment]:
-        """The fields that a response repeats, serialised once for all the events that do."""
+        """Returns the fields that a response repeats, serialised once for all the events that
+        do."""
         values = {field: getattr(self, field) for field in ECHOED} | {
             "max_output_tokens": self.token_limit()[1],
-            "tools": echo_of_tools(self.tools),
-            "tool_choice": echo_of_choice(self.tool_choice),
+            "tools": echo_tools(self.tools),
+            "tool_choice": echo_choice(self.tool_choice),
             "text": self.text.echo(),
             "reasoning": {
                 "effort": self.reasoning.effort,
@@ -201,13 +206,13 @@ class ResponsesRequest(GenerationRequest):
         return {k: orjson.Fragment(to_json(v, inf_nan_mode="null")) for k, v in values.items()}
 
     def _continues(self, messages: list[Message]) -> bool:
-        """As in vLLM, the reply is the rest of a last message or reasoning that is unfinished."""
+        """Whether the reply continues an unfinished last message or reasoning, as in vLLM."""
         if isinstance(self.input, str) or not messages or messages[-1].role != "assistant":
             return False
         last = (self.input or self.earlier)[-1]
         return last.is_unfinished and last.type in ("message", "reasoning")
 
-    def _output(self) -> OutputFormat | None:
+    def _read_output(self) -> OutputFormat | None:
         wanted = self.text.format
         if wanted.type == "json_schema":
             return wanted.output("text.format")

@@ -1,4 +1,4 @@
-"""The shapes of this API's replies, for the OpenAPI document. The routes build plain dicts."""
+"""The shapes of this API's replies, for the OpenAPI document. The handlers build plain dicts."""
 
 from typing import Any, Literal
 
@@ -36,6 +36,11 @@ class ResponseObject(shapes.Response):
     store: bool
     media_edits: dict[str, int] = {}
     output: list[OutputItem]  # type: ignore[assignment]
+
+
+class InputTokenCount(BaseModel):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
 
 
 class DeletedResponse(BaseModel):

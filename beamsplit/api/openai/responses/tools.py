@@ -1,16 +1,15 @@
 """The Responses API's kinds of tool. A model knows only functions, so each becomes one."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
+from pydantic.json_schema import SkipJsonSchema
 
-from beamsplit.api.openai.tools import AllowedTools, FunctionSpec, offer_tools
+from beamsplit.api.http.foreign import Foreign
+from beamsplit.api.openai.fields.tools import FunctionSpec
 from beamsplit.api.openai.wire import Wire, refuse
-from beamsplit.conversation import CUSTOM_INPUT, Conversation, ToolChoice
-from beamsplit.errors import InvalidRequest
+from beamsplit.conversation import CUSTOM_INPUT, ToolChoice
 from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS, MAX_TOOLS
 from beamsplit.prompts.grammar.rules import pattern
 
@@ -27,8 +26,8 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 NamespaceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,126}$")]
 
 
-def qualified(namespace: str | None, name: str) -> str:
-    """The name that the model knows a tool by."""
+def qualify(namespace: str | None, name: str) -> str:
+    """Returns the name that the model knows a tool by."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -86,7 +85,7 @@ class CustomTool(Wire):
             "required": [CUSTOM_INPUT],
             "additionalProperties": False,
         }
-        description = _paragraphs(self.description, advice)
+        description = join_paragraphs(self.description, advice)
         return FunctionSpec(
             name=self.name, description=description, parameters=parameters, strict=True
         )
@@ -117,7 +116,9 @@ class SearchTool(Wire):
 
 
 def _type_of(tool: Any) -> str | None:
-    """pydantic also asks this of a validated tool, when it serialises one."""
+    """Returns a tool's type.
+
+    pydantic also asks this of a validated tool, when it serialises one."""
     tool = vars(tool) if isinstance(tool, Wire) else tool
     if not isinstance(tool, dict):
         return None
@@ -161,6 +162,8 @@ AnyTool = Annotated[
     | Annotated[BuiltInTool, Tag("built-in")],
     Discriminator(_type_of, custom_error_type="unsupported", custom_error_message=TOOL_TYPES),
 ]
+ReplayedTool = Annotated[AnyTool | SkipJsonSchema[Foreign], Field(union_mode="left_to_right")]
+"""A tool in a history, where one of an unknown type is left out and not refused."""
 
 
 class ChosenFunction(FunctionTool):
@@ -206,7 +209,7 @@ Selection = Annotated[
 ]
 
 
-def echo_of_choice(choice: ToolChoice | Selection) -> str | dict[str, Any]:
+def echo_choice(choice: ToolChoice | Selection) -> str | dict[str, Any]:
     if isinstance(choice, str):
         return choice
     if isinstance(choice, AllowedFunctions):
@@ -215,103 +218,9 @@ def echo_of_choice(choice: ToolChoice | Selection) -> str | dict[str, Any]:
     return choice.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
 
 
-@dataclass(frozen=True)
-class OfferedTool:
-    tool: FunctionTool | CustomTool | SearchTool
-    namespace: NamespaceTool | None
-    param: str
-
-    @property
-    def name(self) -> str:
-        return qualified(self.namespace.name if self.namespace else None, self.tool.name)
-
-
-class Toolbox:
-    """A request's tools, under the names that the model knows."""
-
-    def __init__(self, tools: Sequence[AnyTool], added: Sequence[OfferedTool] = ()) -> None:
-        """`added` are the tools that items bring. Each replaces any earlier one of its name."""
-        latest = {each.name: each for each in added}
-        self._offered = [each for each in flattened(tools, "tools") if each.name not in latest]
-        self._offered += latest.values()
-        if (count := len(self._offered)) > MAX_DECLARED_TOOLS:
-            message = f"There are {count:,} tools; the limit is {MAX_DECLARED_TOOLS:,}."
-            raise InvalidRequest(message, "tools")
-        self.by_name = {each.name: each for each in self._offered}
-        self._namesakes: defaultdict[str, list[str]] = defaultdict(list)
-        self._members: defaultdict[str, list[str]] = defaultdict(list)
-        for name, each in self.by_name.items():
-            self._namesakes[each.tool.name].append(name)
-            if each.namespace:
-                self._members[each.namespace.name].append(name)
-
-    def offer(self, conversation: Conversation, choice: ToolChoice | Selection) -> Conversation:
-        specs = {
-            each.param: each.tool.function().model_copy(update={"name": each.name})
-            for each in self._offered
-        }
-        conversation = offer_tools(conversation, specs, self._resolved(choice), "tool_choice")
-        tools, described = [], set[str]()
-        for tool in conversation.tools:
-            if each := self.by_name.get(tool.name):
-                if isinstance(each.tool, CustomTool):
-                    tool = replace(tool, grammar=each.tool.grammar)
-                # A namespace's description can be long, so only its first tool carries it.
-                if (group := each.namespace) and group.description and group.name not in described:
-                    described.add(group.name)
-                    about = f"About every tool named {qualified(group.name, '*')}: "
-                    description = _paragraphs(tool.description, about + group.description)
-                    tool = replace(tool, description=description)
-            tools.append(tool)
-        return replace(conversation, tools=tuple(tools))
-
-    def _resolved(self, choice: ToolChoice | Selection) -> ToolChoice | FunctionSpec | AllowedTools:
-        if isinstance(choice, str):
-            return choice
-        if isinstance(choice, AllowedFunctions):
-            names = dict.fromkeys(self._allowed_names(choice))
-            specs: list[Any] = [FunctionSpec.model_construct(name=name) for name in names]
-            return AllowedTools.model_construct(mode=choice.mode, tools=specs)
-        spec = choice if isinstance(choice, FunctionSpec) else FunctionSpec(name=choice.name)
-        return spec.model_copy(update={"name": self._name_of(choice.namespace, choice.name)})
-
-    def _allowed_names(self, choice: AllowedFunctions) -> Iterator[str]:
-        for index, entry in enumerate(choice.tools):
-            name = entry.function.name if entry.function else entry.name
-            if entry.type.startswith(BUILT_IN):
-                continue
-            if name is None:
-                field = f"tool_choice.tools[{index}].name"
-                raise InvalidRequest(f"{field} is required.", field)
-            if entry.type == "namespace":
-                yield from self._members.get(name, [name])
-            else:
-                yield self._name_of(entry.namespace, name)
-
-    def _name_of(self, namespace: str | None, name: str) -> str:
-        """A choice may leave out the namespace, if only one tool has that name."""
-        if namespace or name in self.by_name:
-            return qualified(namespace, name)
-        names = self._namesakes.get(name, [])
-        return names[0] if len(names) == 1 else name
-
-
-def flattened(
-    tools: Sequence[AnyTool], param: str, namespace: NamespaceTool | None = None
-) -> Iterator[OfferedTool]:
-    """The tools that the model can call."""
-    for index, tool in enumerate(tools):
-        if isinstance(tool, NamespaceTool):
-            yield from flattened(tool.tools, f"{param}[{index}].tools", tool)
-        elif isinstance(tool, SearchTool) or (
-            not isinstance(tool, BuiltInTool) and "direct" in tool.allowed_callers
-        ):
-            yield OfferedTool(tool, namespace, f"{param}[{index}]")
-
-
-def echo_of_tools(tools: Sequence[AnyTool]) -> list[dict[str, Any]]:
+def echo_tools(tools: Sequence[AnyTool]) -> list[dict[str, Any]]:
     return [tool.echo() for tool in tools if not isinstance(tool, BuiltInTool)]
 
 
-def _paragraphs(*texts: str) -> str:
+def join_paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))

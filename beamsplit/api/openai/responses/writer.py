@@ -5,29 +5,29 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
-from beamsplit.api.http.errors import envelope
-from beamsplit.api.http.sse import Json, named_event
+from beamsplit.api.http.errors import make_envelope
+from beamsplit.api.http.sse import Json, encode_named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
 from beamsplit.api.openai.responses.output import (
-    Item,
-    OutputCall,
-    OutputCustomCall,
-    OutputMessage,
-    OutputReasoning,
-    OutputSearchCall,
     ResponseEvent,
+    StreamedCall,
+    StreamedCustomCall,
+    StreamedItem,
+    StreamedMessage,
+    StreamedReasoning,
+    StreamedSearchCall,
 )
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import ApiError, InvalidRequest
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.models import Model
-from beamsplit.pipeline.reply import Reply, Update, new_id
-from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content, Reasoning
+from beamsplit.pipeline.reply import Reply, Update, make_id
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Reasoning
 
 OVERFLOW = "context_length_exceeded"
-CALLS = {"function": OutputCall, "custom": OutputCustomCall, "tool_search": OutputSearchCall}
+CALLS = {"function": StreamedCall, "custom": StreamedCustomCall, "tool_search": StreamedSearchCall}
 
 
 class ResponseWriter:
@@ -38,7 +38,7 @@ class ResponseWriter:
         tokens: TokenText | None,
         history: History | None = None,
     ) -> None:
-        self._id = history.response_id if history else new_id(RESPONSE_PREFIX)
+        self._id = history.response_id if history else make_id(RESPONSE_PREFIX)
         self._response: Json = {
             "id": self._id,
             "object": "response",
@@ -50,7 +50,6 @@ class ResponseWriter:
             "incomplete_details": None,
             "store": bool(history and history.is_kept),
             "background": False,
-            "truncation": "disabled",
             "service_tier": "default",
             **request.echo(),
         }
@@ -59,29 +58,29 @@ class ResponseWriter:
             if getattr(request, field) is None:
                 self._response[field] = defaults.get(field, 1.0)
         self._request, self._tokens, self._history = request, tokens, history
-        self._reply: Reply | None = None
-        self._items: list[Item] = []
+        self._reply = Reply(model, (), ())
+        self._items: list[StreamedItem] = []
         self._logprobs: list[Json] = []
         self._sequence = itertools.count()
         self._is_announced = False
 
-    async def whole(self, reply: Reply) -> Json:
-        async with aclosing(self._events(reply)) as batches:
+    async def write_whole(self, reply: Reply) -> Json:
+        async with aclosing(self._stream_events(reply)) as batches:
             async for _ in batches:
                 pass
-        return self._snapshot()
+        return self._take_snapshot()
 
     async def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
-        async with aclosing(self._events(reply)) as batches:
+        async with aclosing(self._stream_events(reply)) as batches:
             async for batch in batches:
-                yield b"".join([self._encoded(*item) for item in batch])
+                yield b"".join([self._encode(*item) for item in batch])
 
     def keep_alive(self) -> bytes:
-        """Codex's idle timer does not count a comment, so this is an event."""
-        events = [self._milestone("in_progress")] if self._is_announced else self._announce()
-        return b"".join([self._encoded(*item) for item in events])
+        """Writes a keep-alive as an event, since Codex's idle timer does not count a comment."""
+        events = [self._write_milestone("in_progress")] if self._is_announced else self._announce()
+        return b"".join([self._encode(*item) for item in events])
 
-    def failure(self, error: ApiError) -> bytes:
+    def write_failure(self, error: ApiError) -> bytes:
         opening = b"" if self._is_announced else self.keep_alive()
         if self._items and self._items[-1].status == "in_progress":
             self._items[-1].status = "incomplete"
@@ -90,11 +89,13 @@ class ResponseWriter:
         self._response |= {"status": "failed", "error": detail, "store": False}
         flat = {"code": error.code or code, "message": error.message, "param": error.param}
         # The documented event is flat, but the SDKs raise only for one that holds an envelope.
-        first = self._encoded("error", flat | envelope(error))
-        return opening + first + self._encoded(*self._milestone("failed"))
+        first = self._encode("error", flat | make_envelope(error))
+        return opening + first + self._encode(*self._write_milestone("failed"))
 
-    async def _events(self, reply: Reply) -> AsyncGenerator[list[ResponseEvent]]:
-        """Nothing comes before the first update, so that a failure until then has a status."""
+    async def _stream_events(self, reply: Reply) -> AsyncGenerator[list[ResponseEvent]]:
+        """Yields the reply's events.
+
+        Nothing comes before the first update, so that a failure until then has a status."""
         self._reply, status = reply, "completed"
         self._response |= reply.media_edits()
         async with aclosing(reply.updates) as updates:
@@ -103,9 +104,10 @@ class ResponseWriter:
                     yield list(self._advance(update))
                 else:
                     yield [*self._announce(), *self._advance(update)]
-                if update.finish == "length":
+                if update.finish == "length" and not self._request.prewarms:
                     status = "incomplete"
-        yield list(self._close_last(status))
+        if not self._request.prewarms:
+            yield list(self._close_last(status))
         ending: Json = {"status": status}
         if status == "completed":
             ending["completed_at"] = int(time.time())
@@ -113,13 +115,13 @@ class ResponseWriter:
             ending["incomplete_details"] = {"reason": "max_output_tokens"}
         # The client may use the id as soon as it hears of the end, so the record comes first.
         if self._history:
-            ending["store"] = await self._history.save(self._snapshot() | ending)
+            ending["store"] = await self._history.save(self._take_snapshot() | ending)
         self._response |= ending
-        yield [self._milestone(status)]
+        yield [self._write_milestone(status)]
 
     def _announce(self) -> list[ResponseEvent]:
         self._is_announced = True
-        return [self._milestone("created"), self._milestone("in_progress")]
+        return [self._write_milestone("created"), self._write_milestone("in_progress")]
 
     def _advance(self, update: Update) -> Iterator[ResponseEvent]:
         if self._tokens:
@@ -129,31 +131,33 @@ class ResponseWriter:
                 yield from self._open(self._call(piece.name))
             elif piece.text and (type(piece) is not Reasoning or self._request.include_reasoning):
                 last = type(self._items[-1]) if self._items else None
-                if type(piece) is Content and last is not OutputMessage:
-                    yield from self._open(OutputMessage(len(self._items), self._id))
-                elif type(piece) is Reasoning and last is not OutputReasoning:
+                if type(piece) is Content and last is not StreamedMessage:
+                    yield from self._open(StreamedMessage(len(self._items), self._id))
+                elif type(piece) is Reasoning and last is not StreamedReasoning:
                     summarised = bool(self._request.reasoning.wanted_summary)
-                    yield from self._open(OutputReasoning(len(self._items), self._id, summarised))
+                    yield from self._open(StreamedReasoning(len(self._items), self._id, summarised))
                 delta = self._add(piece.text)
-                if last is not OutputSearchCall or type(piece) is not CallArguments:
+                if last is not StreamedSearchCall or type(piece) is not CallArguments:
                     yield delta
 
-    def _call(self, name: str) -> OutputCall:
-        """A function that only `tool_choice` defines is not in the toolbox."""
+    def _call(self, name: str) -> StreamedCall:
+        """Makes the item for a call.
+
+        A function that only `tool_choice` defines is not in the toolbox."""
         if (offered := self._request.toolbox.by_name.get(name)) is None:
-            return OutputCall(len(self._items), name, self._id)
+            return StreamedCall(len(self._items), name, self._id)
         kind = CALLS[offered.tool.type]
         namespace = offered.namespace.name if offered.namespace else None
         return kind(len(self._items), offered.tool.name, self._id, namespace)
 
     def _add(self, text: str) -> ResponseEvent:
-        """Only a message has a place for logprobs, so they wait for its next text."""
-        if not isinstance(item := self._items[-1], OutputMessage):
+        """Only a message can hold logprobs, so they wait for its next text."""
+        if not isinstance(item := self._items[-1], StreamedMessage):
             return item.add(text)
         logprobs, self._logprobs = self._logprobs, []
         return item.add_scored(text, logprobs)
 
-    def _open(self, item: Item) -> Iterator[ResponseEvent]:
+    def _open(self, item: StreamedItem) -> Iterator[ResponseEvent]:
         if self._items:
             yield from self._items[-1].close("completed")
         self._items.append(item)
@@ -161,14 +165,16 @@ class ResponseWriter:
 
     def _close_last(self, status: str) -> Iterator[ResponseEvent]:
         if not self._items:
-            yield from self._open(OutputMessage(0, self._id))
-        if self._logprobs and isinstance(self._items[-1], OutputMessage):
+            yield from self._open(StreamedMessage(0, self._id))
+        if self._logprobs and isinstance(self._items[-1], StreamedMessage):
             yield self._add("")
         yield from self._items[-1].close(status)
 
-    def _usage(self) -> Json:
-        """So far. Open Responses wants it in every response, and OpenAI's schema has no null."""
-        reply = self._reply or Reply((), 0)
+    def _write_usage(self) -> Json:
+        """Writes the usage so far.
+
+        Open Responses wants it in every response, and OpenAI's schema has no null."""
+        reply = self._reply
         return {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -177,19 +183,21 @@ class ResponseWriter:
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
 
-    def _snapshot(self) -> Json:
+    def _take_snapshot(self) -> Json:
         output = [item.snapshot() for item in self._items]
-        return {**self._response, "usage": self._usage(), "output": output}
+        return {**self._response, "usage": self._write_usage(), "output": output}
 
-    def _milestone(self, name: str) -> ResponseEvent:
-        return f"response.{name}", {"response": self._snapshot()}
+    def _write_milestone(self, name: str) -> ResponseEvent:
+        return f"response.{name}", {"response": self._take_snapshot()}
 
-    def _encoded(self, kind: str, fields: Json) -> bytes:
-        return named_event({"type": kind, "sequence_number": next(self._sequence), **fields})
+    def _encode(self, kind: str, fields: Json) -> bytes:
+        return encode_named_event({"type": kind, "sequence_number": next(self._sequence), **fields})
 
 
 def _code_of(error: ApiError) -> str:
-    """Codex decides by this code whether to compact its history, try again or give up."""
+    """Returns an error's code.
+
+    Codex decides by this code whether to compact its history, try again or give up."""
     if error.code == OVERFLOW:
         return OVERFLOW
     if error.status == 429:

@@ -1,1 +1,1 @@
-"""The routes that embed and rerank."""
+"""The endpoints that embed and rerank."""

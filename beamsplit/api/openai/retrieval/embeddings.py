@@ -10,17 +10,31 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, BaseModel, Field
 
 from beamsplit.api.http.body import BodyRoute
-from beamsplit.api.http.exchange import CurrentExchange, CurrentGateway
-from beamsplit.api.openai.parts import MediaUrl
-from beamsplit.api.openai.retrieval.pooling import FEW_ENOUGH, PoolingBody, PoolingUsage, usage
-from beamsplit.api.openai.wire import Count, TokenId, Unsupported, Wire, refuse
+from beamsplit.api.http.context import Context
+from beamsplit.api.openai.fields.parts import MediaUrl
+from beamsplit.api.openai.retrieval.pooling import (
+    FEW_ENOUGH,
+    PoolingBody,
+    PoolingUsage,
+    write_usage,
+)
+from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.offload import offload
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage
-from beamsplit.pipeline.retrieval.tasks import Pooled, embed
+from beamsplit.pipeline.retrieval.vectors import PoolingResult
+from beamsplit.runtime.offload import offload
+from beamsplit.settings.sampling import Count, TokenId
 
-InputType = Literal["query", "search_query", "document", "search_document", "passage"]
+InputType = Literal[
+    "query",
+    "search_query",
+    "document",
+    "search_document",
+    "passage",
+    "classification",
+    "clustering",
+]
 # Strict, or the text "7" in a list would be read as a token id.
 TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fast=True)]
 ONLY_FLOAT32 = "vectors are sent as little-endian float32"
@@ -68,9 +82,8 @@ class EmbeddingBody(PoolingBody):
         validation_alias=AliasChoices("dimensions", "output_dimension"),
         description="Keep this many of each vector.",
     )
-    prompt_name: str | None = Field(default=None, description="One of the checkpoint's prompts.")
     input_type: InputType | None = Field(
-        default=None, description="Use the checkpoint's prompt for a query or a document."
+        default=None, description="Use the checkpoint's prompt for that use."
     )
     use_activation: bool | None = Field(
         default=None,
@@ -84,13 +97,10 @@ class EmbeddingBody(PoolingBody):
     embed_dtype: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("float32",))] = None
     endianness: Annotated[Unsupported, refuse(ONLY_FLOAT32, unless=("native", "little"))] = None
 
-    def neutral(self) -> EmbedRequest:
-        inputs = [self._image()] if self.messages else list(self._inputs())
+    def to_request(self) -> EmbedRequest:
+        inputs = [self._read_image()] if self.messages else list(self._read_inputs())
         if not inputs:
             raise InvalidRequest("input must have at least one text or image.", "input")
-        role: Literal["query", "document"] | None = None
-        if self.input_type:
-            role = "query" if self.input_type.endswith("query") else "document"
         return EmbedRequest(
             self.model,
             inputs,
@@ -98,11 +108,12 @@ class EmbeddingBody(PoolingBody):
             self.dimensions,
             self.use_activation,
             self.prompt_name,
-            role,
+            self.input_type,
             self.add_special_tokens,
+            self.chat_template_kwargs,
         )
 
-    def _inputs(self) -> Iterator[Passage | MediaPart]:
+    def _read_inputs(self) -> Iterator[Passage | MediaPart]:
         if not isinstance(self.input, list):
             yield _read(self.input, "input")
         elif ids := [item for item in self.input if isinstance(item, int)]:
@@ -112,7 +123,7 @@ class EmbeddingBody(PoolingBody):
                 assert not isinstance(item, int)
                 yield _read(item, f"input[{index}]")
 
-    def _image(self) -> Passage | MediaPart:
+    def _read_image(self) -> Passage | MediaPart:
         parts = [part.read("messages[0].content") for part in self.messages[0].content]
         images = [part for part in parts if isinstance(part, MediaPart)]
         has_text = any(part.content for part in parts if isinstance(part, Passage))
@@ -136,12 +147,12 @@ class EmbeddingList(BaseModel):
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
-async def embeddings(
-    body: EmbeddingBody, gateway: CurrentGateway, exchange: CurrentExchange
-) -> Response:
+async def embeddings(body: EmbeddingBody, context: Context) -> Response:
     """Give a vector for each text or image."""
-    pooled = await embed(gateway, body.neutral(), exchange)
-    written = await offload(NUMBER_S * pooled.values.size, _written, pooled, body.encoding_format)
+    pooled = await context.gateway.pool(body.to_request(), context.lifetime)
+    written = await offload(
+        NUMBER_S * pooled.values.size, _write_reply, pooled, body.encoding_format
+    )
     return Response(written, media_type="application/json")
 
 
@@ -151,7 +162,7 @@ def _read(item: str | list[int] | Item, param: str) -> Passage | MediaPart:
     return Passage(item if isinstance(item, str) else tuple(item), param)
 
 
-def _written(pooled: Pooled, encoding: str) -> bytes:
+def _write_reply(pooled: PoolingResult, encoding: str) -> bytes:
     data = [
         {
             "object": "embedding",
@@ -160,5 +171,10 @@ def _written(pooled: Pooled, encoding: str) -> bytes:
         }
         for index, row in enumerate(np.ascontiguousarray(pooled.values, "<f4"))
     ]
-    reply = {"object": "list", "model": pooled.model, "data": data, "usage": usage(pooled.tokens)}
+    reply = {
+        "object": "list",
+        "model": pooled.model,
+        "data": data,
+        "usage": write_usage(pooled.tokens),
+    }
     return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)

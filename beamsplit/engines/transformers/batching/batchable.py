@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 from beamsplit.engines.transformers.batching.kv_cache import KVCache
 from beamsplit.engines.transformers.batching.packing import forward_packed
-from beamsplit.engines.transformers.model import Model
+from beamsplit.engines.transformers.model import LoadedModel
 from beamsplit.engines.transformers.sequence import Sequence
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -18,8 +18,8 @@ FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 
 
 @torch.inference_mode()
-def obstacle(model: Model) -> str | None:
-    """Why the model must run one reply at a time, or None."""
+def find_obstacle(model: LoadedModel) -> str | None:
+    """Returns why the model must run one reply at a time, or None."""
     config, module = model.text_config, model.module
     if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
         return f"it has {min(others)} layers"
@@ -32,18 +32,20 @@ def obstacle(model: Model) -> str | None:
     if rope_index and "mm_token_type_ids" not in inspect.signature(rope_index).parameters:
         return "it does not take its M-RoPE positions from token types"
     try:
-        return _trial(model)
+        return _run_trial(model)
     except Exception as error:
         # A model that does not keep to transformers' attention interface may fail in any way.
         return f"a trial batch failed with {error!r}"
 
 
-def _trial(model: Model) -> str | None:
-    """Two prompts, packed and read in chunks, must give the logits that each does alone."""
+def _run_trial(model: LoadedModel) -> str | None:
+    """Tests packing on this model.
+
+    Two prompts, packed and read in chunks, must give the logits that each does alone."""
     template = DynamicCache(config=model.module.config)
     sequences = [Sequence(ids, cache=KVCache(template)) for ids in TRIAL_PROMPTS]
     for limit in (TRIAL_CHUNK, max(map(len, TRIAL_PROMPTS))):
-        chunks = [sequence.next_chunk(limit) for sequence in sequences]
+        chunks = [sequence.take_chunk(limit) for sequence in sequences]
         packed = forward_packed(model, chunks).float()
         for chunk in chunks:
             chunk.sequence.advance(chunk.end)

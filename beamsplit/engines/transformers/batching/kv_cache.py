@@ -14,14 +14,16 @@ States = tuple[torch.Tensor, torch.Tensor]
 
 
 class GrowingLayer(DynamicLayer):
-    """transformers' own layer copies all that it holds for each new token. This one seldom does."""
+    """One layer's KV cache, in buffers that grow in steps.
+
+    transformers' own layer copies all that it holds for each new token."""
 
     def __init__(self, window: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.window, self.is_sliding = window, window is not None
         self.length = 0
         self._buffers: tuple[torch.Tensor, ...] = ()
-        # The buffers have room for the tokens from the first index up to the second.
+        # The buffers can hold the tokens from the first index up to the second.
         self._start = self._end = 0
 
     def update(

@@ -15,13 +15,13 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from beamsplit.engines.transformers.batching.kv_cache import States
-from beamsplit.engines.transformers.model import Model
+from beamsplit.engines.transformers.model import LoadedModel
 from beamsplit.engines.transformers.sequence import Chunk
 
 ATTENTION = "beamsplit_packed"
 
 
-def forward_packed(model: Model, chunks: list[Chunk]) -> torch.Tensor:
+def forward_packed(model: LoadedModel, chunks: list[Chunk]) -> torch.Tensor:
     """Returns the logits that follow each chunk of text, `logit_rows` for each."""
     inputs = {
         "input_ids": model.row([token_id for chunk in chunks for token_id in chunk.ids]),
@@ -30,7 +30,7 @@ def forward_packed(model: Model, chunks: list[Chunk]) -> torch.Tensor:
     ends = zip(chunks, accumulate(chunk.size for chunk in chunks), strict=True)
     last_tokens = [at for chunk, end in ends for at in range(end - chunk.logit_rows, end)]
     cache = PackedCache(chunks, eager=model.text_config._attn_implementation == "eager")
-    with _packed_attention(model.text_config):
+    with _use_packed_attention(model.text_config):
         return model.forward(inputs, cache, last_tokens)[0]
 
 
@@ -43,7 +43,9 @@ class PackedStates(NamedTuple):
 
 
 class PackedCache:
-    """It has no length, so a model that asks for one fails instead of getting a wrong one."""
+    """The KV caches of all the replies in one pass.
+
+    It has no length, so a model that asks for one fails instead of getting a wrong one."""
 
     def __init__(self, chunks: list[Chunk], eager: bool) -> None:
         self._caches = [chunk.sequence.cache for chunk in chunks]
@@ -62,18 +64,22 @@ class PackedCache:
     def attend(
         self, module: torch.nn.Module, queries: torch.Tensor, packed: PackedStates, **options: Any
     ) -> torch.Tensor:
-        attention = _eager_attention(module) if self._eager else sdpa_attention_forward
+        attention = _find_eager_attention(module) if self._eager else sdpa_attention_forward
         outputs = []
         for query, (keys, values) in zip(self._split(queries), packed.states, strict=True):
-            mask = self._mask(query, keys.shape[2], packed.window)
+            mask = self._make_mask(query, keys.shape[2], packed.window)
             outputs.append(attention(module, query, keys, values, mask, **options)[0])
         return torch.cat(outputs, dim=1)
 
     def _split(self, states: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return states.split_with_sizes(self._sizes, dim=2)
 
-    def _mask(self, query: torch.Tensor, length: int, window: int | None) -> torch.Tensor | None:
-        """The queries are the last of `length` tokens. A lone one may see all that it is given."""
+    def _make_mask(
+        self, query: torch.Tensor, length: int, window: int | None
+    ) -> torch.Tensor | None:
+        """Makes the attention mask for queries that are the last of `length` tokens.
+
+        A lone query may see all that it is given."""
         if (count := query.shape[2]) == 1:
             return None
         if (key := (count, length, window, query.device)) not in self._masks:
@@ -83,8 +89,8 @@ class PackedCache:
         return self._masks[key]
 
 
-def _eager_attention(module: torch.nn.Module) -> Callable[..., Any]:
-    """Each model has its own, which may add what SDPA lacks, such as attention sinks."""
+def _find_eager_attention(module: torch.nn.Module) -> Callable[..., Any]:
+    """Finds the model's own eager attention, which may add what SDPA lacks, such as sinks."""
     source: Any = inspect.getmodule(type(module))
     attention: Callable[..., Any] = source.eager_attention_forward
     return attention
@@ -105,7 +111,7 @@ AttentionInterface.register(ATTENTION, _attention)
 
 
 @contextmanager
-def _packed_attention(config: Any) -> Iterator[None]:
+def _use_packed_attention(config: Any) -> Iterator[None]:
     # Media spans go through the model's own attention and masks, so the change cannot be for good.
     own, config._attn_implementation = config._attn_implementation, ATTENTION
     try:

@@ -12,7 +12,7 @@ from beamsplit.engines.transformers.batching.kv_cache import BLOCK_TOKENS, State
 from beamsplit.engines.transformers.sequence import Sequence
 
 
-class Block(NamedTuple):
+class PrefixBlock(NamedTuple):
     """A whole media span, or `BLOCK_TOKENS` of text, or the shorter text just before a span."""
 
     start: int
@@ -26,7 +26,7 @@ class Chain:
     """One sequence's blocks, and how far the cache has dealt with them."""
 
     sequence: Sequence
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[PrefixBlock] = field(default_factory=list)
     done: int = 0
     """How many blocks have been restored from the cache or offered to it."""
     done_bytes: int = 0
@@ -45,11 +45,11 @@ class Chain:
                 return
             content = key, sequence.ids[start:end], span.digests if span else ()
             key = blake3(repr(content).encode()).digest()
-            self.blocks.append(Block(start, end, key))
+            self.blocks.append(PrefixBlock(start, end, key))
             start = end
 
-    def reusable(self) -> list[Block]:
-        """The blocks still to compute, short of the last token, whose logits are needed."""
+    def list_reusable(self) -> list[PrefixBlock]:
+        """Lists the blocks still to compute, short of the last token, whose logits are needed."""
         if self.sequence.is_scoring:
             return []
         return [block for block in self.blocks[self.done :] if block.end < len(self.sequence.ids)]
@@ -57,7 +57,7 @@ class Chain:
 
 class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
-        self._blocks: LRUCache[bytes, list[States]] = LRUCache(max_bytes, getsizeof=_size)
+        self._blocks: LRUCache[bytes, list[States]] = LRUCache(max_bytes, getsizeof=_measure_size)
 
     @property
     def used_bytes(self) -> int:
@@ -72,14 +72,14 @@ class PrefixCache:
     def restore(self, chain: Chain) -> None:
         """Copies into the sequence as many of its next blocks as are here."""
         sequence = chain.sequence
-        found = list(takewhile(lambda block: block.key in self._blocks, chain.reusable()))
+        found = list(takewhile(lambda block: block.key in self._blocks, chain.list_reusable()))
         if not found or found[0].start != sequence.computed:
             return
         entries = [self._blocks[block.key] for block in found]
         for layer, *states in zip(sequence.cache.stored, *entries, strict=True):
             layer.update(*(torch.cat(pieces, dim=2) for pieces in zip(*states, strict=True)))
         chain.done += len(found)
-        chain.done_bytes += sum(map(_size, entries))
+        chain.done_bytes += sum(map(_measure_size, entries))
         chain.restored_tokens += found[-1].end - sequence.computed
         sequence.advance(found[-1].end)
         self._touch(chain)
@@ -97,7 +97,7 @@ class PrefixCache:
         for block in new:
             states = [layer.read(block.start, block.end) for layer in sequence.cache.stored]
             chain.done += 1
-            chain.done_bytes += _size(states)
+            chain.done_bytes += _measure_size(states)
             # A sequence that outgrows the cache must not push out its own beginning.
             if chain.done_bytes <= self._blocks.maxsize and block.key not in self._blocks:
                 self._blocks[block.key] = [(k.clone(), v.clone()) for k, v in states]
@@ -107,10 +107,12 @@ class PrefixCache:
         self._blocks.clear()
 
     def _touch(self, chain: Chain) -> None:
-        """A block is useless without those before it, so a chain must be evicted from its end."""
+        """Marks a chain's blocks as used.
+
+        A block is useless without those before it, so a chain must be evicted from its end."""
         for block in reversed(chain.blocks[: chain.done]):
             self._blocks.get(block.key)
 
 
-def _size(states: list[States]) -> int:
+def _measure_size(states: list[States]) -> int:
     return sum(keys.nbytes + values.nbytes for keys, values in states)

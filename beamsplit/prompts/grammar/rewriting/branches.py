@@ -34,31 +34,33 @@ class Branches:
             raise ValueError(f"{what} cannot be written in this model's format for arguments")
 
     def of(self, schema: Any, depth: int = 0) -> list[Branch]:
-        """Each branch has one `type`, that type's keywords, and perhaps an `enum`."""
+        """Splits a schema into branches.
+
+        Each branch has one `type`, that type's keywords, and perhaps an `enum`."""
         if not isinstance(schema, dict) or depth > MAX_DEPTH:
-            return _by_type({}) if schema is True else []
+            return _split_by_type({}) if schema is True else []
         factors = [self.of(part, depth + 1) for part in schema.get("allOf", ())]
         for key in schema.keys() & {"anyOf", "oneOf"}:
             factors.append([b for choice in schema[key] for b in self.of(choice, depth + 1)])
         if "$ref" in schema:
-            factors.append(self._target(schema["$ref"], depth + 1))
-        branches = _by_type(schema)
+            factors.append(self._follow(schema["$ref"], depth + 1))
+        branches = _split_by_type(schema)
         for factor in factors:
-            pairs = (self._both(*pair) for pair in product(branches, factor))
+            pairs = (self._intersect(*pair) for pair in product(branches, factor))
             branches = list({repr(branch): branch for branch in pairs if branch}.values())
             if len(branches) > MAX_CHOICES:
                 self.give_up(f"a choice of more than {MAX_CHOICES} schemas")
                 del branches[MAX_CHOICES:]
         return branches
 
-    def _target(self, ref: str, depth: int) -> list[Branch]:
+    def _follow(self, ref: str, depth: int) -> list[Branch]:
         if ref not in self._targets:
             self._targets[ref] = []  # A reference that leads straight back adds no branch.
             self._targets[ref] = self.of(resolve(self.root, ref), depth)
         return self._targets[ref]
 
-    def _both(self, one: Branch, other: Branch) -> Branch | None:
-        """The values that fit both branches, or None if there are none."""
+    def _intersect(self, one: Branch, other: Branch) -> Branch | None:
+        """Returns the values that fit both branches, or None if there are none."""
         types = {one["type"], other["type"]}
         if len(types) > 1 and types != {"integer", "number"}:
             return None
@@ -77,23 +79,24 @@ class Branches:
                 self.give_up(f"a second {key} for one value")
         if "properties" in both:
             keys = one.get("properties", {}) | other.get("properties", {})
-            both["properties"] = {key: _both_members(one, other, key) for key in keys}
+            both["properties"] = {key: _merge_members(one, other, key) for key in keys}
         return None if both.get("enum") == [] else both
 
 
-def members(branch: Branch) -> dict[str, Any]:
-    """The schema of each key that an object's branch names, whether as listed or as required."""
+def list_members(branch: Branch) -> dict[str, Any]:
+    """Returns the schema of each key that an object's branch names, whether as listed or as
+    required."""
     keys = [*branch.get("properties", ()), *branch.get("required", ())]
     return {key: _member(branch, key) for key in keys}
 
 
-def exactly(value: Any) -> Branch:
-    """A schema for one value that spells out its items and members."""
+def match_exactly(value: Any) -> Branch:
+    """Makes a schema for one value that spells out its items and members."""
     if isinstance(value, list):
-        items = list(map(exactly, value))
+        items = list(map(match_exactly, value))
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
     if isinstance(value, dict):
-        properties = {key: exactly(item) for key, item in value.items()}
+        properties = {key: match_exactly(item) for key, item in value.items()}
         closed = {"required": list(value), "additionalProperties": False}
         return {"type": "object", "properties": properties, **closed}
     return {"type": TYPES[type(value)], "enum": [value]}
@@ -103,12 +106,12 @@ def _member(branch: Branch, key: str) -> Any:
     return branch.get("properties", {}).get(key, branch.get("additionalProperties", True))
 
 
-def _both_members(one: Branch, other: Branch, key: str) -> Any:
+def _merge_members(one: Branch, other: Branch, key: str) -> Any:
     a, b = _member(one, key), _member(other, key)
     return b if a is True else a if b is True else {"allOf": [a, b]}
 
 
-def _by_type(schema: Mapping[str, Any]) -> list[Branch]:
+def _split_by_type(schema: Mapping[str, Any]) -> list[Branch]:
     stated = schema.get("type", [name for name in TYPES.values() if name != "integer"])
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     branches = []

@@ -7,8 +7,8 @@ from typing import Any
 from beamsplit.prompts.grammar.rewriting.references import (
     Schema,
     gather_definitions,
+    list_subschemas,
     resolve,
-    subschemas,
 )
 
 Node = dict[str, Any]
@@ -77,7 +77,7 @@ CONSTRAINS_NOTHING: dict[str, Callable[[Any, Node], bool]] = {
 def normalise(schema: Node, strict: bool) -> None:
     """Changes `schema` in place. Without `strict`, it also repairs common mistakes."""
     broken = gather_definitions(schema)
-    nodes = list(subschemas(schema))
+    nodes = list(list_subschemas(schema))
     for node in nodes:
         if not strict:
             _repair(node, broken)
@@ -139,7 +139,7 @@ def _use_equivalents(node: Node, root: Schema) -> None:
 
 
 def _narrow_huge_bounds(node: Node) -> None:
-    """A number within the narrower bounds still fits the client's schema."""
+    """Narrows huge bounds. A number within the narrower bounds still fits the client's schema."""
     for key, narrowed in (("minimum", max), ("maximum", min)):
         if isinstance(node.get(key), int | float):
             node[key] = narrowed(node[key], LARGEST_BOUND if key == "maximum" else -LARGEST_BOUND)
@@ -162,7 +162,7 @@ def _is_tagged_union(node: Node, root: Schema) -> bool:
 
 
 def _allow_null(node: Node) -> None:
-    """OpenAPI's `nullable` and Swagger's `x-nullable` are not JSON Schema keywords."""
+    """Rewrites OpenAPI's `nullable` and Swagger's `x-nullable`, which JSON Schema lacks."""
     if True not in (node.get("nullable"), node.get("x-nullable")):
         return
     stated = node.get("type")
@@ -176,7 +176,9 @@ def _allow_null(node: Node) -> None:
 
 
 def _forbid_unlisted_keys(nodes: list[Node]) -> None:
-    """JSON Schema allows any other key by default, and small models take the chance to ramble."""
+    """Forbids the keys that a schema does not list.
+
+    JSON Schema allows any other key by default, and small models take the chance to ramble."""
     if any(map(_combines_objects, nodes)):
         return
     for node in nodes:

@@ -12,8 +12,8 @@ SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "depen
 DATA = ("const", "default", "enum", "example", "examples")
 
 
-def subschemas(value: Any) -> Iterator[dict[str, Any]]:
-    """Every schema inside one, itself included, but not the data that they quote."""
+def list_subschemas(value: Any) -> Iterator[dict[str, Any]]:
+    """Yields every schema inside one, itself included, but not the data that they quote."""
     pending = [value]
     while pending:
         node = pending.pop()
@@ -29,7 +29,7 @@ def subschemas(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def resolve(root: Schema, ref: str) -> Schema | bool | None:
-    """The schema that a JSON pointer leads to, or None if it leads to none."""
+    """Returns the schema that a JSON pointer leads to, or None if it leads to none."""
     try:
         node = Registry().resolver_with_root(Resource.opaque(root)).lookup(ref).contents
     except (exceptions.Unresolvable, TypeError, ValueError):  # A pointer may run into a scalar.
@@ -43,7 +43,7 @@ def gather_definitions(root: dict[str, Any]) -> set[str]:
     zod points into `properties`, OpenAPI into `components`, and others use anchors.
     Returns the references that lead nowhere.
     """
-    nodes = list(subschemas(root))
+    nodes = list(list_subschemas(root))
     anchors = {f"#{node['$anchor']}": node for node in nodes if "$anchor" in node}
     holders = [node for node in nodes if isinstance(node.get("$ref"), str)]
     refs = dict.fromkeys(node["$ref"] for node in holders)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from beamsplit.prompts.grammar.rewriting.keywords import ANNOTATIONS, Node
-from beamsplit.prompts.grammar.rewriting.references import DATA, SCHEMA_MAPS, subschemas
+from beamsplit.prompts.grammar.rewriting.references import DATA, SCHEMA_MAPS, list_subschemas
 
 Compiler = Callable[[Node], str | None]
 """Gives the reason why a schema does not compile, or None if it does."""
@@ -29,18 +29,18 @@ def relax(schema: Node, error_of: Compiler) -> None:
     def error_alone(node: Node) -> str | None:
         if trial.cache_info().misses >= MAX_SUBSCHEMA_TRIALS:
             return None
-        error = trial(json.dumps(_without_subschemas(node)))
+        error = trial(json.dumps(_drop_subschemas(node)))
         # A subschema that nothing fits does no harm where its value is optional.
         return None if error is None or error.startswith("Unsatisfiable") else error
 
-    for node in list(subschemas(schema)):
+    for node in list(list_subschemas(schema)):
         if error_alone(node):
             _keep_what_compiles([node], partial(error_alone, node))
     if error_of(schema):
-        _keep_what_compiles(list(subschemas(schema)), lambda: error_of(schema))
+        _keep_what_compiles(list(list_subschemas(schema)), lambda: error_of(schema))
 
 
-def _without_subschemas(node: Node) -> Node:
+def _drop_subschemas(node: Node) -> Node:
     def emptied(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(emptied, value))
@@ -60,7 +60,7 @@ def _keep_what_compiles(nodes: list[Node], error: Callable[[], str | None]) -> N
     keywords = [
         (node, key, node.pop(key))
         for node in nodes
-        for key in sorted(node.keys() - ANNOTATIONS - {"$defs", "definitions"}, key=_priority)
+        for key in sorted(node.keys() - ANNOTATIONS - {"$defs", "definitions"}, key=_rank)
     ]
     pending, trials = deque([keywords]), 0
     while pending and trials < MAX_HALVING_TRIALS:
@@ -77,6 +77,6 @@ def _keep_what_compiles(nodes: list[Node], error: Callable[[], str | None]) -> N
             node.pop(DEPENDENTS[key], None)
 
 
-def _priority(key: str) -> tuple[bool, bool, str]:
-    """Of two keywords that conflict, the earlier one stays."""
+def _rank(key: str) -> tuple[bool, bool, str]:
+    """Orders keywords. Of two keywords that conflict, the earlier one stays."""
     return key != "type", key in DEPENDENTS.values(), key

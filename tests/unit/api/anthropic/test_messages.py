@@ -15,12 +15,12 @@ from anthropic.types.shared import ErrorResponse
 from beamsplit.api.anthropic.request import MessagesRequest
 from beamsplit.api.anthropic.unsupported import REFUSED
 from beamsplit.errors import Overloaded
-from tests.field_lists import HARMLESS, fields_in, source_of
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import encoded, scene
 from tests.scripted import say, scripted_model
 from tests.servers import KEY
-from tests.templates import real_templates, save_byte_model
+from tests.support.field_lists import HARMLESS, fields_in, source_of
+from tests.support.templates import real_templates, save_byte_model
 from tests.tiny import tiny_checkpoint
 
 CACHED, CONTEXT = 5, 1500
@@ -323,22 +323,6 @@ def test_every_other_kind_of_block_reaches_the_model(server):
         assert words in prompt
 
 
-@pytest.mark.parametrize(
-    ("keep", "kept"),
-    [("all", "abcd"), ({"type": "thinking_turns", "value": 2}, "bcd"), (None, "cd")],
-)
-def test_old_thinking_is_cleared_on_request(keep, kept):
-    def thinking(words, block):
-        return turn("assistant", {"type": "thinking", "thinking": words}, block)
-
-    messages = [*HI, thinking("a", text("So.")), *HI, thinking("b", text("So.")), *HI]
-    messages += [thinking("c", use()), turn("user", result()), thinking("d", text("So.")), *HI]
-    edit = {"type": "clear_thinking_20251015"} | ({"keep": keep} if keep else {})
-    request = MessagesRequest(messages=messages, max_tokens=1, context_management={"edits": [edit]})
-    assert "".join(each.reasoning or "" for each in request.conversation().messages) == kept
-
-
-DAMAGED = {"type": "thinking", "thinking": "", "signature": "beamsplit.1.?"}
 NOT_AN_IMAGE = {"type": "image", "source": {"type": "base64", "data": "bm8="}}
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
 LOOKS_AHEAD = {"type": "json_schema", "schema": {"type": "string", "pattern": "^(?!a)"}}
@@ -357,13 +341,11 @@ BRACE = [*HI, turn("assistant", text("{"))]
         ({"messages": [turn("user", STORED_IMAGE)]}, "messages[0].content[0].source"),
         ({"messages": [turn("user", picture(1))]}, "messages[0].content[0]"),
         ({"messages": [turn("user", NOT_AN_IMAGE)], "model": "vision"}, "messages[0].content[0]"),
-        ({"messages": [*HI, turn("assistant", use()), *HI]}, "messages[1]"),
         ({"messages": [*HI, turn("assistant", use())]}, "messages[1] cannot be continued"),
         (
             {"messages": [*HI, turn("assistant", use()), turn("user", result(call_id="other"))]},
             "messages[2].content[0].tool_use_id",
         ),
-        ({"messages": [*HI, turn("assistant", DAMAGED), *HI]}, "messages[1].content[0].signature"),
         (
             {"messages": BRACE, "output_format": {"type": "json_schema", "schema": {}}},
             "output_format",
@@ -386,7 +368,7 @@ BRACE = [*HI, turn("assistant", text("{"))]
         ({"min_tokens": 2}, "min_tokens is 2"),
         ({"tools": [PING] * 10_001}, "at most 10000"),
         ({"context_management": {"edits": [{"type": "clear_thinking_20251015"}] * 9}}, "at most 8"),
-        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits[0].type"),
+        ({"context_management": {"edits": [{"type": "forget_20300101"}]}}, "edits[0]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -57,7 +57,7 @@ def prompt_of(name, steps, conversation="a"):
         metadata={"user_id": conversation},
         chat_template_kwargs={"keep_past_thinking": True} if name in FORGETFUL else None,
     )
-    return real(name).prompter.build(request.neutral().prompt).text
+    return real(name).prompter.build(request.to_request().prompt).text
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

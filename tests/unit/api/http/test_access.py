@@ -1,10 +1,13 @@
 """Keys, CORS, and models whose files are missing."""
 
+import json
 import shutil
+import socket
 
+import httpx2
 import pytest
 
-from beamsplit.api.http.keys import read_keys
+from beamsplit.admission.teams.operators import read_keys
 from beamsplit.errors import ConfigError
 from beamsplit.settings import IngressSettings
 from tests.inprocess import serving
@@ -131,3 +134,58 @@ def test_an_emptied_key_file_does_not_open_the_server(tmp_path, monkeypatch):
         file.write_text("")
         eventually(lambda: endpoint.send("/status").status == 401, 10)
         assert endpoint.send("/status", headers={"Authorization": "Bearer "}).status == 401
+
+
+@pytest.fixture
+def keyless(monkeypatch):
+    monkeypatch.delenv("BEAMSPLIT_API_KEYS", raising=False)
+
+    def start(host, **ingress):
+        return serving({"models": [scripted_model()], "ingress": ingress}, host=host)
+
+    return start
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", ""])
+def test_a_keyless_server_beyond_loopback_admits_nobody(keyless, host):
+    with keyless(host) as endpoint:
+        answer = endpoint.chat(messages=say("Hi"))
+        assert (answer.status, "has no API key" in answer.error["message"]) == (401, True)
+        assert endpoint.send("/v1/messages", {}).json["error"]["type"] == "authentication_error"
+
+
+def test_allow_anonymous_admits_any_host_but_does_not_turn_keys_off(keyless, monkeypatch):
+    for host in ("0.0.0.0", "127.0.0.1"):
+        with keyless(host, allow_anonymous=True) as endpoint:
+            assert endpoint.send("/v1/models", headers={"Host": "llm.example"}).status == 200
+    monkeypatch.setenv("BEAMSPLIT_API_KEYS", "another")
+    with keyless("0.0.0.0", allow_anonymous=True) as endpoint:
+        assert endpoint.send("/v1/models").status == 401
+
+
+def test_a_keyless_local_server_answers_only_to_its_own_names(keyless):
+    own = ["localhost", "LOCALHOST.:80", "127.0.0.2:8000", "[::1]", "[::1]:8000", "app.localhost"]
+    others = ["evil.example", "localhost.evil.example:8000", "127.0.0.1.evil.example", "192.0.2.1"]
+    with keyless("127.0.0.1") as endpoint:
+        for host in (*own, socket.gethostname()):
+            assert endpoint.send("/v1/models", headers={"Host": host}).status == 200
+        for host in others:
+            for path in ("/v1/models", "/playground"):
+                answer = endpoint.send(path, headers={"Host": host})
+                assert (answer.status, host in answer.error["message"]) == (403, True)
+
+
+@pytest.mark.parametrize("kind", [None, "text/plain", "application/x-www-form-urlencoded"])
+def test_a_web_page_cannot_post_to_a_keyless_server_without_asking(keyless, kind):
+    body = json.dumps({"messages": say("Hi")})
+    with keyless("127.0.0.1") as endpoint:
+        headers = {"Content-Type": kind} if kind else {}
+        answer = httpx2.post(f"{endpoint.url}/v1/chat/completions", content=body, headers=headers)
+        assert (answer.status_code, endpoint.backend.generations) == (400, [])
+
+
+def test_anonymous_users_do_not_read_each_others_errors(keyless):
+    with keyless("0.0.0.0", allow_anonymous=True) as endpoint:
+        assert "my secret" in endpoint.chat(messages=say("Hi"), top_p="my secret").text
+        (error,) = eventually(lambda: endpoint.send("/console/data").json["errors"], 10)
+        assert (error["status"], error["message"]) == (400, None)

@@ -9,7 +9,6 @@ import pytest
 
 from beamsplit.api.http.sse import EventStream
 from beamsplit.errors import Overloaded, Unavailable
-from beamsplit.pipeline.request import Exchange
 from tests.inprocess import LocalBackend, serving
 from tests.scripted import say, scripted_model
 
@@ -72,9 +71,9 @@ def test_a_failure_after_a_keep_alive_is_an_event(server, path, monkeypatch):
 
 async def run(events, send, keep_alive=lambda: b"ping", period_s=0.001):
     settings = SimpleNamespace(ingress=SimpleNamespace(keep_alive_s=period_s))
-    app = SimpleNamespace(state=SimpleNamespace(gateway=SimpleNamespace(settings=settings)))
+    context = SimpleNamespace(gateway=SimpleNamespace(settings=settings))
     stream = EventStream(events, keep_alive=keep_alive)
-    await stream({"exchange": Exchange("id"), "app": app}, None, send)
+    await stream({"context": context}, None, send)
 
 
 async def test_a_failure_before_anything_is_written_is_left_to_get_its_status():

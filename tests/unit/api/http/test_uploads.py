@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from beamsplit.api import app as application
 from beamsplit.api.http import body, structure
 from beamsplit.api.http.compression import STEP_BYTES, Decompressor
-from beamsplit.budget import MemoryBudget
-from beamsplit.errors import InvalidRequest, TooLarge, quoted
+from beamsplit.errors import InvalidRequest, TooLarge, quote
 from beamsplit.prompts.tokens import Tokens
+from beamsplit.runtime.memory import MemoryPool
 from beamsplit.settings import IngressSettings
-from tests.downloads import SMOLLM, downloaded
 from tests.inprocess import serving
 from tests.scripted import say, scripted_model
 from tests.servers import eventually
+from tests.support.downloads import SMOLLM, downloaded
 
 CHAT = "/v1/chat/completions"
 LIMITS = {"max_body_bytes": 8_000_000, "body_memory_bytes": 10_000_000}
@@ -68,19 +68,19 @@ def counted(value):
 def test_values_are_counted_as_a_parser_finds_them_wherever_slices_end(value, slice_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(structure, "SLICE_BYTES", slice_bytes)
-        found = structure.checked_structure(json.dumps(value).encode(), IngressSettings())
+        found = structure.check_structure(json.dumps(value).encode(), IngressSettings())
     assert found == counted(value)
 
 
 @given(value=JSON_VALUES)
 def test_a_value_is_quoted_as_repr_writes_it(value):
-    assert quoted([value], 10**6) == repr([value])
-    assert quoted([value], 20).removesuffix("…") == repr([value])[:20]
+    assert quote([value], 10**6) == repr([value])
+    assert quote([value], 20).removesuffix("…") == repr([value])[:20]
 
 
 def test_huge_integers_count_by_their_digits():
     with pytest.raises(TooLarge, match="2,000,000 JSON values"):
-        structure.checked_structure(b"[%b]" % b",".join([b"7" * 4000] * 600), IngressSettings())
+        structure.check_structure(b"[%b]" % b",".join([b"7" * 4000] * 600), IngressSettings())
 
 
 def test_every_route_refuses_a_huge_structure_without_parsing_it(server, monkeypatch):
@@ -119,7 +119,7 @@ def test_no_route_tokenises_a_text_over_the_limit(server, monkeypatch, path, fie
 
 
 def test_every_route_with_a_body_is_a_body_route():
-    (protocols,) = application.create_app.__defaults__
+    protocols, _ = application.create_app.__defaults__
     routes = [route for each in protocols for router in each.routers for route in router.routes]
     kinds = {type(route) for route in routes if isinstance(route, APIRoute) and route.body_field}
     assert kinds == {body.BodyRoute}
@@ -130,14 +130,14 @@ def test_punctuation_in_text_is_not_structure(server):
 
 
 def test_validation_stops_at_the_first_wrong_item_and_leaves_the_event_loop(server, monkeypatch):
-    seen, invalid_body = defaultdict(list), body.invalid_body
+    seen, invalid_body = defaultdict(list), body.explain_invalid_body
 
     def watched(faults, value):
         seen[asyncio._get_running_loop()].extend(faults)
         return invalid_body(faults, value)
 
-    monkeypatch.setattr(body, "invalid_body", watched)
-    wrong = {"role": "user", "content": [{"type": "txt"}] * 3}
+    monkeypatch.setattr(body, "explain_invalid_body", watched)
+    wrong = {"role": "user", "content": [{"type": 7}] * 3}
     answer = server.chat(messages=[*say("Hi"), *[wrong] * 5000])
     assert (answer.status, answer.error["param"]) == (400, "messages[1].content[0].type")
     ((loop, faults),) = seen.items()
@@ -146,8 +146,8 @@ def test_validation_stops_at_the_first_wrong_item_and_leaves_the_event_loop(serv
 
 
 def test_uploads_share_a_budget_that_small_requests_still_fit(server, monkeypatch):
-    large, sizes, resize = padded(3_500_000), [], MemoryBudget.resize
-    monkeypatch.setattr(MemoryBudget, "resize", lambda *a: resize(*a) or sizes.append(a[1]))
+    large, sizes, resize = padded(3_500_000), [], MemoryPool.resize
+    monkeypatch.setattr(MemoryPool, "resize", lambda *a: resize(*a) or sizes.append(a[1]))
     with started_upload(server, 4_000_000, 3_900_000):
         eventually(lambda: 3_900_000 in sizes)
         answer = server.send(CHAT, large)

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.downloads import SMOLLM, downloaded
 from tests.inprocess import serving
 from tests.pictures import asking, image_part, scene
 from tests.scripted import say, scripted_model
+from tests.support.downloads import SMOLLM, downloaded
 from tests.tiny import tiny_checkpoint
 
 HELLO = say("Hello there.")

@@ -2,13 +2,14 @@
 
 import pytest
 
+from beamsplit.api.http.spelling import list_declared_names
 from beamsplit.api.openai.completions import CompletionRequest
-from beamsplit.api.openai.formats import StructuredOutputs
-from beamsplit.api.openai.unsupported import REFUSED
+from beamsplit.api.openai.fields.formats import StructuredOutputs
+from beamsplit.api.openai.fields.unsupported import REFUSED
 from beamsplit.api.openai.wire import StreamOptions
 from beamsplit.errors import InvalidRequest
-from tests.field_lists import HARMLESS, declared_by, fields_in, ignored_in_silence, source_of
 from tests.servers import ROOT
+from tests.support.field_lists import HARMLESS, fields_in, ignored_in_silence, source_of
 
 
 def test_no_field_of_the_newest_vllm_is_ignored_in_silence():
@@ -23,10 +24,10 @@ def test_no_field_of_the_newest_vllm_is_ignored_in_silence():
     ],
 )
 def test_no_option_inside_a_field_is_ignored_in_silence(file, name, ours):
-    assert fields_in(source_of("vllm") / file, name) == declared_by(ours)
+    assert fields_in(source_of("vllm") / file, name) == list_declared_names(ours)
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED.keys() - declared_by(CompletionRequest)))
+@pytest.mark.parametrize("name", sorted(REFUSED.keys() - list_declared_names(CompletionRequest)))
 def test_a_refused_field_is_named_unless_it_asks_for_nothing(name):
     with pytest.raises(InvalidRequest, match=f"^{name} is not supported") as refusal:
         CompletionRequest.model_validate({"prompt": "a", name: "something"})

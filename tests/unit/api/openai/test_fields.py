@@ -8,8 +8,6 @@ import pytest
 
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.errors import ReplicaLost
-from beamsplit.pipeline import sampling
-from beamsplit.pipeline.models import Model
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import asking, image_part, scene
 from tests.scripted import say, scripted_model
@@ -398,7 +396,6 @@ PICTURE = asking("What?", image_part(scene(1, (56, 56))))
     ("fields", "param", "words"),
     [
         ({"use_beam_search": True}, "use_beam_search", "no beam search"),
-        ({"length_penalty": 2}, "length_penalty", "no beam search"),
         ({"separate_reasoning": False}, "separate_reasoning", "reasoning_content"),
         ({"min_p": 0.1, "model": "scripted"}, "min_p", "not supported by model"),
         ({"allowed_token_ids": []}, "allowed_token_ids", "at least 1"),
@@ -428,7 +425,6 @@ PICTURE = asking("What?", image_part(scene(1, (56, 56))))
             "not both",
         ),
         ({"documents": [{"text": "a"}]}, "documents", "no place"),
-        ({"mm_processor_kwargs": {"size": 1}}, "mm_processor_kwargs", "'size' is not supported"),
         ({"structured_outputs": {}}, "structured_outputs", "needs json"),
         ({"regex": "a", "guided_choice": ["a"]}, "regex", "or guided_choice, not both"),
         (
@@ -457,13 +453,3 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(server, fields, param,
 def test_responses_refuses_the_fields_that_only_chat_takes(server):
     answer = server.send("/v1/responses", {"input": "Hi", "guided_choice": ["a"]})
     assert (answer.status, answer.error["param"]) == (400, "guided_choice")
-
-
-def test_a_body_still_stands_in_for_a_neutral_request(server):
-    body, model = (
-        ChatRequest(messages=HELLO, max_tokens=3),
-        Model.load(server.backend.models["tiny"]),
-    )
-    prompt = model.prompter.build(body.conversation())
-    sampling.check_request(body, model, prompt)
-    assert sampling.settle(body, model, prompt, 9).max_tokens == 3

@@ -9,11 +9,11 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import Overloaded
-from tests.downloads import SMOLVLM
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import data_url, disc, encoded
-from tests.responses import THINKING_TEMPLATE, call, check_event, check_response
 from tests.scripted import say, scripted_model
+from tests.support.downloads import SMOLVLM
+from tests.support.responses import THINKING_TEMPLATE, call, check_event, check_response
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Look at the sky.", "parameters": CITY}
@@ -299,7 +299,7 @@ REFUSALS = [
     ({"conversation": {"id": "conv_1"}}, "conversation", "again in input"),
     ({"background": True}, "background", "stream: true"),
     ({"prompt": {"id": "pmpt_1"}}, "prompt", "send instructions"),
-    ({"truncation": "auto"}, "truncation", "oldest items"),
+    ({"truncation": "middle"}, "truncation", "'auto' or 'disabled'"),
     ({"n": 2}, "n", "/v1/chat/completions"),
     ({"reasoning_effort": "low"}, "reasoning_effort", "send reasoning.effort"),
     ({"thinking": {"type": "disabled"}}, "thinking", "send reasoning.effort"),
@@ -308,7 +308,6 @@ REFUSALS = [
     ({"tools": [NOTES | {"tools": [SHOUT] * 6000}] * 2}, "tools", "12,000 tools; the limit"),
     ({"max_completion_tokens": 5}, "max_completion_tokens", "send max_output_tokens"),
     ({"reasoning": {"mode": "pro"}}, "reasoning.mode", "reasoning.effort"),
-    ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm", "prefix cache"),
     ({"tools": [*TOOLS, {"type": "fucntion"}]}, "tools[2]", "function, custom, namespace"),
     ({"tools": [NOTES | {"tools": [NOTES]}]}, "tools[0].tools[0]", "function or custom"),
     ({"tools": [NOTES, {"name": "notes__clock"}]}, "tools[1]", "two tools are named"),
@@ -329,12 +328,7 @@ REFUSALS = [
     ),
     ({"input": None}, "input", "required"),
     ({"input": []}, "input", "required"),
-    ({"input": [{"type": "web_search_call"}]}, "input[0]", "no built-in tools"),
-    (
-        {"input": [{"type": "reasoning", "encrypted_content": "beamsplit.1.?"}]},
-        "input[0].encrypted_content",
-        "damaged",
-    ),
+    ({"input": [{"type": "compaction_trigger"}]}, "input[0]", "writes no summaries"),
     ({"input": user({"type": "input_text"})}, "input[0].content[0].text", "required"),
     ({"input": user({"type": "input_file"})}, "input[0].content[0].file_data", "file_url"),
     (
@@ -389,7 +383,6 @@ def test_fields_that_change_nothing_are_accepted(server):
     ("field", "value"),
     [
         ("modalities", ["text", "audio"]),
-        ("audio", {}),
         ("web_search_options", {}),
         ("moderation", {}),
     ],

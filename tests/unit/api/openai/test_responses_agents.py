@@ -10,8 +10,8 @@ from openai.types.responses import ResponseItemList
 from beamsplit.api.openai.responses.custom_input import InputReader
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from tests.inprocess import serving
-from tests.responses import THINKING_TEMPLATE, byte_model, call, check_event
 from tests.scripted import scripted_model
+from tests.support.responses import THINKING_TEMPLATE, byte_model, call, check_event
 from tests.unit.api.openai.test_responses import (
     NOTES,
     SEARCH,

@@ -14,7 +14,7 @@ from graphs.verify.command import verify
 from tests.inprocess import LocalBackend, serving
 from tests.pictures import disc, image_part
 from tests.scripted import say, scripted_model
-from tests.tiny_retrieval import (
+from tests.support.tiny_retrieval import (
     POSITIONS,
     WIDTH,
     WORDS,
@@ -29,11 +29,11 @@ PROMPTS = {"query": "query: ", "passage": "passage: ", "marked": "[MASK] "}
 class FlakyBackend(LocalBackend):
     losses = 0
 
-    async def pool(self, model, inputs, request_id):
+    async def pool(self, *arguments):
         if self.losses:
             self.losses -= 1
             raise ReplicaLost("Lost.")
-        return await super().pool(model, inputs, request_id)
+        return await super().pool(*arguments)
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +173,7 @@ def test_truncation_keeps_the_frame_and_the_prompt(server, vector):
         ({"input": ["a", None]}, "input[1]", "got None"),
         ({"input": "a", "task": "retrieval.query"}, "task", "input_type"),
         ({"input": "a", "embedding_type": "binary"}, "embedding_type", "'float' or 'base64'"),
+        ({"input": "a", "dimension": 8}, "dimension", "dimensions"),
         ({"input": "a", "padding": "max_length"}, "padding", "checkpoint"),
     ],
 )

@@ -8,14 +8,14 @@ import httpx2
 import pytest
 
 from beamsplit.api.app import create_app
-from beamsplit.api.web import recorder
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from beamsplit.store.backend import StoreDown
 from beamsplit.store.shared import SharedObjects
+from beamsplit.telemetry import recorder
 from tests.inprocess import LocalBackend, recording_metrics
-from tests.responses import byte_model
 from tests.scripted import say
+from tests.support.responses import byte_model
 
 OPERATOR, OTHER_OPERATOR = "operator-1", "operator-2"
 TEAMS = """
@@ -60,7 +60,7 @@ class Cluster:
             create_app(Gateway(settings, self.backend, metrics, shared=self.store)) for _ in "ab"
         ]
         self.ingresses = [
-            httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://ingress")
+            httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
             for app in apps
         ]
 
@@ -89,7 +89,7 @@ class Cluster:
 
 
 def senders():
-    return [task for task in asyncio.all_tasks() if "Recorder._send_all" in repr(task.get_coro())]
+    return [task for task in asyncio.all_tasks() if task.get_name() == "Recorder._send_all"]
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ async def test_a_teams_refusals_are_counted_apart_from_its_errors(cluster):
 
 
 async def test_only_an_operator_is_told_of_a_bad_edit(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("beamsplit.teams.directory.REREAD_AFTER_S", 0.05)
+    monkeypatch.setattr("beamsplit.admission.teams.directory.REREAD_AFTER_S", 0.05)
     assert (await cluster.overview())["teams_problem"] is None
     (tmp_path / "teams.yaml").write_text(TEAMS + "  - {name: green, priority: high}")
     async with asyncio.timeout(60):

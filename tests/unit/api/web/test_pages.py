@@ -7,14 +7,14 @@ import pytest
 from starlette.testclient import TestClient
 
 from beamsplit.api.app import create_app
-from beamsplit.engines.protocol import BUILT_IN
+from beamsplit.capabilities import BUILT_IN_ENGINES, engine_spec
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
-from tests.downloads import SMOLVLM
 from tests.inprocess import recording_metrics, serving
 from tests.scripted import scripted_model
 from tests.servers import KEY, ROOT, Endpoint
-from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
+from tests.support.downloads import SMOLVLM
+from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md", "console.md")
 MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
@@ -76,7 +76,7 @@ def test_the_base_url_says_what_it_is_for_and_sends_a_browser_on(stranger, path)
 @pytest.mark.parametrize("root", ["/llm", "/llm/", "/llm/v1"])
 def test_it_does_so_under_a_route_prefix(args, root):
     app = create_app(Gateway(parse_settings(args), None, recording_metrics({})))
-    page = TestClient(app, root_path="/llm").get(root, headers=BROWSER)
+    page = TestClient(app, "http://localhost", root_path="/llm").get(root, headers=BROWSER)
     assert (page.status_code, page.url.path) == (200, "/llm/playground")
 
 
@@ -93,7 +93,7 @@ def test_a_page_may_reach_nothing_but_this_server(stranger, page):
 @pytest.mark.parametrize("prefix", ["", "/llm"])
 def test_the_reference_pages_load_everything_from_this_server_with_no_key(args, prefix, page):
     app = create_app(Gateway(parse_settings(args), None, recording_metrics({})))
-    client = TestClient(app, root_path=prefix)
+    client = TestClient(app, "http://localhost", root_path=prefix)
     html = client.get(prefix + page)
     links = re.findall(r"""(?:src=|href=|url=|url: )["']([^"']+)""", html.text)
     assert len(links) >= 3
@@ -147,7 +147,7 @@ def test_the_manuals_table_of_engines_is_what_they_declare():
         for line in table.splitlines()
         if line.startswith("|")
     ]
-    assert set(engines) == BUILT_IN.keys()
+    assert set(engines) == set(BUILT_IN_ENGINES)
     for column, engine in enumerate(engines, 1):
         refused = {row[0] for row in rows if row[column] == "no" and row[0].isidentifier()}
-        assert refused == BUILT_IN[engine].unsupported, engine
+        assert refused == engine_spec(engine).unsupported, engine

@@ -6,8 +6,8 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingP
 
 from beamsplit.errors import ConfigError
 from deployments.autoscaling import POLICY
+from deployments.sharing.planner import SharingPlan
 from deployments.sharing.policy import SHARING_POLICY
-from deployments.sharing.turns import Plan
 from graphs.config import parse_config, read_yaml
 from tests.servers import ROOT
 
@@ -40,25 +40,25 @@ def decide(plan, replicas, requests, target=None, queued=0, **scaling):
 
 def test_each_deployment_keeps_its_own_policy_and_delays():
     engine_load = {"policy_function": POLICY, "policy_kwargs": {"target_queued_tokens": 100}}
-    assert decide(Plan(), 1, 25) == 3
-    assert decide(Plan(), 1, 8, queued=400) == 1
-    assert decide(Plan(), 1, 8, queued=400, policy=engine_load) == 4
-    assert decide(Plan(), 1, 0) == decide(Plan(), 0, 1) == 1
+    assert decide(SharingPlan(), 1, 25) == 3
+    assert decide(SharingPlan(), 1, 8, queued=400) == 1
+    assert decide(SharingPlan(), 1, 8, queued=400, policy=engine_load) == 4
+    assert decide(SharingPlan(), 1, 0) == decide(SharingPlan(), 0, 1) == 1
 
 
 def test_an_eviction_waits_for_no_delay_and_no_factor():
-    assert decide(Plan({"a": 0}), 1, 5, downscale_to_zero_delay_s=600) == 0
-    assert decide(Plan({"a": 1}), 4, 50, downscaling_factor=0.1) == 1
+    assert decide(SharingPlan({"a": 0}), 1, 5, downscale_to_zero_delay_s=600) == 0
+    assert decide(SharingPlan({"a": 1}), 4, 50, downscaling_factor=0.1) == 1
 
 
 def test_a_limit_stops_growth_and_hurries_nothing():
-    assert decide(Plan({"a": 2}), 2, 50) == decide(Plan({"a": 2}), 2, 0) == 2
+    assert decide(SharingPlan({"a": 2}), 2, 50) == decide(SharingPlan({"a": 2}), 2, 0) == 2
 
 
 def test_requests_wake_no_model_that_must_wait():
-    assert decide(Plan({"a": 0}), 0, 5) == decide(Plan({"a": 0}), 0, 5, target=1) == 0
-    assert decide(Plan(asleep={"a"}), 0, 5) == 0
-    assert decide(Plan(asleep={"a"}), 0, 0, target=1) == 1
+    assert decide(SharingPlan({"a": 0}), 0, 5) == decide(SharingPlan({"a": 0}), 0, 5, target=1) == 0
+    assert decide(SharingPlan(asleep={"a"}), 0, 5) == 0
+    assert decide(SharingPlan(asleep={"a"}), 0, 0, target=1) == 1
 
 
 def test_the_requests_from_before_an_update_wake_no_model_until_there_is_a_plan():

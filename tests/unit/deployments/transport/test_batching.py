@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost
 from beamsplit.generation import Media, PoolingInput
 from deployments.transport import batching
-from deployments.transport.batching import Batcher, Pooled
+from deployments.transport.batching import Batcher, PoolResult
 
 WRONG = 666
 caller = contextvars.ContextVar("caller", default=None)
@@ -34,7 +34,7 @@ class Model:
         await gate
         if WRONG in numbers:
             raise InvalidRequest(f"Request {request_id} is wrong.")
-        return Pooled(np.array(numbers, np.float32)[:, None], "replica")
+        return PoolResult(np.array(numbers, np.float32)[:, None], "replica")
 
     async def ask(self, *numbers, tokens=1, image=None):
         inputs = [PoolingInput((number,) * tokens, image=image) for number in numbers]

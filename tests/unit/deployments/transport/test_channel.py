@@ -30,9 +30,9 @@ async def inbox():
 async def opened(inbox, outboxes, patience_s=600):
     """A mailbox that a replica has taken, and the function that sends it a delta."""
     mailbox = await inbox.open(patience_s, patience_s)
-    outbox = outboxes.to(mailbox.address)
+    outbox = outboxes.open(mailbox.address)
     outbox.put(mailbox.address.reply, None)
-    await mailbox.taken()
+    await mailbox.wait_until_taken()
     return mailbox, lambda delta: outbox.put(mailbox.address.reply, delta)
 
 
@@ -68,7 +68,7 @@ async def test_a_broken_connection_fails_its_replies_alone_and_is_made_again(inb
         await opened(inbox, outboxes),
         await opened(inbox, Outboxes()),
     )
-    outbox = outboxes.to(broken.address)
+    outbox = outboxes.open(broken.address)
     await broken.socket.close()
     with pytest.raises(ConnectionError):
         await broken.take()
@@ -84,7 +84,7 @@ async def test_a_broken_connection_fails_its_replies_alone_and_is_made_again(inb
 
 async def test_an_ingress_that_cannot_be_reached_closes_the_outbox(inbox, caplog):
     address = replace((await inbox.open(1, 1)).address, secret="stale")
-    await (outbox := Outboxes().to(address)).connection
+    await (outbox := Outboxes().open(address)).connection
     with pytest.raises(ChannelClosed):
         outbox.put(0, WORD)
     assert address.url in caplog.text

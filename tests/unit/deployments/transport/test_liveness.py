@@ -7,11 +7,12 @@ import pytest
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 from ray.serve.config import RequestRouterConfig
 
+from beamsplit.admission.states import ModelState
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import parse_settings
 from benchmarks.simulator import PREFILL_TOKENS_PER_S, Ingress, Replica, run_in_virtual_time
-from deployments import status
-from deployments.transport.liveness import is_silent, watch_of
+from deployments.transport.calls import OpenCalls
+from deployments.transport.liveness import get_watch, is_silent
 from deployments.transport.prefix_router import PrefixRouter
 from deployments.transport.router import AffinityRouter
 from tests.scripted import scripted_model
@@ -41,21 +42,21 @@ def prompt(tokens=1000):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setattr(status.serve, "get_replica_context", lambda: SimpleNamespace(app_name=""))
-    return status.ClusterStatus(parse_settings({"models": [scripted_model()]}))
+def calls():
+    settings = parse_settings({"models": [scripted_model()], "ingress": {"replica_wait_s": 3600}})
+    cluster = SimpleNamespace(application="", get_state=lambda name: ModelState("ready"))
+    return OpenCalls(settings, cluster)
 
 
 @pytest.mark.parametrize("router", [AffinityRouter, PrefixRouter])
-def test_a_frozen_replica_gives_up_its_calls_and_gets_none_until_it_wakes(cluster, router):
+def test_a_frozen_replica_gives_up_its_calls_and_gets_none_until_it_wakes(calls, router):
     async def story():
         replicas = [Failing("a"), Failing("b")]
         as_loaded = RequestRouterConfig(request_router_class=router).get_request_router_class()
         ingress, loop = Ingress(as_loaded, replicas), asyncio.get_running_loop()
-        sweep = asyncio.create_task(cluster._end_silent_waits())
 
         async def ask():
-            async with cluster.waiting_for("model", 3600):
+            async with calls.wait_for("model"):
                 await ingress.ask(prompt(), "key")
 
         await ask()
@@ -73,18 +74,15 @@ def test_a_frozen_replica_gives_up_its_calls_and_gets_none_until_it_wakes(cluste
         await asyncio.sleep(NOTICE_S)
         await ask()
         assert home.prompt_tokens == 2000
-        sweep.cancel()
 
     run_in_virtual_time(story())
 
 
-def test_a_prefill_of_a_minute_is_not_silence(cluster):
+def test_a_prefill_of_a_minute_is_not_silence(calls):
     async def story():
         ingress = Ingress(PrefixRouter, [Failing("a")])
-        sweep = asyncio.create_task(cluster._end_silent_waits())
-        async with cluster.waiting_for("model", 3600):
+        async with calls.wait_for("model"):
             assert await ingress.ask(prompt(60 * PREFILL_TOKENS_PER_S), "key") >= 60
-        sweep.cancel()
 
     run_in_virtual_time(story())
 
@@ -100,6 +98,6 @@ def test_a_draining_replica_is_watched_until_it_dies():
         assert is_silent("a")
         replica.error = ActorDiedError()
         await asyncio.sleep(NOTICE_S)
-        assert watch_of("a") is None
+        assert get_watch("a") is None
 
     run_in_virtual_time(story())

@@ -7,7 +7,7 @@ import pytest
 from ray.serve._private.common import DeploymentID, ReplicaID
 
 from deployments.transport import matching
-from tests.cluster.surveys import model, survey
+from tests.cluster.snapshots import model, snapshot
 
 
 def replica(name, interface, **stats):
@@ -22,10 +22,14 @@ OURS, THEIRS = replica("1", "ours"), replica("2", "theirs")
 @pytest.fixture
 def router(monkeypatch):
     router = SimpleNamespace(replicas=[], alive={"1", "2"}, target=model("m", interface="ours"))
-    monkeypatch.setattr(matching, "interfaces", {"m": "ours"})
-    monkeypatch.setattr(matching, "POLL_S", 0)
-    monkeypatch.setattr(matching, "watch_of", router.alive.__contains__)
-    monkeypatch.setattr(matching.Surveyor, "read", lambda _: survey(router.target))
+
+    async def wait_for_snapshot():
+        await asyncio.sleep(0)
+        return snapshot(router.target)
+
+    cluster = SimpleNamespace(interfaces={"m": "ours"}, wait_for_snapshot=wait_for_snapshot)
+    monkeypatch.setattr(matching, "cluster", cluster)
+    monkeypatch.setattr(matching, "get_watch", router.alive.__contains__)
     router.matcher = matching.Matcher(lambda replicas: setattr(router, "replicas", replicas))
     router.matcher.update([OURS, THEIRS])
     return router
@@ -40,7 +44,7 @@ async def until(condition):
 async def test_a_replica_with_another_interface_or_one_that_is_leaving_gets_nothing(router):
     assert router.replicas == [OURS]
     router.matcher.update([replica("1", "ours", is_leaving=True), THEIRS])
-    assert router.replicas == [] and router.matcher._keeping is None
+    assert router.replicas == [] and not router.matcher._keeping.is_running
 
 
 @pytest.mark.parametrize("target", [model("m", interface="theirs"), model("other")])
@@ -52,10 +56,10 @@ async def test_the_last_replica_of_a_changed_or_removed_model_is_used_until_it_e
     assert router.replicas == [OURS]
     router.alive.remove("1")
     await until(lambda: router.replicas == [])
-    assert matching.callable_replicas("m") == 0
+    assert matching.count_callable_replicas("m") == 0
 
 
 async def test_a_replica_that_is_only_scaled_away_is_left_to_drain(router):
     router.matcher.update([])
-    await router.matcher._keeping
+    await until(lambda: not router.matcher._keeping.is_running)
     assert router.replicas == []

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from beamsplit.generation import Generation, Media, Sampling
-from deployments.transport.pixels import HeldPixels, PixelsNotHeld, named
+from deployments.transport.pixels import HeldPixels, PixelsNotHeld, to_reference
 
 
 def picture(shade):
@@ -17,19 +17,21 @@ def shades(held, *media):
 def test_a_named_picture_is_filled_in_until_it_is_evicted():
     held = HeldPixels(70_000)
     assert shades(held, picture(1), picture(2)) == [1, 2]
-    assert shades(held, picture(3), named(picture(1)), picture(4), named(picture(2))) == [
+    assert shades(
+        held, picture(3), to_reference(picture(1)), picture(4), to_reference(picture(2))
+    ) == [
         3,
         1,
         4,
         2,
     ]
-    assert shades(held, named(picture(4))) == [4]
+    assert shades(held, to_reference(picture(4))) == [4]
     with pytest.raises(PixelsNotHeld):
-        shades(held, named(picture(1)))
+        shades(held, to_reference(picture(1)))
 
 
 def test_a_picture_larger_than_the_cache_is_used_but_not_kept():
     held = HeldPixels(100)
     assert shades(held, picture(1)) == [1]
     with pytest.raises(PixelsNotHeld):
-        shades(held, named(picture(1)))
+        shades(held, to_reference(picture(1)))

@@ -10,7 +10,7 @@ from ray.serve.config import RequestRouterConfig
 from beamsplit.generation import Generation, Sampling
 from benchmarks import routing
 from benchmarks.simulator import SLOTS, Ingress, Replica, run_in_virtual_time
-from deployments.options import MODEL_ROUTER
+from deployments.replica.options import MODEL_ROUTER
 
 ROUTER = RequestRouterConfig(**MODEL_ROUTER).get_request_router_class()
 
@@ -108,7 +108,7 @@ async def test_a_replica_that_has_gone_is_forgotten():
 async def test_with_one_replica_nothing_is_hashed():
     (replica,) = replicas = fleet(1)
     await Ingress(ROUTER, replicas).ask(prompt(text(0, 1000)), "key")
-    assert replica.recent.routing_stats() == {"blocks": []}
+    assert replica.recent.get_routing_stats() == {"blocks": []}
 
 
 def test_agents_wait_under_half_as_long_as_with_serves_router():

@@ -5,7 +5,12 @@ import sys
 import numpy as np
 
 from beamsplit.generation import Generation, Media, Sampling
-from deployments.transport.prefixes import BLOCK_TOKENS, INDEXED_BLOCKS, PrefixIndex, blocks_of
+from deployments.transport.prefixes import (
+    BLOCK_TOKENS,
+    INDEXED_BLOCKS,
+    PrefixIndex,
+    split_into_blocks,
+)
 from tests.servers import ROOT
 
 IMAGE = 7
@@ -14,7 +19,7 @@ TEXT = tuple(range(100, 100 + 4 * BLOCK_TOKENS))
 
 def blocks(ids, *digests, placeholder=IMAGE):
     media = tuple(Media("image", np.zeros(0, np.uint8), digest, 1000) for digest in digests)
-    return blocks_of(
+    return split_into_blocks(
         Generation("", tuple(ids), Sampling(1), media=media, placeholder_ids={"image": placeholder})
     )
 
@@ -22,7 +27,7 @@ def blocks(ids, *digests, placeholder=IMAGE):
 def cached(held, asked):
     index = PrefixIndex()
     index.add(held)
-    return index.cached_tokens(asked)
+    return index.count_cached_tokens(asked)
 
 
 def test_a_prompt_matches_in_whole_blocks_up_to_its_first_difference():
@@ -64,5 +69,5 @@ def test_the_index_keeps_what_is_in_use_and_drops_the_rest():
     for start in range(0, 3 * INDEXED_BLOCKS, 100):
         index.add(used)
         index.add(range(start, start + 100))
-        assert index.cached_tokens(used) == len(TEXT)
-    assert index.cached_tokens(unused) == 0
+        assert index.count_cached_tokens(used) == len(TEXT)
+    assert index.count_cached_tokens(unused) == 0

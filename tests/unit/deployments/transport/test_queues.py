@@ -9,7 +9,7 @@ from ray.serve._private.config import DeploymentConfig
 from ray.serve._private.router import RouterMetricsManager
 from ray.serve.config import AutoscalingConfig
 
-from deployments.transport.queues import queue_of
+from deployments.transport.queues import read_queue
 
 
 async def test_held_requests_are_reported_but_do_not_fill_serves_queue():
@@ -22,9 +22,9 @@ async def test_held_requests_are_reported_but_do_not_fill_serves_queue():
     router = SimpleNamespace(_metrics_manager=metrics, _request_router=None)
     handles = {"m": Mock(_init_router=lambda: SimpleNamespace(_asyncio_router=router))}
     for change in (1, 1, 1, 1, -1):
-        queue_of(handles, "m").count_held(change)
+        read_queue(handles, "m").count_held(change)
     metrics.inc_num_queued_requests()
     metrics._add_autoscaling_metrics_point()
     assert [point.value for point in metrics._get_metrics_report().queued_requests] == [4]
-    assert queue_of(handles, "m")[:3] == (1, 2, 8)
+    assert read_queue(handles, "m")[:3] == (1, 2, 8)
     await metrics.shutdown()

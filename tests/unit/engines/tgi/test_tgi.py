@@ -11,15 +11,15 @@ from beamsplit.engines.tgi.engine import TgiEngine
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import ModelSettings
-from tests.fake_tgi import VERSIONS, Refusal, fake_tgi, tgi_model
 from tests.inprocess import serving
-from tests.pdfs import file_part, pdf
 from tests.pictures import image_part, scene
 from tests.scripted import scripted_model
 from tests.servers import Endpoint, eventually, free_port
 from tests.suites.tools import PING, TOOL, Forecast, named
+from tests.support.fake_tgi import VERSIONS, Refusal, fake_tgi, tgi_model
+from tests.support.pdfs import file_part, pdf
+from tests.support.tiny_legacy import CALL
 from tests.tiny import tiny_checkpoint
-from tests.tiny_legacy import CALL
 
 HELLO = [{"role": "user", "content": "Hello"}]
 END = "<|eot_id|>"

@@ -3,13 +3,13 @@
 import pytest
 
 from beamsplit.engines.tgi import container as tgi_container
-from beamsplit.engines.tgi.container import tgi_running
+from beamsplit.engines.tgi.container import run_tgi
 from beamsplit.errors import ConfigError
 from beamsplit.settings import ModelSettings, parse_settings
-from tests.downloads import SMOLLM
-from tests.fake_docker import ID, fake_docker
-from tests.fake_tgi import fake_tgi, tgi_model
 from tests.servers import eventually
+from tests.support.downloads import SMOLLM
+from tests.support.fake_docker import ID, fake_docker
+from tests.support.fake_tgi import fake_tgi, tgi_model
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def docker(monkeypatch, tmp_path, tgi):
 
 def launched(tgi, warn=pytest.fail, model=None, **engine_args):
     settings = tgi_model(tgi, **{"launch": True, **engine_args}) | (model or {})
-    return tgi_running(ModelSettings(**settings), warn)
+    return run_tgi(ModelSettings(**settings), warn)
 
 
 def test_a_local_model_is_mounted_alone_read_only_and_served_on_loopback(docker, tgi, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.direct import (
+from tests.support.direct import (
     assert_as_generate_would,
     clip,
     engine_for,
@@ -16,8 +16,8 @@ from tests.direct import (
     together,
     words,
 )
+from tests.support.tiny_vision import RECIPES
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
-from tests.tiny_vision import RECIPES
 
 PLAIN_KINDS = {"qwen3.5", "llama4", "lfm2-vl", "mllama"}
 SIZES = {

@@ -13,7 +13,7 @@ from beamsplit.engines.transformers.runners import CPU_PREFILL_TOKENS_BESIDE_STR
 from beamsplit.engines.transformers.sequence import Sequence
 from beamsplit.errors import Overloaded
 from beamsplit.generation import Grammar, merge_deltas
-from tests.direct import (
+from tests.support.direct import (
     assert_as_generate_would,
     engine_for,
     passes,

@@ -7,11 +7,11 @@ import pytest
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
-from beamsplit.engines.transformers.encoder import Encoder
+from beamsplit.engines.transformers.pooling.encoder import Encoder
 from beamsplit.errors import ConfigError
 from beamsplit.generation import PoolingInput
 from beamsplit.settings import ModelSettings
-from tests.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
+from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
 
 @pytest.fixture

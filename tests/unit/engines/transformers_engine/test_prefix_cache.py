@@ -6,7 +6,8 @@ import pytest
 
 from beamsplit.errors import ConfigError
 from beamsplit.generation import Progress
-from tests.direct import (
+from tests.inprocess import serving
+from tests.support.direct import (
     assert_as_generate_would,
     engine_for,
     passes,
@@ -15,7 +16,6 @@ from tests.direct import (
     together,
     words,
 )
-from tests.inprocess import serving
 from tests.tiny import tiny_checkpoint
 
 # Two layers of keys and values, each one head of 64 floats.

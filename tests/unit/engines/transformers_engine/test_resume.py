@@ -5,8 +5,8 @@ from llguidance import LLMatcher
 
 from beamsplit.engines import matchers
 from beamsplit.generation import Grammar
-from tests.direct import engine_for, reply, request, words
 from tests.suites.resume import ResumeContract, cutting
+from tests.support.direct import engine_for, reply, request, words
 from tests.tiny import tiny_checkpoint
 
 

@@ -5,13 +5,13 @@ import torch
 
 from beamsplit.engines.transformers import engine as engine_module
 from beamsplit.engines.transformers.sequence import PREFILL_TOKENS
-from tests.direct import assert_as_generate_would, engine_for, request, together, words
+from tests.support.direct import assert_as_generate_would, engine_for, request, together, words
 from tests.tiny import tiny_checkpoint
 
 
 @pytest.mark.parametrize("obstacle", [None, "it is told so"], ids=["batched", "plain"])
 async def test_prompts_are_scored_across_chunks_and_beside_other_replies(monkeypatch, obstacle):
-    monkeypatch.setattr(engine_module, "obstacle", lambda _: obstacle)
+    monkeypatch.setattr(engine_module, "find_obstacle", lambda _: obstacle)
     engine = engine_for(tiny_checkpoint("text"))
     long, short = words(1, PREFILL_TOKENS + 1), words(2, 9)
     generations = [

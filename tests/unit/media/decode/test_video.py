@@ -178,7 +178,7 @@ async def test_a_playlist_is_not_followed(prepare, tmp_path, monkeypatch):
 
 
 async def test_another_model_says_that_it_takes_no_video(prepare):
-    with pytest.raises(InvalidRequest, match="'tiny' takes no video"):
+    with pytest.raises(InvalidRequest, match="this model takes no video"):
         await prepare(counting_movie(4), model("llava-next"), "video")
 
 

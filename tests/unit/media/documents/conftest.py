@@ -21,8 +21,12 @@ class Reader:
     async def read(self, file, **fields):
         return await self.service.read(self.part(file, **fields))
 
+    async def text(self, file):
+        document = await self.read(file)
+        return document.text or "\n".join(page.text for page in document.pages)
+
     async def render(self, file, kind="qwen2-vl", room=300, pages=None):
-        pages = pages or (await self.read(file)).pages
+        pages = pages or (await self.read(file)).images
         parts = [replace(self.part(file), kind="image", page=page) for page in pages]
         return await self.service.render(parts, model(kind), [room] * len(parts), len(parts))
 

@@ -11,7 +11,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from beamsplit.errors import InvalidRequest, TooLarge
 from beamsplit.media.documents import processes
 from beamsplit.settings import MIB
-from tests.pdfs import pdf, stream, written_pdf
+from tests.support.pdfs import pdf, stream, with_page_spoilt, written_pdf
 from tests.unit.media.inputs import PARAM, scene
 
 GOOD = pdf("One", "Two", "Three")
@@ -30,15 +30,15 @@ BAD = {
 
 @pytest.fixture
 def workers(monkeypatch):
-    started, start = asyncio.Queue(), processes._start
+    started, start = asyncio.Queue(), processes.start_worker
 
-    def stopped_at_once():
-        worker = start()
+    def stopped_at_once(*args, **options):
+        worker = start(*args, **options)
         worker.send_signal(signal.SIGSTOP)
         started.put_nowait(worker)
         return worker
 
-    monkeypatch.setattr(processes, "_start", stopped_at_once)
+    monkeypatch.setattr(processes, "start_worker", stopped_at_once)
     return started
 
 
@@ -47,6 +47,31 @@ async def test_the_cause_is_named(reader, cause):
     with pytest.raises(InvalidRequest, match=cause) as caught:
         await reader.read(BAD[cause])
     assert caught.value.param == PARAM
+
+
+TEXT = zlib.compress(b"BT /F 9 Tf (The fee is 500.) Tj ET " * 9)
+IMAGE = b"/Subtype/Image/Width 9/Height 9/ColorSpace/DeviceGray/BitsPerComponent 8/Filter/DCTDecode"
+CONTENTS = b"/Contents 4 0 R/Resources<</XObject<</I 5 0 R>>>>"
+DAMAGED = {
+    "overwritten": with_page_spoilt(pdf("The fee is 500.\n" * 30, "Two"), 1),
+    "not compressed as it says": written_pdf(CONTENTS, stream(b"junk", b"/Filter/FlateDecode")),
+    "cut": written_pdf(CONTENTS, stream(TEXT[:-9], b"/Filter/FlateDecode")),
+    "no commands": written_pdf(CONTENTS, stream(bytes(range(128, 256)))),
+    "missing": written_pdf(CONTENTS),
+    "image missing": written_pdf(CONTENTS, stream(b"200 0 0 200 0 0 cm /I Do")),
+    "image": written_pdf(CONTENTS, stream(b"200 0 0 200 0 0 cm /I Do"), stream(b"junk", IMAGE)),
+}
+
+
+@pytest.mark.parametrize("how", DAMAGED)
+async def test_a_damaged_page_does_not_pass_for_a_blank_or_a_short_one(reader, how):
+    with pytest.raises(InvalidRequest, match="page 1 of the PDF is damaged"):
+        await reader.read(DAMAGED[how])
+
+
+async def test_a_stream_that_lacks_only_its_checksum_is_read(reader):
+    file = written_pdf(CONTENTS, stream(TEXT[:-4], b"/Filter/FlateDecode"))
+    assert "The fee is 500." in await reader.text(file)
 
 
 async def test_a_file_that_opens_without_a_password_is_read(reader):

@@ -9,7 +9,7 @@ from aiohttp.test_utils import RawTestServer
 
 from beamsplit.errors import InvalidRequest, Unavailable
 from beamsplit.media.documents import processes
-from tests.pdfs import pdf
+from tests.support.pdfs import pdf
 from tests.unit.media.inputs import data_url, encode, scene
 
 TABLE = "name,price\nCafé,3 €\n"
@@ -19,8 +19,12 @@ LOOPBACK = {"allow": ["127.0.0.1"]}
 @pytest.fixture
 def starts(monkeypatch):
     """One entry for each worker process."""
-    started, start = [], processes._start
-    monkeypatch.setattr(processes, "_start", lambda: started.append(1) or start())
+    started, start = [], processes.start_worker
+    monkeypatch.setattr(
+        processes,
+        "start_worker",
+        lambda *args, **options: started.append(1) or start(*args, **options),
+    )
     return started
 
 
@@ -65,11 +69,50 @@ async def test_a_web_servers_charset_counts_unless_the_text_is_utf_8(
     assert document.text == TABLE
 
 
-async def test_another_charset_must_be_named(reader):
+@pytest.mark.parametrize(
+    ("text", "charset"),
+    [
+        ("Café;3,50 €", "cp1252"),
+        ("Item,Cost\nTea,£3", "cp1252"),
+        ("Name;Price\nThé à la crème;5 €", "cp1252"),
+        ("a,b\n" * 60_000 + "Zoë", "cp1252"),
+        ("Nazwa;Cena\nŻółć gęślą;3 zł", "cp1250"),
+        ("Имя;Цена\nЧай;350", "cp1251"),  # noqa: RUF001
+        ("שם,מחיר\nקפה,3", "cp1255"),
+        ("名前,価格\nお茶,350", "cp932"),
+        ("姓名,价格\n茶叶,350", "gbk"),
+        ("이름,가격\n녹차,350", "cp949"),
+        (TABLE, "utf-16-le"),
+        ("\x1b[31mfailed\x1b[0m ✗", "utf-8"),
+        ("", "utf-8"),
+    ],
+    ids=lambda value: value[:9],
+)
+async def test_text_needs_no_label(reader, text, charset):
+    assert await reader.text(text.encode(charset)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "charset", "label"),
+    [
+        (TABLE, "cp1252", "iso-8859-1"),
+        (TABLE, "cp1252", "utf-8"),
+        (TABLE, "cp1252", "us-ascii"),
+        (TABLE, "utf-8", "iso-8859-1"),
+        (TABLE, "utf-16", "windows-1252"),
+        ("①髙橋", "cp932", "shift_jis"),
+        ("20 °C;5 µm", "cp1252", "latin1"),
+    ],
+)
+async def test_a_label_is_taken_as_programs_mean_it(reader, text, charset, label):
+    assert await reader.text(data_url(text.encode(charset), f"text/csv;charset={label}")) == text
+
+
+async def test_a_charset_may_be_named(reader):
     data = TABLE.encode("cp1252")
     assert (await reader.read(data_url(data, "text/csv;charset=windows-1252"))).text == TABLE
-    with pytest.raises(InvalidRequest, match=r"neither a PDF nor text in utf-8.*charset=cp1252"):
-        await reader.read(data)
+    dos = data_url("Größe;Maß".encode("cp850"), "text/csv;charset=cp850")
+    assert (await reader.read(dos)).text == "Größe;Maß"
     for charset in ("klingon", "zlib", "punycode"):
         with pytest.raises(InvalidRequest, match=f"charset '{charset}' is not known"):
             await reader.read(data_url(data, f"text/csv;charset={charset}"))
@@ -81,11 +124,11 @@ async def test_a_text_that_mentions_the_pdf_header_is_text(reader):
 
 @pytest.mark.parametrize(
     ("data", "advice"),
-    [(encode(scene()), "image part"), (b"PK\x03\x04\x14\x00\x06\x00", "Office file")],
+    [(encode(scene()), "nor text.*image part"), (b"PK\x03\x04\x14\x00\x06\x00", "cut short")],
     ids=["picture", "workbook"],
 )
 async def test_other_files_are_refused(reader, data, advice):
-    with pytest.raises(InvalidRequest, match=f"neither a PDF nor text.*{advice}"):
+    with pytest.raises(InvalidRequest, match=advice):
         await reader.read(data)
 
 
@@ -108,7 +151,7 @@ async def test_a_url_passes_the_fetch_guard_and_is_downloaded_once(reading, site
 async def test_a_file_is_known_by_its_bytes_so_only_a_changed_one_is_rendered_again(
     reading, site, starts
 ):
-    reader = reading(fetch=LOOPBACK, url_cache_s=0)
+    reader = reading(fetch=LOOPBACK)
     first, same = await asyncio.gather(reader.render(site.file), reader.render(site.body))
     starts.clear()
     again = await reader.render(site.file)
@@ -117,7 +160,7 @@ async def test_a_file_is_known_by_its_bytes_so_only_a_changed_one_is_rendered_ag
 
     pages, site.body = (await reader.read(site.file)).pages, pdf("Changed", "Two")
     with pytest.raises(Unavailable, match="changed while it was read"):
-        await reader.render(site.file, room=100, pages=pages)
+        await reading(fetch=LOOPBACK).render(site.file, room=100, pages=pages)  # Another replica.
     assert (await reader.read(site.file)).pages[0].text == "Changed"
 
 

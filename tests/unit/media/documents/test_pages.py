@@ -1,13 +1,13 @@
 """A PDF's pages look, and read, as they do in a viewer."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.pdfs import pdf, scanned, stream, written_pdf
+from tests.support.pdfs import HELVETICA, pdf, scanned, stream, written_pdf
 from tests.unit.media.inputs import difference, model, process, scene
-
-HELVETICA = b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>"
 
 
 def ink(media):
@@ -86,6 +86,27 @@ async def test_a_value_with_no_stored_appearance_is_drawn(reader):
     (media,) = await reader.render(file)
     assert ink(media) > 2000
     assert np.median(media.pixels[300:420, 40:420], axis=(0, 1)).tolist() == [255, 255, 255]
+
+
+async def test_a_field_gives_what_it_shows_and_not_what_it_stores(reader):
+    widget = b"<</Subtype/Widget/F 4/DA(/F 9 Tf 0 g)/Rect[90 %d 190 %d]%s>>"
+    shown = b"BT /F 9 Tf 2 5 Td (12.5%) Tj ET"
+    fields = [
+        widget % (150, 170, b"/FT/Tx/T(f1)/V(0.125)/AP<</N 8 0 R>>"),
+        widget % (110, 130, b"/FT/Ch/Ff 131072/T(plan)/V(2)/Opt[[(1)(Basic)][(2)(Gold)]]"),
+        widget % (60, 90, b"/FT/Ch/Ff 2097152/T(days)/V[(Mon)(Wed)]/Opt[(Mon)(Tue)(Wed)]"),
+    ]
+    file = written_pdf(
+        b"/Annots[4 0 R 5 0 R 6 0 R]/Contents 9 0 R/Resources<</Font<</F 7 0 R>>>>",
+        *fields,
+        HELVETICA,
+        stream(shown, b"/Subtype/Form/BBox[0 0 100 20]/Resources<</Font<</F 7 0 R>>>>"),
+        stream(b"BT /F 9 Tf 60 156 Td (Rate) Tj ET"),
+        catalog=b"/AcroForm<</Fields[4 0 R 5 0 R 6 0 R]/DR<</Font<</F 7 0 R>>>>>>",
+    )
+    first, *others = (await reader.text(file)).splitlines()
+    assert re.fullmatch(r"\W*Rate\W+f1: 12.5%\W*", first)
+    assert [line.strip("| ") for line in others[-2:]] == ["plan: Gold", "days: Mon, Wed"]
 
 
 @pytest.mark.parametrize("size", [(14_400, 14_400), (3, 14_400), (3, 3)])

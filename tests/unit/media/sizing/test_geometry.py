@@ -14,7 +14,7 @@ from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Media, MediaPart
 from beamsplit.media.plans import Header, Size
 from beamsplit.media.sizing.sizer import Sizer
-from tests.downloads import SMOLVLM
+from tests.support.downloads import SMOLVLM
 from tests.unit.media.inputs import data_url, encode, model, process, scene
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "llava", "llava-next", "llava-onevision"]
@@ -180,9 +180,9 @@ def test_vllm_is_told_how_many_parts_and_how_large_a_clip_to_expect():
     assert processing.limit_mm_per_prompt(model("llava")) == {"image": 64, "video": 0}
     assert (
         processing.limit_mm_per_prompt(model("text"))
-        == processing.processor_kwargs(model("text"))
+        == processing.build_processor_kwargs(model("text"))
         == {}
     )
-    assert processing.encoder_tokens(model()) == 8192
-    assert processing.encoder_tokens(model(engine_args={"max_model_len": 2048})) == 2048
-    assert processing.encoder_tokens(model("llava")) == 0
+    assert processing.count_encoder_tokens(model()) == 8192
+    assert processing.count_encoder_tokens(model(engine_args={"max_model_len": 2048})) == 2048
+    assert processing.count_encoder_tokens(model("llava")) == 0

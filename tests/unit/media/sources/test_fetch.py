@@ -36,7 +36,7 @@ class Loopback(AbstractResolver):
 class Site:
     def __init__(self):
         self.body = encode(scene())
-        self.requests = []
+        self.requests, self.headers = [], {}
         self.server = RawTestServer(self.answer, host="127.0.0.1")
 
     def url(self, path="/photo", host="images.test"):
@@ -46,7 +46,9 @@ class Site:
         self.requests.append(request)
         match request.path:
             case "/photo" if "Beamsplit" in request.headers.get("User-Agent", ""):
-                return web.Response(body=self.body, headers={"Set-Cookie": "who=first"})
+                return web.Response(
+                    body=self.body, headers={"Set-Cookie": "who=first"} | self.headers
+                )
             case "/page":
                 return web.Response(text="<html>Sign in</html>", content_type="image/png")
             case "/redirect":
@@ -206,10 +208,32 @@ def test_a_url_in_the_allow_list_is_a_config_error():
         FetchSettings(allow=["https://images.test/"])
 
 
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [
+        ("/photo", {}),
+        ("/photo", {"Cache-Control": "no-cache, max-age=60"}),
+        ("/photo", {"Cache-Control": "max-age=60", "Age": "60"}),
+        ("/redirect?to=/photo", {"Cache-Control": "max-age=60"}),
+    ],
+)
+async def test_a_url_that_may_change_is_fetched_again_but_decoded_only_if_it_has(
+    fetching, site, path, headers
+):
+    prepare, site.headers = fetching(), headers
+    first, same = await prepare(site.url(path)), await prepare(site.url(path))
+    assert (first.cached, same.cached, same.digest) == (False, True, first.digest)
+    frames = (site.url(path),) * 2
+    clip = await prepare(frames, kind="video")
+    site.body = encode(scene(112, 112))
+    assert (await prepare(site.url(path))).digest != first.digest
+    assert (await prepare(frames, kind="video")).digest != clip.digest
+
+
 async def test_a_url_is_trusted_only_for_a_while(fetching, site, monkeypatch):
     skipped = []
     monkeypatch.setattr("beamsplit.media.cache.monotonic", lambda: time.monotonic() + sum(skipped))
-    prepare = fetching(url_cache_s=60)
+    prepare, site.headers = fetching(url_cache_s=60), {"Cache-Control": "public, max-age=3600"}
     first = await prepare(site.url())
     site.body = encode(scene(112, 112))
     assert (await prepare(site.url())).digest == first.digest

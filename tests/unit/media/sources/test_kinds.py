@@ -8,7 +8,7 @@ import pytest
 
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
-from beamsplit.media.routing import source_key
+from beamsplit.media.routing import make_source_key
 from tests.unit.media.inputs import PARAM, data_url, difference, encode, scene
 
 JPEG = encode(scene(), "JPEG")
@@ -104,6 +104,10 @@ async def test_a_file_is_read_again_once_it_changes(service, shared):
 
 def test_the_routing_key_follows_the_source_alone():
     one, other = data_url(scene()), data_url(scene(84, 56))
-    assert source_key(MediaPart("image", one)) == source_key(MediaPart("image", one, "x", "low"))
-    assert source_key(MediaPart("image", one)) != source_key(MediaPart("image", other))
-    assert source_key(MediaPart("video", (one, other))) != source_key(MediaPart("video", ()))
+    assert make_source_key(MediaPart("image", one)) == make_source_key(
+        MediaPart("image", one, "x", "low")
+    )
+    assert make_source_key(MediaPart("image", one)) != make_source_key(MediaPart("image", other))
+    assert make_source_key(MediaPart("video", (one, other))) != make_source_key(
+        MediaPart("video", ())
+    )

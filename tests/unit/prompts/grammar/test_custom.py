@@ -11,8 +11,8 @@ from llguidance import LLMatcher
 
 from beamsplit.conversation import Tool, ToolCall
 from beamsplit.errors import InvalidRequest
-from beamsplit.prompts.grammar.definitions import COMMON
-from beamsplit.prompts.grammar.escaping import in_json
+from beamsplit.prompts.grammar.custom.definitions import COMMON
+from beamsplit.prompts.grammar.custom.escaping import escape_for_json
 from beamsplit.prompts.grammar.schemas import BYTES
 from tests.unit.prompts.learning.stand_ins import generated, parsed, random_reply, real
 from tests.unit.prompts.models import model
@@ -115,7 +115,9 @@ def test_a_rewritten_pattern_matches_the_json_of_the_same_texts(pattern, data):
     texts = st.text('aA"\\\n\t\x01]é', max_size=3)
     for text in data.draw(st.lists(texts, min_size=8, max_size=8)):
         spelt = json.dumps(text, ensure_ascii=False)[1:-1]
-        assert matches(f"start: /{in_json(pattern)}/", spelt) == bool(re.fullmatch(pattern, text))
+        assert matches(f"start: /{escape_for_json(pattern)}/", spelt) == bool(
+            re.fullmatch(pattern, text)
+        )
 
 
 @pytest.mark.parametrize("name", COMMON)

@@ -166,7 +166,7 @@ def test_a_reasoning_model_may_think_freely_before_its_call(dialect, tool_choice
     assert allows(f"<think>{thought}{TAGGED_TIDE}")
     assert not allows(f"<think>{thought}{TAGGED_PING}")
     assert allows(thought + TAGGED_TIDE, enable_thinking=True)
-    assert not allows(TAGGED_TIDE, enable_thinking=True)
+    assert allows(TAGGED_TIDE, enable_thinking=True) == (tool_choice == "auto")
     assert not allows(f"<think>{thought}{TAGGED_TIDE}", enable_thinking=False)
 
 

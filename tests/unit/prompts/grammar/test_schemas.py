@@ -14,10 +14,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, SecretStr
 
-from beamsplit.prompts.grammar.schemas import enforceable
+from beamsplit.prompts.grammar.schemas import make_enforceable
 from tests.inprocess import serving
 from tests.scripted import scripted_model
-from tests.templates import real_templates, save_byte_model
+from tests.support.templates import real_templates, save_byte_model
 
 MODELS = ["qwen2_5", "qwen3_coder"]
 ASK = [{"role": "user", "content": "Go"}]
@@ -322,7 +322,7 @@ def test_any_schema_that_is_not_strict_gets_a_grammar_that_works(enforced):
 def test_openais_own_schema_for_a_chat_request_is_enforced(public_data):
     spec = json.loads((public_data / "specs" / "openai-openapi.json").read_text())
     root = {"$ref": "#/components/schemas/CreateChatCompletionRequest"}
-    schema = enforceable(json.dumps(root | {"components": spec["components"]}), False)
+    schema = make_enforceable(json.dumps(root | {"components": spec["components"]}), False)
 
     def allows(**request):
         matcher = LLMatcher(LLTokenizer("byte"), f"start: %json {schema}", log_level=0)

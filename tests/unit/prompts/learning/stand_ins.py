@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from beamsplit.conversation import Tool
 from beamsplit.engines.text import Detokenizer
 from beamsplit.generation import Generation, Sampling
-from tests.templates import real_templates
+from tests.support.templates import real_templates
 from tests.unit.prompts.models import Model, read, save_checkpoint
 
 TEMPLATES = real_templates()

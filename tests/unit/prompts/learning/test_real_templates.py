@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from beamsplit.conversation import Message, OutputFormat, Tool, ToolCall
-from beamsplit.prompts.tools.forms import pieces
+from beamsplit.prompts.tools.forms import split_pieces
 from tests.unit.prompts.learning.stand_ins import (
     PING,
     PLAN,
@@ -155,7 +155,11 @@ def test_any_chunking_of_any_output_parses_alike(name):
     llm, rng = real(name), random.Random(name)
     prompt, dialect = prompt_for(llm), llm.prompter.learnt.dialect
     literals = sorted({*dialect.reply_markers, *dialect.form.literals})
-    words = [*literals, *(piece for text in literals for piece in pieces(text)), *"{}[]\"'\\ \n,:"]
+    words = [
+        *literals,
+        *(piece for text in literals for piece in split_pieces(text)),
+        *"{}[]\"'\\ \n,:",
+    ]
     words += ["plan", "port", "days", "12", "True", "\\u00fc", *[dialect.form.header("plan")] * 4]
     whole = generated(llm, prompt, own_reply(TEMPLATES[name], calls=random_calls(rng, llm)))[1]
     for _ in range(25):

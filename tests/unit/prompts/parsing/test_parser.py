@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beamsplit.conversation import OutputFormat, ToolCall
-from beamsplit.prompts.parsing.parser import CallArguments, CallStart, Content
+from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content
 from beamsplit.prompts.tools.dialects import DIALECTS as DESCRIPTIONS
-from beamsplit.prompts.tools.dialects import pieces
+from beamsplit.prompts.tools.dialects import split_pieces
 from tests.unit.prompts.models import DIALECTS, PING, SEP, THINKER, TIDE, model, read
 
 OBAN = '{"port": "Oban"}'
@@ -135,7 +135,7 @@ def outputs(dialect):
     literals = [text for f in forms for text in (f.open, f.before, f.middle, f.join, f.close)]
     words = [
         *literals,
-        *(piece for literal in literals for piece in pieces(literal)),
+        *(piece for literal in literals for piece in split_pieces(literal)),
         *(f.open + f.before + f.spell("tide") + f.middle for f in forms),
         *(raw for raw, _, _ in EXAMPLES[dialect]),
         *("<think>", "</think>", "all", "python", "ping", OBAN, *'{}"\\ \nü<>'),
@@ -220,7 +220,7 @@ def test_calls_inside_reasoning_are_not_calls():
 def test_reasoning_that_the_template_opened_is_reasoning():
     prompt = model("hermes", chat_template=THINKER).build(template_kwargs={"enable_thinking": True})
     assert read(prompt, *"Hm.\n</think>\n\nYes.\n") == ("Yes.\n", [], "Hm.")
-    assert read(prompt, "Hm. </thi") == ("", [], "Hm. </thi")
+    assert read(prompt, "Hm. </thi", is_cut=True) == ("", [], "Hm. </thi")
 
 
 def test_a_formatted_answer_is_never_searched_for_markup():

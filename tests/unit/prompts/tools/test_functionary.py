@@ -4,7 +4,7 @@ from beamsplit.conversation import Tool, ToolCall
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
 from beamsplit.prompts.tools.functionary import CHAT, PYTHON, V3_HEAD, V31_RULES
-from beamsplit.prompts.tools.typescript import namespace
+from beamsplit.prompts.tools.typescript import write_namespace
 from tests.tiny import tiny_checkpoint
 from tests.unit.prompts.models import (
     DIALECTS,
@@ -75,7 +75,7 @@ dishes?: {
 type ping = () => any;
 
 } // namespace functions"""
-SCHEMA = namespace([PING])
+SCHEMA = write_namespace([PING])
 HISTORY = (
     system("Be brief."),
     user("Hi"),
@@ -101,7 +101,7 @@ def declared(schema):
 
 
 def test_tools_are_declared_as_upstream_declares_them():
-    assert namespace([Tool("book", "Book a table", BOOK), PING]) == BOOK_AND_PING
+    assert write_namespace([Tool("book", "Book a table", BOOK), PING]) == BOOK_AND_PING
 
 
 @pytest.mark.parametrize(
@@ -113,10 +113,14 @@ def test_tools_are_declared_as_upstream_declares_them():
             "a?: number[][],",
         ),
         ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, "a?: integer | string,"),
-        ({"anyOf": [{"type": "integer"}]}, "a?: any,"),
-        ({"type": "integer", "minimum": 0, "examples": [1]}, "a?: number,"),
+        ({"anyOf": [{"type": "integer"}]}, "a?: number,"),
+        ({"type": "integer", "minimum": 0}, "a?: number,"),
+        ({"type": "integer", "multipleOf": 5}, '// (JSON Schema: {"multipleOf": 5}).\na?: number,'),
         ({"type": "boolean", "default": True}, "// Default=True.\na?: boolean,"),
-        ({"type": 3, "enum": 4, "items": 5, "description": None}, "// None.\na?: 3,"),
+        (
+            {"type": 3, "enum": 4, "items": 5, "description": None},
+            '// (JSON Schema: {"items": 5}).\na?: 3,',
+        ),
     ],
 )
 def test_each_kind_of_parameter_is_declared(member, expected):
@@ -126,13 +130,14 @@ def test_each_kind_of_parameter_is_declared(member, expected):
 def test_references_are_written_out_until_they_recur():
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
     schema = {"$ref": "#/$defs/Node", "$defs": {"Node": node}}
-    assert declared(schema) == "next?: any,"
+    assert declared(schema) == '// (JSON Schema: {"$ref": "#/$defs/Node"}).\nnext?: {\n},'
 
 
 def test_references_that_multiply_are_refused():
     defs = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 9} for n in range(12)}
+    tool = Tool("f", parameters={"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": defs})
     with pytest.raises(InvalidRequest, match="written out"):
-        declared({"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": defs})
+        model("functionary-v3.1").build(tools=(tool,))
 
 
 def test_the_v2_prompt():
@@ -217,7 +222,7 @@ def test_there_is_one_bos(dialect):
 def test_the_vision_variant_leaves_each_image_where_it_stood():
     llm = Model(str(tiny_checkpoint("llava-next")), tool_format="functionary-v3")
     prompt = llm.build(user("Is ", MediaPart("image", "a"), "this", " red?"))
-    assert turn("user", "Is <image>this red?") in prompt.text
+    assert turn("user", "Is <image>this\n red?") in prompt.text
 
 
 def test_names_that_a_dialect_cannot_express_are_refused():

@@ -28,9 +28,10 @@ function warn(text) {
   if (ui.problem.textContent !== text) ui.problem.textContent = text;
 }
 
-function problemsOf({ time, teams_problem }) {
+function problemsOf({ time, teams_problem, keys_problem }) {
   const noFigures = "Traffic figures are not available, since the cluster's shared store does not answer.";
-  return [!time && noFigures, teams_problem && `The teams file's last edit is not in use: ${teams_problem}`].filter(Boolean).join("\n");
+  const refused = (file, problem) => problem && `The ${file}'s last edit is not in use: ${problem}`;
+  return [!time && noFigures, refused("teams file", teams_problem), refused("key file", keys_problem)].filter(Boolean).join("\n");
 }
 
 function stop() {

@@ -3,12 +3,15 @@
 const MIB = 1024 * 1024;
 // As base64 it must fit in one JavaScript string. The server has limits of its own.
 const LARGEST_FILE = 256 * MIB;
-const IMAGE_NAME = /\.(png|jpe?g|gif|webp|avif|bmp|tiff?|hei[cf])$/i;
+const IMAGE_NAME = /\.(png|jpe?g|gif|webp|avif|bmp|hei[cf])$/i;
+// These may have pages or pictures. A TIFF goes as a file, so that all its pages are read.
+const DOCUMENT_NAME = /\.(doc[xm]?|ppt[xm]?|xls[xmb]?|od[tps]|rtf|tiff?)$/i;
 const CLIP_NAME = /\.(mp4|m4v|mov|webm|mkv|avi|mpe?g|3gp|flv|wmv)$/i;
 
 async function kindOf(file) {
   const start = await file.slice(0, 1024).text();
   if (start.startsWith("%PDF-") || /\.pdf$/i.test(file.name)) return "PDF";
+  if (DOCUMENT_NAME.test(file.name) || file.type === "image/tiff") return "document";
   if (IMAGE_NAME.test(file.name) || /^image\/(?!svg)/.test(file.type)) return "image";
   // Browsers take TypeScript's .ts for a video, but no text holds a zero byte.
   if (CLIP_NAME.test(file.name) || (file.type.startsWith("video/") && start.includes("\0"))) return "clip";
@@ -57,12 +60,13 @@ function figureOf({ kind, name, size, preview }, isSent, extra) {
 function costsOf(attachments, mediaTokens) {
   const count = (...kinds) => attachments.filter(({ kind }) => kinds.includes(kind)).length;
   const pages = mediaTokens.length - count("image", "clip");
-  if (pages < 0 || (pages > 0 && count("PDF") !== 1)) return [];
+  if (pages < 0 || (pages > 0 && count("PDF", "document") !== 1)) return [];
   const left = [...mediaTokens];
   return attachments.map(({ kind }) => {
-    const own = left.splice(0, { image: 1, clip: 1, PDF: pages, file: 0 }[kind]);
+    const own = left.splice(0, { image: 1, clip: 1, PDF: pages, document: pages, file: 0 }[kind]);
     const tokens = counted(own.reduce((sum, each) => sum + each, 0), "token");
     if (!own.length) return "read as text";
+    if (kind === "document") return `${counted(own.length, "image")}, ${tokens}`;
     return kind === "PDF" ? `${counted(own.length, "page")}, ${tokens} as images` : tokens;
   });
 }

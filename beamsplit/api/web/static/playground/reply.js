@@ -113,13 +113,12 @@ class Reply {
 
   stats() {
     const { prompt_tokens: read, completion_tokens: written } = this.usage ?? {};
-    const { pages_unread, images_shrunk, images_replaced } = this.edits ?? {};
+    const { images_shrunk, images_replaced } = this.edits ?? {};
     const seconds = (this.last - this.first) / 1000;
     return [
       `first token ${Math.round(this.first - this.sent).toLocaleString("en")} ms`,
       written > 1 && seconds > 0 && `${((written - 1) / seconds).toFixed(1)} tokens/s`,
       written && `${read.toLocaleString("en")} tokens in, ${written.toLocaleString("en")} out`,
-      pages_unread && `${counted(pages_unread, "scanned page")} not read`,
       images_shrunk && `${counted(images_shrunk, "older image")} shrunk`,
       images_replaced && `${counted(images_replaced, "older image")} left out`,
       this.finish === "length" && "cut at the token limit",

@@ -1,0 +1,1 @@
+"""Who may use the server: operators' keys, and the teams file."""

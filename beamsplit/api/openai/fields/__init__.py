@@ -1,0 +1,1 @@
+"""Reads the request fields that several of OpenAI's APIs share."""

@@ -1,0 +1,1 @@
+"""A request's `input`: its items, their parts, and the messages that they make."""

@@ -1,0 +1,1 @@
+"""What each of a checkpoint's small files says. `beamsplit.checkpoint` puts them together."""

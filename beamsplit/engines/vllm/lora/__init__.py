@@ -1,0 +1,1 @@
+"""Gives vLLM a model's LoRA adapters."""

@@ -1,0 +1,1 @@
+"""Turns Office files into Markdown. Only the worker process may import these modules."""

@@ -1,1 +1,0 @@
-"""A request's place in its model's queue, and its passage through its team's limits."""

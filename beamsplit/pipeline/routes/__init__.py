@@ -1,1 +1,0 @@
-"""Routes: one name for several models."""

@@ -1,0 +1,1 @@
+"""Small tools that any part of the program may use."""

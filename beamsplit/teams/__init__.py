@@ -1,1 +1,0 @@
-"""Who the teams are, and the limits and fair shares that all ingress replicas keep together."""

@@ -1,0 +1,65 @@
+"""Which replica holds how much of each GPU, and so where another would fit."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from deployments.cluster.placement import explain_unmet_need
+from deployments.cluster.snapshot import Deployment, Snapshot
+
+ROUNDING = 1e-6
+
+
+class Place(NamedTuple):
+    node: str
+    gpus: tuple[str, ...]
+
+
+class GpuMap:
+    """Ray fits a fraction into one GPU, and takes several GPUs whole and from one node."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._nodes = {node["NodeID"]: node for node in snapshot.nodes}
+        self._shares: dict[str, dict[str, dict[str, float]]] = {node: {} for node in self._nodes}
+        """By node, then GPU, then holder."""
+        for replica in snapshot.replicas:
+            for gpu, share in replica.report.gpus.items():
+                if replica.node in self._shares:
+                    self._shares[replica.node].setdefault(gpu, {})[replica.id] = share
+        for node, gpus in self._shares.items():
+            unused = int(self._nodes[node]["Resources"].get("GPU", 0)) - len(gpus)
+            gpus |= {f"unused {number}": {} for number in range(unused)}
+
+    def suits(self, node: str | None, deployment: Deployment) -> bool:
+        return node in self._nodes and not explain_unmet_need(deployment.actor, [self._nodes[node]])
+
+    def find_place(self, deployment: Deployment, without: Collection[str] = ()) -> Place | None:
+        """Returns where one more replica fits, if the holders in `without` have gone."""
+        count, share = math.ceil(deployment.gpus), min(deployment.gpus, 1)
+        for node, gpus in self._shares.items():
+            used = {
+                gpu: sum(held for holder, held in holders.items() if holder not in without)
+                for gpu, holders in gpus.items()
+            }
+            # Prefer a GPU that is free now to one whose holder has yet to leave.
+            fitting = sorted(
+                (gpu for gpu in gpus if used[gpu] + share <= 1 + ROUNDING),
+                key=lambda gpu: sum(gpus[gpu].values()) - used[gpu],
+            )
+            if len(fitting) >= count and self.suits(node, deployment):
+                return Place(node, tuple(fitting[:count]))
+        return None
+
+    def find_holders(self, place: Place) -> set[str]:
+        return {holder for gpu in place.gpus for holder in self._shares[place.node][gpu]}
+
+    def reserve(self, place: Place, deployment: Deployment) -> None:
+        for gpu in place.gpus:
+            self._shares[place.node][gpu][f"for {deployment.name}"] = min(deployment.gpus, 1)
+
+    def fill(self) -> None:
+        """Marks every free share as held by a job outside the application."""
+        for gpus in self._shares.values():
+            for holders in gpus.values():
+                holders["others"] = 0
+                holders["others"] = 1 - sum(holders.values())

@@ -1,0 +1,61 @@
+"""Says why Ray has not placed a replica."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Node = Mapping[str, Any]
+"""An entry of `ray.nodes()`."""
+
+
+def explain_gpu_shortage(needed: float, present: float) -> str:
+    if needed <= present + 1e-6:
+        return ""
+    return (
+        f"Not enough GPUs: the graph needs {needed:g}, has {present:g}. Unless an autoscaler is "
+        "adding GPU nodes, add some, or remove a model, lower its min_replicas, or share a GPU "
+        "with a fractional resources.gpus (see examples/one_gpu.yaml)."
+    )
+
+
+def explain_cpu_shortage(needed: float, present: float) -> str:
+    if needed <= present + 1e-6:
+        return ""
+    return (
+        f"Not enough CPUs: the graph needs {needed:g}, has {present:g}. Add nodes, or lower "
+        "resources.cpus (0 is allowed) for the ingress, media or the models."
+    )
+
+
+def explain_unmet_need(actor: Mapping[str, Any], nodes: Sequence[Node]) -> str:
+    """Says what no node offers a replica with these `ray_actor_options`, even if empty."""
+    offers = {
+        f"the label {key}: {wanted}": [_selects(wanted, node["Labels"].get(key)) for node in nodes]
+        for key, wanted in (actor.get("label_selector") or {}).items()
+    }
+    for name, amount in _list_resources(actor).items():
+        need = name if name.startswith("accelerator_type") else f"{name}: {amount:.15g}"
+        offers[need] = [node["Resources"].get(name, 0) >= amount for node in nodes]
+    if not offers or any(map(all, zip(*offers.values(), strict=True))):
+        return ""
+    absent = [need for need, offered in offers.items() if not any(offered)]
+    needs = " or ".join(absent) or f"{' and '.join(offers)} together"
+    return f"No node offers {needs}. Add one that does, or change the deployment's `resources`."
+
+
+def _list_resources(actor: Mapping[str, Any]) -> dict[str, float]:
+    asked = {
+        "CPU": actor.get("num_cpus"),
+        "GPU": actor.get("num_gpus"),
+        "memory": actor.get("memory"),
+        **(actor.get("resources") or {}),
+    }
+    if accelerator := actor.get("accelerator_type"):
+        asked[f"accelerator_type:{accelerator}"] = 0.001
+    return {name: amount for name, amount in asked.items() if amount}
+
+
+def _selects(selector: str, label: str | None) -> bool:
+    """A selector is `value` or `in(one, other)`, and `!` in front negates it."""
+    values = re.split(r"\s*,\s*", re.sub(r"^!?(in\()?|\)$", "", selector))
+    return (label in values) != selector.startswith("!")

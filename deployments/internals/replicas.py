@@ -1,0 +1,49 @@
+"""Changes how Serve runs this process's replica: its port, its limit and its drain."""
+
+import importlib
+import ipaddress
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import ray
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
+
+
+def keep_replica_port_local() -> None:
+    """On a node whose address is loopback, has this replica take its calls there alone.
+
+    Serve opens a gRPC port on every interface just after a replica's constructor returns."""
+    replica: Any = importlib.import_module("ray.serve._private.replica")
+    if ipaddress.ip_address(node := ray.util.get_node_ip_address()).is_loopback:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, build_address(node, 0))
+
+
+def delay_draining(wait: Callable[[], Awaitable[None]]) -> None:
+    """Has this process's replica go on taking calls, once Serve stops it, until `wait` returns.
+
+    Serve's only public hook, `__del__`, runs after the replica has stopped taking them."""
+    from ray.serve._private.replica import Replica
+
+    drain = Replica._drain_ongoing_requests
+
+    async def wait_and_drain(*arguments: Any, **keywords: Any) -> None:
+        await wait()
+        await drain(*arguments, **keywords)
+
+    Replica._drain_ongoing_requests = wait_and_drain  # type: ignore[method-assign]
+
+
+def limit_this_replica(slots: int) -> None:
+    """Has this process's replica refuse calls beyond `slots`, as beyond `max_ongoing_requests`.
+
+    Serve's setting is one for all replicas, and is fixed before any engine has started."""
+    from ray.serve._private.replica import Replica
+
+    limit = property(lambda self: min(slots, self._deployment_config.max_ongoing_requests))
+    Replica.max_ongoing_requests = limit  # type: ignore[method-assign, assignment]
+
+
+async def drain_this_replica() -> None:
+    """Drains it as Serve's controller would. There is no public way to stop a chosen replica."""
+    await ray.get_runtime_context().current_actor.perform_graceful_shutdown.remote()

@@ -1,1 +1,0 @@
-"""What the ingress and the autoscaler learn about replicas."""

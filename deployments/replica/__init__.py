@@ -1,0 +1,1 @@
+"""What the Serve classes share: their options, their process settings and an engine's life."""

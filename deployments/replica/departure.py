@@ -1,0 +1,72 @@
+"""How a model's replica leaves: never before the last ingress that depends on it."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+
+from ray import serve
+
+from beamsplit.runtime.loops import start_loop
+from deployments.cluster.handover import find_dependent_ingresses
+from deployments.cluster.snapshot import NotBuilt, SnapshotReader
+from deployments.internals.constants import INGRESS_LINGERS_S
+from deployments.internals.replicas import delay_draining, drain_this_replica
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 1
+# For a request that has just arrived to be prepared, or for the routers to hear of a change.
+MARGIN_S = 3
+
+
+class Departure:
+    def __init__(self, interface: str) -> None:
+        context = serve.get_replica_context()
+        self._model, self._replica = context.deployment, context.replica_id.unique_id
+        self._interface = interface
+        self._reader = SnapshotReader(context.app_name)
+        self.is_leaving = False
+        """Whether routers should stop using the replica, although Serve still lists it."""
+        delay_draining(self._outlast_old_ingresses)
+        start_loop(self._leave_when_dismissed)
+
+    async def _outlast_old_ingresses(self) -> None:
+        needed_until = None
+        while not self.is_leaving:
+            # There is no snapshot while Serve builds another config, or shuts down.
+            with suppress(Exception):
+                snapshot = await asyncio.to_thread(self._reader.read)
+                if not (
+                    ingresses := find_dependent_ingresses(snapshot, self._model, self._interface)
+                ):
+                    return
+                if needed_until is None or not all(each.is_leaving for each in ingresses):
+                    needed_until = time.monotonic() + INGRESS_LINGERS_S + MARGIN_S
+            if needed_until is None or time.monotonic() > needed_until:
+                return
+            await asyncio.sleep(POLL_S)
+
+    async def _leave_when_dismissed(self) -> None:
+        """Drains and exits once dismissed, since Serve cannot stop one old replica early."""
+        drain_s = None
+        while drain_s is None:
+            await asyncio.sleep(POLL_S)
+            drain_s = await asyncio.to_thread(self._read_drain_time)
+        logger.warning("This replica's replacement does not fit beside it, so it is making way.")
+        await self._outlast_old_ingresses()
+        self.is_leaving = True
+        await asyncio.sleep(MARGIN_S)
+        try:
+            await asyncio.wait_for(drain_this_replica(), drain_s)
+        finally:
+            logging.shutdown()
+            os._exit(0)
+
+    def _read_drain_time(self) -> float | None:
+        """Returns how long it may drain, or None until it has been dismissed."""
+        with suppress(NotBuilt):
+            if (report := self._reader.reports.get(self._replica)) and report.is_dismissed:
+                return self._reader.read()[self._model].drain_s
+        return None

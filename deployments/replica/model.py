@@ -1,0 +1,114 @@
+"""What every model's replica does: start one engine, report its load and watch its health."""
+
+import asyncio
+import logging
+import os
+from typing import Any, ClassVar, NoReturn
+
+from beamsplit.errors import ApiError, ReplicaLost, to_api_error
+from beamsplit.settings import ModelSettings, Settings
+from deployments.cluster.versions import hash_interface
+from deployments.internals.grpc import keep_grpc_flowing
+from deployments.internals.replicas import limit_this_replica
+from deployments.replica.departure import Departure
+from deployments.replica.load_average import LoadAverage
+from deployments.replica.options import MODEL_ROUTER, build_worker_options
+from deployments.replica.process import collect_garbage_seldom, set_up_process
+from deployments.replica.startup import start_engine
+from deployments.transport.slots import ENGINE_CHOOSES, choose_queue_length
+
+logger = logging.getLogger(__name__)
+
+SURGE_PERCENT = 25
+# Beside a worker for each GPU, a sharded model has its replica and its scheduler.
+CPUS_BESIDE_WORKERS = 2
+
+
+class ModelReplica:
+    capacity: ClassVar[int]
+    """A replica's slots, unless `engine_args.max_num_seqs` or the engine says otherwise."""
+
+    @classmethod
+    def choose_capacity(cls, model: ModelSettings) -> int:
+        if stated := model.engine_args.get("max_num_seqs"):
+            return int(stated * model.engine_args.get("data_parallel_size", 1))
+        return ENGINE_CHOOSES if model.spec.picks_capacity else cls.get_default_capacity(model)
+
+    @classmethod
+    def get_default_capacity(cls, model: ModelSettings) -> int:
+        return cls.capacity
+
+    @classmethod
+    def options(cls, settings: Settings, model: ModelSettings) -> dict[str, Any]:
+        capacity = cls.choose_capacity(model)
+        options = build_worker_options(
+            settings, model.resources, capacity, choose_queue_length(capacity), MODEL_ROUTER
+        )
+        # This is where the replicas and ingresses of an earlier config learn of the new one.
+        options["request_router_config"]["request_router_kwargs"] = {
+            "interface": hash_interface(model)
+        }
+        # Ray cannot tell whether there is memory for a second copy of a model that has no GPU.
+        options["max_surge_percent"] = SURGE_PERCENT if model.gpus else 0
+        options["ray_actor_options"] |= _build_gpu_options(model)
+        return options | {"name": model.name}
+
+    async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
+        set_up_process()
+        keep_grpc_flowing()
+        capacity = self.choose_capacity(model)
+        self._engine = await asyncio.to_thread(start_engine, model, capacity)
+        self._slots: int = getattr(self._engine, "capacity", capacity)
+        limit_this_replica(self._slots)
+        self._load = LoadAverage(self._engine)
+        self._interface = hash_interface(model)
+        self._departure = Departure(self._interface)
+        collect_garbage_seldom()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._load.take() | {"slots": self._slots}
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return {"is_leaving": self._departure.is_leaving}
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return {"interface": self._interface, "slots": self._slots}
+
+    async def check_health(self) -> None:
+        try:
+            await self._engine.check_health()
+        except ReplicaLost as loss:
+            _exit(loss)
+
+    def __del__(self) -> None:
+        """Shuts the engine down. Serve calls this after the drain, and then kills the process."""
+        if shutdown := getattr(vars(self).get("_engine"), "shutdown", None):
+            shutdown()
+
+
+def _build_gpu_options(model: ModelSettings) -> dict[str, Any]:
+    actor: dict[str, Any] = {"num_gpus": model.gpus}
+    if accelerator := model.resources.accelerator_type:
+        actor["accelerator_type"] = accelerator
+    if model.gpus and model.spec.sets_threads:
+        # Otherwise Ray sets OMP_NUM_THREADS, which the engine takes for the operator's wish.
+        actor["runtime_env"] = {"env_vars": {"RAY_NUM_THREADS_ENV_VARS": ""}}
+    if model.gpus and model.shards > 1 and "cpus" not in model.resources.model_fields_set:
+        actor["num_cpus"] = model.shards + CPUS_BESIDE_WORKERS
+    return actor
+
+
+def report_or_exit(error: Exception, request_id: str) -> ApiError:
+    """Returns the error for the ingress, or exits if the engine has died.
+
+    Do not raise it: Serve logs exceptions, which may quote user text."""
+    if isinstance(error, ReplicaLost):
+        _exit(error)
+    return to_api_error(error, request_id)
+
+
+def _exit(loss: ReplicaLost) -> NoReturn:
+    """Exits at once, since Serve sends an unhealthy replica requests for three more checks."""
+    logger.critical("%s This replica is exiting so that Serve replaces it.", loss)
+    logging.shutdown()
+    os._exit(1)

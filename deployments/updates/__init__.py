@@ -1,1 +1,0 @@
-"""How a change of config restarts only what it changed, and fails no request."""

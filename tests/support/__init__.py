@@ -1,0 +1,1 @@
+"""What the tests share: inputs, oracles, stand-in servers and tiny checkpoints."""
