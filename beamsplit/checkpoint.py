@@ -36,8 +36,8 @@ class Converter(Protocol):
 
     family: Family
 
-    def small_files(self) -> Path: ...
-    def all_files(self) -> Path: ...
+    def convert_small_files(self) -> Path: ...
+    def convert_all_files(self) -> Path: ...
 
 
 def conversion_for(
@@ -84,12 +84,12 @@ class Checkpoint:
         if self.conversion is None:
             return self._source
         _find_auto_class("AutoProcessor")  # Conversion imports transformers too, without the lock.
-        return self.conversion.small_files()
+        return self.conversion.convert_small_files()
 
     def weights_folder(self) -> Path:
         """Returns the folder for an engine to load, downloading the weights first if need be."""
         if self.conversion:
-            return self.conversion.all_files()
+            return self.conversion.convert_all_files()
         source, revision = self.settings.source, self.settings.revision
         folder = hub.fetch_all_files(source, revision)
         safe, pickled = WEIGHT_FILES

@@ -27,35 +27,35 @@ FORMAT = 1
 
 
 class Conversion(ABC):
-    """Construction only checks the config: it neither downloads nor imports torch."""
+    """Converts one checkpoint. Its constructor only checks the config, and downloads nothing."""
 
     family: Family
 
     def __init__(self, settings: ModelSettings, source: Path, config: dict[str, Any]) -> None:
         self.settings, self.source, self.config = settings, source, config
 
-    def small_files(self) -> Path:
+    def convert_small_files(self) -> Path:
         return self._build("files", self._write_small_files)
 
-    def all_files(self) -> Path:
+    def convert_all_files(self) -> Path:
         return self._build("weights", self._write_all_files)
 
     @abstractmethod
     def _write_small_files(self, folder: Path) -> None: ...
 
     @abstractmethod
-    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
-        """The weights under their new names. `converted` is the new config.json."""
+    def _convert_shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
+        """Yields the weights under their new names. `converted` is the new config.json."""
 
-    def _inputs(self) -> list[Path]:
-        """Every folder that the result depends on."""
+    def _list_inputs(self) -> list[Path]:
+        """Lists every folder that the result depends on."""
         return [self.source, self._tokenizer_folder]
 
-    def _source_shards(self, source: str, folder: Path) -> Iterator[Shard]:
+    def _read_source_shards(self, source: str, folder: Path) -> Iterator[Shard]:
         # A snapshot is named after its commit, so these weights match the small files.
         return read_shards(hub.fetch_all_files(source, revision=folder.name))
 
-    def _tokenizer(self, text_config: Any) -> Any:
+    def _load_tokenizer(self, text_config: Any) -> Any:
         from transformers import AutoTokenizer
 
         folder, trusted = self._tokenizer_folder, self.settings.trust_remote_code
@@ -77,13 +77,15 @@ class Conversion(ABC):
 
     @cached_property
     def _home(self) -> Path:
-        versions = json.dumps([FORMAT, *map(_read_version, self._inputs())])
+        versions = json.dumps([FORMAT, *map(_read_version, self._list_inputs())])
         key = hashlib.sha256(versions.encode()).hexdigest()[:20]
         return Path(constants.HF_ASSETS_CACHE) / "beamsplit" / key
 
     def _write_all_files(self, folder: Path) -> None:
-        shutil.copytree(self.small_files(), folder, dirs_exist_ok=True)
-        write_shards(self._shards(json.loads((folder / "config.json").read_bytes())), folder)
+        shutil.copytree(self.convert_small_files(), folder, dirs_exist_ok=True)
+        write_shards(
+            self._convert_shards(json.loads((folder / "config.json").read_bytes())), folder
+        )
 
     def _build(self, name: str, write: Callable[[Path], None]) -> Path:
         """Builds the folder once. It gets its final name only when it is complete."""
@@ -100,7 +102,7 @@ class Conversion(ABC):
         except OSError as error:
             raise ConfigError(
                 f"{self.settings.source} could not be converted into {self._home}: {error}. "
-                "HF_ASSETS_CACHE sets that place"
+                "HF_ASSETS_CACHE sets that folder"
             ) from error
         return folder
 
@@ -119,7 +121,7 @@ def _publish(write: Callable[[Path], None], draft: Path, folder: Path) -> None:
 
 
 def _read_version(folder: Path) -> object:
-    """Changes whenever the folder's content does."""
+    """Gives a value that changes whenever the folder's content does."""
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.name
     stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}

@@ -67,14 +67,14 @@ class OriginalLlava(Conversion):
         except ConfigError as error:
             raise ConfigError(f"mm_vision_tower in {self.source}/config.json: {error}") from None
 
-    def _inputs(self) -> list[Path]:
-        return [*super()._inputs(), self._tower]
+    def _list_inputs(self) -> list[Path]:
+        return [*super()._list_inputs(), self._tower]
 
     def _write_small_files(self, folder: Path) -> None:
         import transformers
 
-        text, vision = self._text_config(), self._vision_config()
-        tokenizer = self._tokenizer(text)
+        text, vision = self._build_text_config(), self._load_vision_config()
+        tokenizer = self._load_tokenizer(text)
         is_functionary = FUNCTIONARY_PLACEHOLDER in tokenizer.get_added_vocab()
         placeholder = FUNCTIONARY_PLACEHOLDER if is_functionary else "<image>"
         tokenizer.add_tokens([placeholder], special_tokens=True)
@@ -83,7 +83,7 @@ class OriginalLlava(Conversion):
 
         prefix = "LlavaNext" if self._tiled else "Llava"
         strategy = "default" if self._feature == "patch" else "full"
-        grids = {"image_grid_pinpoints": self._grids(vision.image_size)} if self._tiled else {}
+        grids = {"image_grid_pinpoints": self._list_grids(vision.image_size)} if self._tiled else {}
         getattr(transformers, f"{prefix}Config")(
             architectures=[f"{prefix}ForConditionalGeneration"],
             text_config=text,
@@ -111,7 +111,7 @@ class OriginalLlava(Conversion):
         if (defaults := self.source / "generation_config.json").exists():
             shutil.copyfile(defaults, folder / defaults.name)
 
-    def _text_config(self) -> Any:
+    def _build_text_config(self) -> Any:
         from transformers import LlamaConfig
 
         known = {*LlamaConfig().to_dict(), "rope_theta", "rope_scaling", "torch_dtype"}
@@ -119,15 +119,15 @@ class OriginalLlava(Conversion):
         own = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
         return LlamaConfig.from_dict(kept | own)
 
-    def _vision_config(self) -> Any:
+    def _load_vision_config(self) -> Any:
         from transformers import CLIPVisionConfig
 
         stated, _ = CLIPVisionConfig.get_config_dict(self._tower)
         self._require("vision tower", stated.get("model_type"), "clip", "clip_vision_model")
         return CLIPVisionConfig.from_pretrained(self._tower)
 
-    def _grids(self, tile: int) -> list[list[int]]:
-        """The original lists widths first, or gives a range of tiles such as (1x1),...,(3x3)."""
+    def _list_grids(self, tile: int) -> list[list[int]]:
+        """Lists heights and widths. The original has widths first, or a range: (1x1),...,(3x3)."""
         stated = self.config["image_grid_pinpoints"]
         if isinstance(stated, str) and (ends := re.findall(r"\((\d+)x(\d+)\)", stated)):
             columns, rows = (range(int(ends[0][i]), int(ends[-1][i]) + 1) for i in (0, 1))
@@ -136,10 +136,10 @@ class OriginalLlava(Conversion):
             stated = ast.literal_eval(stated)
         return [[height, width] for width, height in stated]
 
-    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
+    def _convert_shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         names: set[str] = set()
         head: Shard = {}
-        for original in self._source_shards(self.settings.source, self.source):
+        for original in self._read_source_shards(self.settings.source, self.source):
             shard = rename(original, NAMES)
             for name in shard.keys() & {EMBEDDINGS, HEAD}:
                 shard[name] = _grow(shard[name], converted["text_config"]["vocab_size"])
@@ -151,12 +151,12 @@ class OriginalLlava(Conversion):
             yield head
         # A tower that was not trained is not saved with the checkpoint.
         if not any(name.startswith(TOWER) for name in names):
-            for original in self._source_shards(self.config["mm_vision_tower"], self._tower):
+            for original in self._read_source_shards(self.config["mm_vision_tower"], self._tower):
                 yield rename(original, CLIP_NAMES)
 
 
 def _grow(table: Any, rows: int) -> Any:
-    """New rows are the mean of the old, so their logits are never the highest."""
+    """Adds rows. Each is the mean of the old ones, so that its logit is never the highest."""
     import torch
 
     if len(table) >= rows:

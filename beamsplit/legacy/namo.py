@@ -14,7 +14,7 @@ from beamsplit.settings import ModelSettings
 
 NAMO = Family(
     "namo",
-    geometry=Geometry("beamsplit.legacy.namo_geometry:edges_of", ("LlavaProcessor",)),
+    geometry=Geometry("beamsplit.legacy.namo_geometry:read_edges", ("LlavaProcessor",)),
     model_class="beamsplit.legacy.namo_model:NamoModel",
     model_inputs="beamsplit.legacy.namo_model:build_namo_inputs",
 )
@@ -83,7 +83,7 @@ class Namo(Conversion):
         from transformers import CLIPImageProcessor, LlavaProcessor, Qwen2Config
 
         config = Qwen2Config.from_dict(self._text)
-        tokenizer = self._tokenizer(config)
+        tokenizer = self._load_tokenizer(config)
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
         images = read_optional_json(self.source / "preprocessor_config.json")
         tower = {key: self._vision.get(key, usual) for key, usual in TOWER_SIZES.items()}
@@ -95,7 +95,7 @@ class Namo(Conversion):
                 "tower": tower,
                 "image_token_id": tokenizer.convert_tokens_to_ids(PLACEHOLDER),
                 "image_cell": 2 * tower["patch_size"],
-                "image_edges": self._edges(images.get("size") or {}),
+                "image_edges": self._choose_edges(images.get("size") or {}),
                 "dtype": self.config.get("dtype") or self.config.get("torch_dtype"),
             }
         )
@@ -110,7 +110,7 @@ class Namo(Conversion):
         defaults = read_optional_json(self.source / "generation_config.json")
         (folder / "generation_config.json").write_text(json.dumps(defaults))
 
-    def _edges(self, size: dict[str, int]) -> list[int]:
+    def _choose_edges(self, size: dict[str, int]) -> list[int]:
         shortest = size.get("shortest_edge", SHORTEST_EDGE)
         if longest := self.config.get("longest_edge"):
             shortest = SHORTEST_EDGE_UNDER_A_STATED_LONGEST
@@ -119,10 +119,10 @@ class Namo(Conversion):
             longest or size.get("longest_edge", LONGEST_EDGE),
         ]
 
-    def _shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
+    def _convert_shards(self, converted: dict[str, Any]) -> Iterator[Shard]:
         used = "|".join(map(str, range(converted["tower"]["num_hidden_layers"])))
         names = {TOWER + rf"trunk\.blocks\.(?!({used})\.)": None, **NAMES}
-        for original in self._source_shards(self.settings.source, self.source):
+        for original in self._read_source_shards(self.settings.source, self.source):
             shard = rename(original, names)
             for name in [name for name in shard if "qkv_proj" in name]:
                 for letter, part in zip("qkv", shard.pop(name).chunk(3), strict=True):

@@ -14,16 +14,16 @@ class Edges:
 
     def image(self, size: Size, bounds: Bounds) -> Plan:
         longest = self.longest
-        while (grid := self._grid(size, longest)).area > bounds.tokens and longest > self.cell:
+        while (grid := self._fit_grid(size, longest)).area > bounds.tokens and longest > self.cell:
             longest -= self.cell
         sized = grid.scale(self.cell)
         return Plan(sized, sized, grid.area)
 
-    def _grid(self, size: Size, longest: int) -> Size:
-        """A thin image is squashed, not cropped."""
+    def _fit_grid(self, size: Size, longest: int) -> Size:
+        """Counts the cells on each side. A thin image is squashed, not cropped."""
         scaled = size.scale(max(min(1, longest / max(size)), self.shortest / min(size)))
         return Size(*(max(1, min(side, longest) // self.cell) for side in scaled))
 
 
-def edges_of(checkpoint: Checkpoint) -> Edges:
+def read_edges(checkpoint: Checkpoint) -> Edges:
     return Edges(checkpoint.model_config.image_cell, *checkpoint.model_config.image_edges)

@@ -51,17 +51,19 @@ class NamoModel(Qwen2ForCausalLM):
         slots = input_ids == self.config.image_token_id
         embeddings = self.model.embed_tokens(input_ids.masked_fill(slots, 0))
         if images:
-            embeddings[slots] = torch.cat([self._see(image) for image in images]).to(embeddings)
+            embeddings[slots] = torch.cat([self._encode_image(image) for image in images]).to(
+                embeddings
+            )
         return super().forward(inputs_embeds=embeddings, **options)
 
-    def _see(self, image: torch.Tensor) -> Any:
+    def _encode_image(self, image: torch.Tensor) -> Any:
         rows, columns = (side // self.config.tower["patch_size"] for side in image.shape[-2:])
         patches = self.tower(image).last_hidden_state
         return self.connector(patches.reshape(rows, columns, -1))
 
 
 def build_namo_inputs(checkpoint: Checkpoint, generation: Generation) -> BatchFeature:
-    """Its images differ in size, so they go as a list and not as one tensor."""
+    """Builds the model's inputs. Images differ in size, so they go as a list of tensors."""
     ids = expand_ids(checkpoint, generation.token_ids, generation.media)
     normalise = checkpoint.processor.image_processor
     images = [normalise(item.pixels, return_tensors="pt").pixel_values for item in generation.media]

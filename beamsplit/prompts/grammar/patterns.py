@@ -42,7 +42,7 @@ class LoosePatterns:
 
 
 @cache
-def patterns_of(dialect: Dialect) -> LoosePatterns:
+def compile_patterns(dialect: Dialect) -> LoosePatterns:
     gap = "" if dialect.ordinary_marker else SPACE
     forms = dialect.forms
     openings = [

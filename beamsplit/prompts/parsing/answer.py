@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import regex
 
-from beamsplit.prompts.grammar.patterns import NOTHING, patterns_of
+from beamsplit.prompts.grammar.patterns import NOTHING, compile_patterns
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event
 from beamsplit.prompts.parsing.expected import Expected
 from beamsplit.prompts.parsing.pairs import PairsReader
@@ -20,7 +20,7 @@ class AnswerParser:
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
-        self._patterns = patterns = patterns_of(expected.dialect)
+        self._patterns = patterns = compile_patterns(expected.dialect)
         self._text, self._at, self._finished = expected.prefix, 0, False
         self._events: list[Event] = []
         self._content, self._body = Trimmer(), Trimmer()

@@ -6,7 +6,7 @@ from functools import cache
 
 import regex
 
-from beamsplit.prompts.grammar.patterns import NOTHING, SPACE, loosen, patterns_of
+from beamsplit.prompts.grammar.patterns import NOTHING, SPACE, compile_patterns, loosen
 from beamsplit.prompts.tools.dialects import Dialect
 from beamsplit.prompts.tools.forms import split_pieces
 
@@ -34,8 +34,8 @@ class MarkerPatterns:
 
 
 @cache
-def markers_of(dialect: Dialect) -> MarkerPatterns:
-    thought, header, patterns = dialect.thought, dialect.answer.open, patterns_of(dialect)
+def compile_markers(dialect: Dialect) -> MarkerPatterns:
+    thought, header, patterns = dialect.thought, dialect.answer.open, compile_patterns(dialect)
     start, end = loosen(thought.open), loosen(thought.close)
     tags = [tag for text in (thought.open, thought.close, header) for tag in _list_tags(text)]
     # Another header may name another channel, such as gpt-oss's `commentary`.

@@ -10,7 +10,7 @@ from beamsplit.prompts.grammar.patterns import NOTHING
 from beamsplit.prompts.parsing.answer import AnswerParser
 from beamsplit.prompts.parsing.events import CallArguments, Content, Event, Reasoning
 from beamsplit.prompts.parsing.expected import Expected
-from beamsplit.prompts.parsing.markers import markers_of
+from beamsplit.prompts.parsing.markers import compile_markers
 from beamsplit.prompts.parsing.mentions import LOOKAHEAD, Mentions, opens_quote
 from beamsplit.prompts.parsing.scanners import Trimmer
 from beamsplit.prompts.parsing.thought import Thought
@@ -24,7 +24,7 @@ class ReplyParser(AnswerParser):
         """An engine applies `stops`, except to reasoning that turns out to be the answer."""
         super().__init__(expected)
         self._stops = stops
-        self._markers = markers = markers_of(expected.dialect)
+        self._markers = markers = compile_markers(expected.dialect)
         self._thought = Thought(expected, self._emit_reasoning)
         # A grammar leaves reasoning only at its closing marker, and the parser must keep in step.
         has_grammar = expected.names or not expected.is_free

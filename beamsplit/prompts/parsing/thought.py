@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from beamsplit.prompts.grammar.patterns import patterns_of
+from beamsplit.prompts.grammar.patterns import compile_patterns
 from beamsplit.prompts.parsing.answer import AnswerParser
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event
 from beamsplit.prompts.parsing.expected import Expected
@@ -31,7 +31,7 @@ class Thought:
 
     def __init__(self, expected: Expected, show: Callable[[str], None]) -> None:
         self._expected, self._show = expected, show
-        self._opening = patterns_of(expected.dialect).opening if expected.names else None
+        self._opening = compile_patterns(expected.dialect).opening if expected.names else None
         self._shown: list[str] = []
         self._unread = ""
         self._draft: _Draft | None = None

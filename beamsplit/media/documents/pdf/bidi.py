@@ -55,7 +55,7 @@ def is_mostly_rtl(text: str) -> bool:
 
 
 def order_as_seen(line: Line, size: float) -> Line:
-    """A line's letters from left to right, as glyphs with their vowel signs and spaces.
+    """Lists a line's letters from left to right, as glyphs with their vowel signs and spaces.
 
     The letters of each glyph are backwards, so that they are right once the line is reversed.
     """

@@ -22,7 +22,7 @@ class Line(NamedTuple):
     bottoms: list[float]
 
 
-def unchecked(function: Any, result: Any = ctypes.c_int) -> Any:
+def skip_checks(function: Any, result: Any = ctypes.c_int) -> Any:
     """Returns the same function at a third of the cost. It takes only integers and ctypes'
     pointers."""
     quick = ctypes.PYFUNCTYPE(result)(ctypes.cast(function, ctypes.c_void_p).value or 0)
@@ -30,7 +30,7 @@ def unchecked(function: Any, result: Any = ctypes.c_int) -> Any:
     return quick
 
 
-def outputs(values: "ctypes.Array[Any]", step: int = 1) -> list[Any]:
+def point_at_items(values: "ctypes.Array[Any]", step: int = 1) -> list[Any]:
     """Returns a pointer to every `step`th item of an array, for PDFium to write to."""
     size = ctypes.sizeof(values) // len(values)
     return [ctypes.byref(values, index * size) for index in range(0, len(values), step)]

@@ -42,8 +42,8 @@ def is_heading(phrase: Phrase) -> bool:
     return not is_figure(phrase.text) or YEAR.fullmatch(phrase.text) is not None
 
 
-def part_tight_cells(rows: list[Band]) -> list[Band]:
-    """A figure at the right of its cell almost touches the text at the left of the next."""
+def split_tight_cells(rows: list[Band]) -> list[Band]:
+    """Splits a phrase in which a figure at the right of its cell almost touches the next cell."""
     if not any(" " in phrase.text[:-1] for row in rows for phrase in row):
         return rows
     starts = Counter([round(phrase.left * 10) / 10 for row in rows for phrase in row])
@@ -53,7 +53,7 @@ def part_tight_cells(rows: list[Band]) -> list[Band]:
     # The sign of "9 €" stays with its figure, unless such signs start the cells of a column.
     sign_starts = {round(p.left * 10) / 10 for row in rows for p in row if SIGN.match(p.text)}
 
-    def part(phrase: Phrase) -> list[Phrase]:
+    def split_cells(phrase: Phrase) -> list[Phrase]:
         likely = edges if FIGURE_THEN_WORD.search(phrase.text) else common
         low = bisect_right(likely, phrase.left + phrase.size / 2)
         for edge in likely[low : bisect_left(likely, phrase.right - phrase.size / 3, low)]:
@@ -61,14 +61,17 @@ def part_tight_cells(rows: list[Band]) -> list[Band]:
             if not after or (SIGN.fullmatch(after[0].text) and edge not in sign_starts):
                 continue
             if starts[edge] > most or is_figure(before.text.split()[-1]):
-                return [before, *part(after[0]), *after[1:]]
+                return [before, *split_cells(after[0]), *after[1:]]
         return [phrase]
 
-    return [[new for p in row for new in (part(p) if " " in p.text[:-1] else (p,))] for row in rows]
+    return [
+        [new for p in row for new in (split_cells(p) if " " in p.text[:-1] else (p,))]
+        for row in rows
+    ]
 
 
 def find_columns(rows: list[Band], walls: list[float]) -> tuple[list[Column], list[int]]:
-    """The columns, and the rows in which a phrase spans several. It is put in the first.
+    """Finds the columns, and the rows in which a phrase spans several. It goes in the first.
 
     Narrow phrases are placed first, so that a wide one cannot join two columns into one.
     """
@@ -115,7 +118,7 @@ def _find_group_headings(rows: list[Band]) -> Iterator[Phrase]:
 
 
 def _find_full_columns(rows: list[Band]) -> list[Column]:
-    """A quicker way for a table with no empty or spanning cell. Nothing for any other."""
+    """Finds the columns quickly if no cell is empty or spans several. Otherwise it finds none."""
     if len(set(map(len, rows))) > 1:
         return []
     columns = [
@@ -128,31 +131,31 @@ def _find_full_columns(rows: list[Band]) -> list[Column]:
 
 
 def _can_merge(a: Column, b: Column, over: Phrase) -> bool:
-    """A phrase that lies over a header and over its cells shows that they are one column."""
-    return _is_one_column(a, b) or (b.left - a.right < over.size and _apart(a, b))
+    """Whether two columns are one, as a phrase over both a header and its cells shows."""
+    return _is_one_column(a, b) or (b.left - a.right < over.size and _share_no_row(a, b))
 
 
-def _apart(a: Column, b: Column) -> bool:
+def _share_no_row(a: Column, b: Column) -> bool:
     return a.cells.keys().isdisjoint(b.cells)
 
 
 def _is_header(header: Column, body: Column) -> bool:
     """Whether one column holds only a heading, which the other lacks."""
-    return max(header.cells) < HEADER_ROWS and _heads(header, body)
+    return max(header.cells) < HEADER_ROWS and _is_heading_above(header, body)
 
 
-def _heads(headed: Column, body: Column) -> bool:
+def _is_heading_above(headed: Column, body: Column) -> bool:
     """Whether one column starts with a heading above the other, and they share no row."""
     first = min(headed.cells)
     return (
         is_heading(headed.cells[first][0])
         and first < min(HEADER_ROWS, *body.cells)
-        and _apart(headed, body)
+        and _share_no_row(headed, body)
     )
 
 
 def _holds_own_figures(a: Column, b: Column) -> bool:
-    return _heads(a, b) and is_figure(next(iter(b.cells.values()))[0].text)
+    return _is_heading_above(a, b) and is_figure(next(iter(b.cells.values()))[0].text)
 
 
 def _is_one_column(a: Column, b: Column) -> bool:
@@ -160,7 +163,7 @@ def _is_one_column(a: Column, b: Column) -> bool:
 
 
 def _attach_headers(columns: list[Column], walls: list[float]) -> None:
-    """A header need not lie over its cells. Figures lie to its right, and are joined first."""
+    """Joins each header to its cells, which need not lie under it. Figures are joined first."""
     for belong_together in (_holds_own_figures, _is_one_column):
         kept = columns[:1]
         for column in columns[1:]:

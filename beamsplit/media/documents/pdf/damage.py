@@ -26,7 +26,7 @@ PIECE_BYTES = 1 << 20
 
 
 class Damage:
-    """One quick look at the whole file spares most pages a close look of their own."""
+    """Says which pages are damaged. One quick look at the whole file clears most of them."""
 
     def __init__(self, pdf: Any, file: bytes) -> None:
         self._pdf, self._file = pdf, file

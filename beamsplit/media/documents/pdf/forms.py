@@ -5,7 +5,7 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from beamsplit.media.documents.pdf.calls import Box, read_string, unchecked
+from beamsplit.media.documents.pdf.calls import Box, read_string, skip_checks
 
 HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 NOT_COMMENTS = (raw.FPDF_ANNOT_POPUP, raw.FPDF_ANNOT_WIDGET)
@@ -13,13 +13,13 @@ CHOICES = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
 COMB = 1 << 24
 
 # A page may have hundreds of links.
-get_annotation = unchecked(raw.FPDFPage_GetAnnot, raw.FPDF_ANNOTATION)
-get_subtype = unchecked(raw.FPDFAnnot_GetSubtype)
-close_annotation = unchecked(raw.FPDFPage_CloseAnnot, None)
+get_annotation = skip_checks(raw.FPDFPage_GetAnnot, raw.FPDF_ANNOTATION)
+get_subtype = skip_checks(raw.FPDFAnnot_GetSubtype)
+close_annotation = skip_checks(raw.FPDFPage_CloseAnnot, None)
 
 
 class Annotations:
-    """Those of one page. `fields` changes the page, so it is called last, with the page closed."""
+    """One page's annotations. `read_fields` changes the page, so call it after closing that."""
 
     def __init__(self, pdf: Any, page: Any) -> None:
         self._form = pdf.formenv
@@ -34,7 +34,7 @@ class Annotations:
                 self._read(annotation, kind)
             close_annotation(annotation)
 
-    def fields(self, pdf: Any, index: int) -> list[tuple[Box, str]]:
+    def read_fields(self, pdf: Any, index: int) -> list[tuple[Box, str]]:
         """Writes each field as `label: value`. One may store 0.125 and show 12.5%: what it shows
         wins."""
         shown = _read_appearances(pdf, index, [box for box, *_, drawn in self._fields if drawn])
@@ -49,7 +49,7 @@ class Annotations:
             if comment := read_string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents"):
                 self.comments.append(f"Comment: {comment}")
             elif kind in (raw.FPDF_ANNOT_STAMP, raw.FPDF_ANNOT_FREETEXT):
-                self._fields.append((_box_of(annotation), "Stamp", "", True))
+                self._fields.append((_read_box(annotation), "Stamp", "", True))
 
     def _read_field(self, widget: Any) -> None:
         form = self._form
@@ -72,10 +72,10 @@ class Annotations:
         is_drawn = kind in (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_SIGNATURE)
         # A long value scrolls out of its box, and a comb spaces its letters out.
         is_drawn = is_drawn and not flags & (raw.FPDF_FORMFLAG_TEXT_MULTILINE | COMB)
-        self._fields.append((_box_of(widget), label, value.replace("\r", "\n"), is_drawn))
+        self._fields.append((_read_box(widget), label, value.replace("\r", "\n"), is_drawn))
 
 
-def _box_of(annotation: Any) -> Box:
+def _read_box(annotation: Any) -> Box:
     rect = raw.FS_RECTF()
     raw.FPDFAnnot_GetRect(annotation, rect)
     (left, right), (bottom, top) = sorted((rect.left, rect.right)), sorted((rect.bottom, rect.top))

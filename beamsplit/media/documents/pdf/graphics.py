@@ -11,7 +11,7 @@ from pypdfium2 import raw
 
 from beamsplit.errors import TooLarge
 from beamsplit.media.documents import ink
-from beamsplit.media.documents.pdf.calls import Box, outputs, turn_box, unchecked
+from beamsplit.media.documents.pdf.calls import Box, point_at_items, skip_checks, turn_box
 from beamsplit.media.documents.pdf.runs import Run
 
 # In points. A path that is thinner than this, and longer, is a rule.
@@ -28,13 +28,13 @@ INK_NEEDED = ((PAGE_SIZED, PAGE_INK), (1 / 3, FIGURE_INK))
 # A picture that covers less of a page than this is a logo or an ornament.
 SMALLEST_FIGURE = 0.04
 
-get_object = unchecked(raw.FPDFPage_GetObject, raw.FPDF_PAGEOBJECT)
-get_inner_object = unchecked(raw.FPDFFormObj_GetObject, raw.FPDF_PAGEOBJECT)
-get_type = unchecked(raw.FPDFPageObj_GetType)
-get_text_mode = unchecked(raw.FPDFTextObj_GetTextRenderMode)
-get_bounds = unchecked(raw.FPDFPageObj_GetBounds)
+get_object = skip_checks(raw.FPDFPage_GetObject, raw.FPDF_PAGEOBJECT)
+get_inner_object = skip_checks(raw.FPDFFormObj_GetObject, raw.FPDF_PAGEOBJECT)
+get_type = skip_checks(raw.FPDFPageObj_GetType)
+get_text_mode = skip_checks(raw.FPDFTextObj_GetTextRenderMode)
+get_bounds = skip_checks(raw.FPDFPageObj_GetBounds)
 _bounds = (ctypes.c_float * 4)()
-_bounds_outputs = outputs(_bounds)
+_bounds_outputs = point_at_items(_bounds)
 
 
 class RuledLines(NamedTuple):
@@ -84,7 +84,7 @@ class Graphics:
                     f"({across.value}x{down.value}); the limit is {max_pixels:,}"
                 )
 
-    def rules(self, turn: int) -> RuledLines:
+    def find_rules(self, turn: int) -> RuledLines:
         boxes = [turn_box(box, turn) for box in self._paths] if turn else self._paths
         return RuledLines(
             [box for box in boxes if box[3] - box[1] < RULE_WIDTH < box[2] - box[0]],
@@ -144,13 +144,13 @@ class Graphics:
         return not bitmap
 
     def drop_hidden_text(self) -> None:
-        """Invisible text is kept only where it may be the words of a picture or of outlines."""
+        """Drops invisible text, except where it may be the words of a picture or of outlines."""
         if (hidden := self._find_hidden_texts()) and self._is_plain():
             for item in hidden:
                 raw.FPDFPageObj_SetIsActive(item, False)
 
     def _is_plain(self) -> bool:
-        return not self._images and len(self._paths) == sum(map(len, self.rules(0)))
+        return not self._images and len(self._paths) == sum(map(len, self.find_rules(0)))
 
     def _find_hidden_texts(self) -> list[Any]:
         modes = map(get_text_mode, self._texts)

@@ -26,7 +26,7 @@ WIDE_LETTERS = re.compile("[^\0-\u0dff\u1e00-\u2dff]{10}")
 
 
 class Layout:
-    """One page's. `tables` lasts for the whole file, since a table may go on over many pages."""
+    """One page's layout. `tables` lasts for the whole file, since a table may span pages."""
 
     def __init__(self, tables: Tables, rules: RuledLines, is_rtl: bool) -> None:
         self._tables, self._rules, self._is_rtl = tables, rules, is_rtl
@@ -63,10 +63,10 @@ class Layout:
             return []
         for edge in _find_likely_gutters(drawn, cover, has_prose):
             turns = _split_stretches(drawn, edge)
-            first, second = max(pairwise(turns), key=lambda pair: _length(pair[0] + pair[1]))
+            first, second = max(pairwise(turns), key=lambda pair: _count_letters(pair[0] + pair[1]))
             # Two cells of one row are drawn in turn too, but they are a small part of a table.
             is_long = min(sum(map(_is_prose, side)) for side in (first, second)) > CELL_LINES
-            in_turn = is_long or 2 * _length(first + second) > _length(region)
+            in_turn = is_long or 2 * _count_letters(first + second) > _count_letters(region)
             if not (in_turn := in_turn and _are_columns(first, second, len(cover))):
                 first = [phrase for turn in turns[::2] for phrase in turn]
                 second = [phrase for turn in turns[1::2] for phrase in turn]
@@ -95,7 +95,7 @@ class Layout:
 
 
 def _group_bands(phrases: Sequence[Phrase]) -> list[Band]:
-    """Phrases whose heights overlap, from the top down."""
+    """Groups the phrases whose heights overlap, from the top down."""
     bands: list[Band] = []
     floor = 0.0
     for phrase in sorted(phrases, key=lambda each: -each.y - ASCENT * each.size):
@@ -109,7 +109,7 @@ def _group_bands(phrases: Sequence[Phrase]) -> list[Band]:
 
 
 def _find_regions(bands: list[Band]) -> Iterator[tuple[list[Band], list[Span]]]:
-    """Stretches of bands, each with the spans that its text covers. Gutters lie between spans."""
+    """Yields stretches of bands, each with the spans that its text covers between gutters."""
     region: list[Band] = []
     cover: list[Span] = []
     for band in bands:
@@ -199,7 +199,7 @@ def _are_columns(first: list[Phrase], second: list[Phrase], spans: int) -> bool:
     return spans == 2 and len(fewer) > 1 and max(tabular) < 0.3
 
 
-def _length(phrases: list[Phrase]) -> int:
+def _count_letters(phrases: list[Phrase]) -> int:
     return sum([len(phrase.text) for phrase in phrases])
 
 

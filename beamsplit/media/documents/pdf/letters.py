@@ -16,7 +16,7 @@ from typing import Any
 from pypdfium2 import raw
 
 from beamsplit.media.documents.pdf import bidi
-from beamsplit.media.documents.pdf.calls import Box, Line, outputs, turn_box, unchecked
+from beamsplit.media.documents.pdf.calls import Box, Line, point_at_items, skip_checks, turn_box
 from beamsplit.media.documents.pdf.runs import GAP, Run
 
 Font = tuple[float, float, bool]
@@ -29,18 +29,18 @@ SAMPLES = 9
 BATCH = 256
 FIRST_IDEOGRAPH = "\u2e80"
 
-get_box = unchecked(raw.FPDFText_GetLooseCharBox)
-get_origin = unchecked(raw.FPDFText_GetCharOrigin)
-get_matrix = unchecked(raw.FPDFText_GetMatrix)
-get_size = unchecked(raw.FPDFText_GetFontSize, ctypes.c_double)
-get_code = unchecked(raw.FPDFText_GetUnicode, ctypes.c_uint)
-count_rects = unchecked(raw.FPDFText_CountRects)
-is_unmapped = unchecked(raw.FPDFText_HasUnicodeMapError)
+get_box = skip_checks(raw.FPDFText_GetLooseCharBox)
+get_origin = skip_checks(raw.FPDFText_GetCharOrigin)
+get_matrix = skip_checks(raw.FPDFText_GetMatrix)
+get_size = skip_checks(raw.FPDFText_GetFontSize, ctypes.c_double)
+get_code = skip_checks(raw.FPDFText_GetUnicode, ctypes.c_uint)
+count_rects = skip_checks(raw.FPDFText_CountRects)
+is_unmapped = skip_checks(raw.FPDFText_HasUnicodeMapError)
 
 # PDFium writes its answers to these.
 _boxes, _origin = (ctypes.c_float * (4 * BATCH))(), (ctypes.c_double * 2)()
 _matrix = (ctypes.c_float * 6)()
-_box_outputs, _origin_outputs = outputs(_boxes, 4), outputs(_origin)
+_box_outputs, _origin_outputs = point_at_items(_boxes, 4), point_at_items(_origin)
 _box_values = memoryview(_boxes).cast("B").cast("f")
 
 
@@ -67,7 +67,7 @@ class Letters:
                 self._read_line(line, start)
 
     def _read_line(self, text: str, start: int) -> None:
-        commands, font = count_rects(self._page, start, len(text)), self._font_at(start)
+        commands, font = count_rects(self._page, start, len(text)), self._read_font(start)
         # The ends of words are also enough for a table's row whose cells take one command each.
         if "  " not in text and (commands == 1 or self._was_row):
             line = self._measure(text.replace(" ", " \n").split("\n"), start, commands, True)
@@ -80,25 +80,31 @@ class Letters:
 
     def _measure(self, atoms: list[str], start: int, commands: int, are_words: bool) -> Line:
         *firsts, end = accumulate(map(len, atoms), initial=start)
-        boxes = self._boxes(firsts)
-        ends = self._boxes([*[first - 2 for first in firsts[1:]], end - 1]) if are_words else boxes
-        lefts, rights = self._side(boxes, 0), self._side(ends, 2)
+        boxes = self._read_boxes(firsts)
+        ends = (
+            self._read_boxes([*[first - 2 for first in firsts[1:]], end - 1])
+            if are_words
+            else boxes
+        )
+        lefts, rights = self._pick_side(boxes, 0), self._pick_side(ends, 2)
         if commands == 1:
             return Line(atoms, firsts, lefts, [], rights, [])
-        return Line(atoms, firsts, lefts, self._side(boxes, 1), rights, self._side(boxes, 3))
+        return Line(
+            atoms, firsts, lefts, self._pick_side(boxes, 1), rights, self._pick_side(boxes, 3)
+        )
 
     def _read_rtl(self, text: str, start: int) -> None:
-        """PDFium reorders such a line in ways of its own, so it is put back as it is seen."""
+        """Reads a right-to-left line as it is seen, undoing PDFium's own reordering."""
         places = [index for index, letter in enumerate(text, start) if letter != " "]
-        boxes, font = self._boxes(places), self._font_at(start)
-        sides = (self._side(boxes, side) for side in range(4))
+        boxes, font = self._read_boxes(places), self._read_font(start)
+        sides = (self._pick_side(boxes, side) for side in range(4))
         line = bidi.order_as_seen(Line(list(text.replace(" ", "")), places, *sides), font[1])
-        self._cut(line, self._font_at(line.indices[0]))
+        self._cut(line, self._read_font(line.indices[0]))
 
     def _cut(self, line: Line, first_font: Font) -> None:
         atoms, indices, lefts, tops, rights, bottoms = line
         _, size, is_askew = first_font
-        gaps, widest = list(map(sub, lefts[1:], rights)), _widest_space(first_font)
+        gaps, widest = list(map(sub, lefts[1:], rights)), _find_widest_space(first_font)
         if not gaps or (not tops and (is_askew or max(gaps) < widest)):
             self._add(Run(atoms, lefts, rights, first_font[0], size, indices[0]), is_askew)
             return
@@ -112,7 +118,7 @@ class Letters:
             cuts = map(or_, cuts, moves)
         for a, b in pairwise([0, *compress(count(1), cuts), len(atoms)]):
             is_alike = is_level or (tops[a] == tops[0] and bottoms[a] == bottoms[0])
-            y, size, is_askew = first_font if is_alike else self._font_at(indices[a])
+            y, size, is_askew = first_font if is_alike else self._read_font(indices[a])
             self._add(Run(atoms[a:b], lefts[a:b], rights[a:b], y, size, indices[a]), is_askew)
 
     def _add(self, run: Run, is_askew: bool) -> None:
@@ -121,14 +127,14 @@ class Letters:
         if not bottom - run.size < run.y < top:
             return
         if rights[0] < left or lefts[-1] > right:
-            run = run.part(sum(x < left for x in rights), sum(x < right for x in lefts))
+            run = run.cut(sum(x < left for x in rights), sum(x < right for x in lefts))
             if not run.atoms:
                 return
         (self.askew if is_askew else self.runs).append(run)
         if is_unmapped(self._page, run.order):
             self.unmapped.append(run)
 
-    def _font_at(self, index: int) -> Font:
+    def _read_font(self, index: int) -> Font:
         page, turn = self._page, self.turn
         get_origin(page, index, *_origin_outputs)
         get_matrix(page, index, _matrix)
@@ -147,21 +153,21 @@ class Letters:
             size = max(height, min(size, 12), 1)
         return y, size, abs(b) > 0.1 * abs(a)
 
-    def _boxes(self, indices: Sequence[int]) -> list[float]:
-        """The left, top, right and bottom of each character, on the page as it is stored."""
+    def _read_boxes(self, indices: Sequence[int]) -> list[float]:
+        """Reads the left, top, right and bottom of each character, on the page as it is stored."""
         if len(indices) > BATCH:
             batches = (indices[at : at + BATCH] for at in range(0, len(indices), BATCH))
-            return [value for batch in batches for value in self._boxes(batch)]
+            return [value for batch in batches for value in self._read_boxes(batch)]
         sum(map(get_box, repeat(self._page), indices, _box_outputs))  # The quickest loop.
         return _box_values[: 4 * len(indices)].tolist()  # type: ignore[return-value]
 
-    def _side(self, boxes: list[float], side: int) -> list[float]:
-        """One of those four sides for each box, on the upright page."""
+    def _pick_side(self, boxes: list[float], side: int) -> list[float]:
+        """Picks one of the four sides of each box, on the upright page."""
         values = boxes[(side - self.turn) % 4 :: 4]
         return [-value for value in values] if self.turn > 1 else values
 
     def _find_direction(self) -> tuple[int, bool]:
-        """The quarter turns at which most text runs, and whether it is upright in columns."""
+        """Finds the quarter turns at which most text runs, and whether it is upright in columns."""
         votes: Counter[tuple[int, bool]] = Counter()
         for index in range(0, len(self.text), len(self.text) // SAMPLES + 1):
             while index < len(self.text) - 1 and self.text[index].isspace():
@@ -178,22 +184,22 @@ class Letters:
         if self.text[index] < FIRST_IDEOGRAPH or ahead.lstrip() < FIRST_IDEOGRAPH:
             return False
         following = index + 1 + len(ahead) - len(ahead.lstrip())
-        left, top, right, bottom, next_left, next_top, _, _ = self._boxes([index, following])
+        left, top, right, bottom, next_left, next_top, _, _ = self._read_boxes([index, following])
         size = max(right - left, top - bottom)
         return abs(next_left - left) < size / 2 < top - next_top < 1.3 * size
 
 
-def _widest_space(font: Font) -> float:
-    """A line's first letter may be much larger than the rest."""
+def _find_widest_space(font: Font) -> float:
+    """Finds the widest gap that is still a space. A line's first letter may be much larger."""
     return 0.9 * GAP * min(font[1], 12)
 
 
 def _count_cells(line: Line, font: Font) -> int:
-    return 1 + sum(map(gt, map(sub, line.lefts[1:], line.rights), repeat(_widest_space(font))))
+    return 1 + sum(map(gt, map(sub, line.lefts[1:], line.rights), repeat(_find_widest_space(font))))
 
 
 def _read_text(textpage: Any, page: Any) -> str:
-    """One character for each of PDFium's indices. Its own text may have more, or fewer."""
+    """Reads one character for each of PDFium's indices. Its own text may have more, or fewer."""
     length = max(0, textpage.count_chars())
     buffer = (ctypes.c_ushort * (2 * length + 1))()
     written = raw.FPDFText_GetText(textpage, 0, length, buffer) if length else 1

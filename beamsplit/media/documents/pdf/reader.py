@@ -27,11 +27,11 @@ def read(task: Task) -> Iterator[PageRead]:
     pdf = _open(task)
     damage, tables = Damage(pdf, task.file), Tables()
     for number in range(1, len(pdf) + 1):
-        with _page(pdf, number) as page:
+        with _open_page(pdf, number) as page:
             graphics = Graphics(page)
             graphics.check_sizes(number, task.max_pixels)
             if damage.affects(number - 1, is_blank=not graphics.count):
-                raise _damaged(number)
+                raise _refuse_damaged(number)
             graphics.drop_hidden_text()
             with closing(page.get_textpage()) as textpage:
                 letters = Letters(textpage, page.get_bbox())
@@ -42,9 +42,9 @@ def read(task: Task) -> Iterator[PageRead]:
             is_scan = graphics.is_scan(letters.runs, letters.visible, letters.turn)
             has_figure = graphics.has_figure(has_text=bool(letters.runs))
             if graphics.has_lost_image():
-                raise _damaged(number)
-        fields = annotations.fields(pdf, number - 1)
-        text = write_page(letters, fields, graphics.rules(letters.turn), tables)
+                raise _refuse_damaged(number)
+        fields = annotations.read_fields(pdf, number - 1)
+        text = write_page(letters, fields, graphics.find_rules(letters.turn), tables)
         text = "\n".join([text, *dict.fromkeys(annotations.comments)]).strip()
         is_scan = is_scan or junk > MOST_JUNK or (annotations.has_drawings and not text)
         mark = PICTURE if has_figure and not is_scan else ""
@@ -59,7 +59,7 @@ def draw(task: Task) -> Iterator[PageDrawn]:
         rgb = bytearray(b"\xff") * (rows * columns * 3)
         buffer = (ctypes.c_ubyte * len(rgb)).from_buffer(rgb)
         bitmap = pdfium.PdfBitmap.new_native(columns, rows, raw.FPDFBitmap_BGR, buffer=buffer)
-        with _page(pdf, drawing.number) as page, closing(bitmap):
+        with _open_page(pdf, drawing.number) as page, closing(bitmap):
             # pypdfium2's own `render` has one scale for both sides, so it can miss the exact size.
             raw.FPDF_RenderPageBitmap(bitmap, page, *place, 0, DRAW_FLAGS)
             if pdf.formenv:
@@ -87,13 +87,13 @@ def _open(task: Task) -> Any:
 
 
 @contextmanager
-def _page(pdf: Any, number: int) -> Iterator[Any]:
+def _open_page(pdf: Any, number: int) -> Iterator[Any]:
     try:
         with closing(pdf[number - 1]) as page:
             yield page
     except pdfium.PdfiumError:
-        raise _damaged(number) from None
+        raise _refuse_damaged(number) from None
 
 
-def _damaged(number: int) -> InvalidRequest:
+def _refuse_damaged(number: int) -> InvalidRequest:
     return InvalidRequest(f"page {number} of the PDF is damaged")

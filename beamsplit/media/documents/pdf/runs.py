@@ -41,7 +41,7 @@ class Run(Struct, gc=False):
     def text(self) -> str:
         return "".join(self.atoms)
 
-    def part(self, start: int, end: int | None = None) -> "Run":
+    def cut(self, start: int, end: int | None = None) -> "Run":
         span = slice(start, end)
         atoms, lefts, rights = self.atoms[span], self.lefts[span], self.rights[span]
         return structs.replace(self, atoms=atoms, lefts=lefts, rights=rights)
@@ -86,10 +86,10 @@ def split_phrase(phrase: Phrase, start: float, end: float) -> list[Phrase]:
     """Cuts it before a word or a letter that starts in this range, if there is room before that."""
     for number, run in enumerate(phrase.runs):
         if (at := bisect_left(run.lefts, start)) < len(run.lefts):
-            before = [*phrase.runs[:number], *([run.part(0, at)] if at else [])]
+            before = [*phrase.runs[:number], *([run.cut(0, at)] if at else [])]
             left = run.lefts[at]
             if before and left < end and before[-1].rights[-1] < left - phrase.size / 10:
-                opening = structs.replace(run.part(at), opens_cell=True)
+                opening = structs.replace(run.cut(at), opens_cell=True)
                 return join_runs([*before, opening, *phrase.runs[number + 1 :]])
             break
     return [phrase]
@@ -207,7 +207,7 @@ def strike_through(runs: list[Run], rules: Sequence[Box]) -> list[Run]:
         run, parts = runs[position], []
         for is_struck, group in groupby(range(len(run.atoms)), struck[position].__contains__):
             indices = list(group)
-            part = run.part(indices[0], indices[-1] + 1)
+            part = run.cut(indices[0], indices[-1] + 1)
             parts.append(structs.replace(part, is_struck=is_struck))
         result[position : position + 1] = parts
     return result

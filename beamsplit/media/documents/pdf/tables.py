@@ -13,7 +13,7 @@ from beamsplit.media.documents.pdf.columns import (
     find_columns,
     is_figure,
     is_heading,
-    part_tight_cells,
+    split_tight_cells,
 )
 from beamsplit.media.documents.pdf.graphics import RuledLines
 from beamsplit.media.documents.pdf.runs import (
@@ -53,7 +53,7 @@ class Tables:
         phrases = [phrase for row in rows for phrase in row]
         if len(phrases) == len(rows):
             return write_lines(phrases, is_rtl)
-        rows = part_tight_cells(rows)
+        rows = split_tight_cells(rows)
         columns, skipped = find_columns(rows, walls)[0], 0
         goes_on = len(columns) == self._last_width and not all(map(is_heading, rows[0]))
         goes_on = goes_on and self._lines_up(rows[0])
@@ -102,20 +102,20 @@ def _is_nested_list(rows: list[Band]) -> bool:
     return max(indents) - min(indents) > items[0][0].size
 
 
-def _anchors(phrase: Phrase) -> tuple[int, int, int]:
-    """Its left, right and middle, rounded. No two kinds of anchor have the same number."""
+def _find_anchors(phrase: Phrase) -> tuple[int, int, int]:
+    """Gives its left, right and middle, rounded. No two kinds of anchor share a number."""
     left, right = phrase.left, phrase.right
     return 3 * round(left / 2), 3 * round(right / 2) + 1, 3 * round((left + right) / 4) + 2
 
 
 def _find_strays(phrases: list[Phrase], rows: list[Band]) -> list[Phrase]:
-    """The phrases that start, end and are centred where none in `rows` is."""
-    known = {anchor for row in rows for phrase in row for anchor in _anchors(phrase)}
-    return [phrase for phrase in phrases if known.isdisjoint(_anchors(phrase))]
+    """Finds the phrases that start, end and are centred where none in `rows` is."""
+    known = {anchor for row in rows for phrase in row for anchor in _find_anchors(phrase)}
+    return [phrase for phrase in phrases if known.isdisjoint(_find_anchors(phrase))]
 
 
 def _split_sections(bands: list[Band], is_rtl: bool) -> Iterator[list[Band]]:
-    """A table ends at a line of prose, or where some space is followed by other columns."""
+    """Splits rows into tables. One ends at prose, or where other columns follow some space."""
     steps = [above[-1].y - below[0].y for above, below in pairwise(bands)]
     rows: list[Band] = []
     full: Band = []
@@ -123,7 +123,7 @@ def _split_sections(bands: list[Band], is_rtl: bool) -> Iterator[list[Band]]:
     for band, step in zip(bands, [0, *steps], strict=True):
         row = [phrase for line in group_lines(band) for phrase in line]
         if len(rows) < HEADER_ROWS:
-            row = [part for phrase in row for part in _part_headings(phrase)]
+            row = [part for phrase in row for part in _split_headings(phrase)]
         is_spaced = step > min(1.3 * least_step, WIDE_STEP * row[0].size)
         if rows and (step > WIDEST_STEP * row[0].size or _ends_table(rows, full, row, is_spaced)):
             yield from _trim(rows, is_rtl)
@@ -134,20 +134,20 @@ def _split_sections(bands: list[Band], is_rtl: bool) -> Iterator[list[Band]]:
     yield from _trim(rows, is_rtl)
 
 
-def _part_headings(phrase: Phrase) -> list[Phrase]:
-    """Headings are often wider than their figures, and so are nearer to each other."""
+def _split_headings(phrase: Phrase) -> list[Phrase]:
+    """Splits headings that were read as one, since they lie closer than their figures do."""
     if len(phrase.text) <= SHORT_LINE:
         lefts = [left for run in phrase.runs for left in run.lefts]
         rights = [right for run in phrase.runs for right in run.rights]
         for left, right in zip(lefts[1:], rights, strict=False):
             if left - right > HEADING_GAP * phrase.size:
                 before, *after = split_phrase(phrase, left, left + 1)
-                return [before, *(part for each in after for part in _part_headings(each))]
+                return [before, *(part for each in after for part in _split_headings(each))]
     return [phrase]
 
 
 def _ends_table(rows: list[Band], full: Band, row: Band, is_spaced: bool) -> bool:
-    """`full` is the last of `rows` that has several cells."""
+    """Whether the table ends here. `full` is the last of `rows` that has several cells."""
     first = row[0]
     if len(row) > 1:
         if not (is_spaced or len(rows[-1]) == 1):
@@ -165,7 +165,7 @@ def _ends_table(rows: list[Band], full: Band, row: Band, is_spaced: bool) -> boo
 
 
 def _trim(rows: list[Band], is_rtl: bool) -> list[list[Band]]:
-    """Lines above and below a table are not its rows, unless they belong to one of its columns."""
+    """Splits off the lines above and below a table that belong to none of its columns."""
     full = [at for at, row in enumerate(rows) if len(row) > 1]
     if not full:
         return [rows]
