@@ -11,6 +11,7 @@ MediaKind = Literal["image", "video"]
 PartKind = Literal[MediaKind, "document"]
 Detail = Literal["auto", "low", "high"]
 FinishReason = Literal["stop", "length", "repetition"]
+Tier = Literal["default", "flex"]
 Vectors = NDArray[np.float32]
 Blocks = dict[int, int]
 """The keys of a prompt's blocks in order, each with the number of tokens up to its end."""
@@ -210,6 +211,12 @@ class Generation:
     """Set by the router, when it has several replicas to choose from."""
     adapter: str | None = None
     """The name of the LoRA adapter to apply."""
+    tier: Tier = "default"
+    team: str = ""
+    priority: float = 1
+    """The team's weight, when conversations take turns."""
+
+    __setstate__ = _unpickle_with_defaults
 
     @property
     def prompt_tokens(self) -> int:

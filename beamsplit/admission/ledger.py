@@ -98,7 +98,7 @@ class Ledger:
 
     def _count(self, totals: Totals, sign: int) -> None:
         quota = self._quotas[totals.terms.team]
-        quota.requests += sign
+        quota.requests[totals.terms.tier] += sign
         quota.reserved += sign * totals.reserved
         self._queues[totals.model].running += sign * (totals.granted - totals.freed)
 

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from beamsplit.generation import Tier
+
 Limit = Literal["max_concurrent", "tokens_per_minute"]
 
 
@@ -12,6 +14,10 @@ class Terms(NamedTuple):
     priority: float = 1
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
+    tier: Tier = "default"
+    """The request's. Each tier has a `max_concurrent` of its own."""
+    spared_tokens: int = 0
+    """A flex request waits while the team has fewer tokens left than this."""
 
 
 class Totals(NamedTuple):

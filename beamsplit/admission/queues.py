@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
 
+from beamsplit.admission.flex import FlexQueue, FlexReservation
 from beamsplit.admission.link import LedgerLink
 from beamsplit.admission.messages import Terms
 from beamsplit.admission.reservation import Reservation
@@ -11,9 +12,13 @@ from beamsplit.admission.states import ModelState, Queue
 from beamsplit.admission.teams.directory import Directory
 from beamsplit.admission.usage import UsageRecord
 from beamsplit.errors import Overloaded
+from beamsplit.generation import Tier
 from beamsplit.metrics import Metrics
 from beamsplit.settings import Settings
 from beamsplit.store.shared import Shared
+
+# Flex requests leave this share of a team's tokens a minute for its other requests.
+SPARED_SHARE = 0.25
 
 
 class Admission:
@@ -32,7 +37,8 @@ class Admission:
     ) -> None:
         self.settings, self.metrics = settings, metrics
         self.ledger = LedgerLink(shared, self._count_slots)
-        self._teams, self._queue_of, self._read_states = teams, queue_of, read_states
+        self.flex = FlexQueue()
+        self._teams, self.queue_of, self._read_states = teams, queue_of, read_states
         self._open = Counter[tuple[str, str]]()
         """How many choices are open here, by model and team."""
         self._unchecked = Counter[str]()
@@ -47,13 +53,24 @@ class Admission:
         }
 
     async def admit(
-        self, model: str, choices: int, usage: UsageRecord, held: ExitStack
+        self,
+        model: str,
+        choices: int,
+        usage: UsageRecord,
+        held: ExitStack,
+        tier: Tier = "default",
+        can_pause: bool = False,
     ) -> Reservation:
         """Gives a reservation that lasts until `held` closes, or raises a 429.
 
         A request with no choices needs no slot, and is held only to its team's `max_concurrent`."""
-        team, queue = usage.caller.team, self._queue_of(model)
-        reservation = Reservation(self, model, terms := self._terms_of(team), usage)
+        team, queue = usage.caller.team, self.queue_of(model)
+        terms = self._terms_of(team, "flex" if usage.caller.is_batch else tier)
+        usage.tier = terms.tier
+        if terms.tier == "flex" and choices:
+            (flex := FlexReservation(self, model, terms, usage, can_pause)).join_queue(held)
+            return flex
+        reservation = Reservation(self, model, terms, usage)
         if queue and choices:
             self._require_space(model, team, queue)
         self._open[model, team] += choices
@@ -90,12 +107,16 @@ class Admission:
             problem = f"is at capacity, and its queue of {queue.limit:,} is full."
             raise Overloaded(problem, code="overloaded").about(model)
 
-    def _terms_of(self, name: str) -> Terms:
+    def _terms_of(self, name: str, tier: Tier) -> Terms:
         if not name:
-            return Terms()
+            return Terms(tier=tier)
         team = self._teams.get(name)
-        return Terms(name, team.priority, team.max_concurrent, team.tokens_per_minute)
+        terms = Terms(name, team.priority, team.max_concurrent, team.tokens_per_minute, team.tier)
+        if tier == "flex" != team.tier:
+            spared = int(SPARED_SHARE * (team.tokens_per_minute or 0))
+            return terms._replace(tier=tier, spared_tokens=spared)
+        return terms
 
     def _count_slots(self, model: str) -> int | None:
-        queue = self._queue_of(model)
+        queue = self.queue_of(model)
         return queue.slots if queue else None

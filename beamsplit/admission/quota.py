@@ -1,7 +1,7 @@
 """One team's open requests, and its tokens of the last minute."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 
 from beamsplit.admission.messages import RateLimitStatus, Totals
 
@@ -14,7 +14,8 @@ class Quota:
     """The window slides, since a token bucket would allow twice the limit in its first minute."""
 
     def __init__(self) -> None:
-        self.requests = 0
+        self.requests = Counter[str]()
+        """By tier."""
         self.reserved = 0
         self._steps: deque[tuple[float, int]] = deque()
         """When each step expires, and its tokens."""
@@ -36,15 +37,16 @@ class Quota:
     def check(self, totals: Totals, now: float) -> RateLimitStatus:
         """Checks a reservation, whose own request and tokens must not have been counted yet."""
         terms, retry_s = totals.terms, None
-        requests_left = (terms.max_concurrent or 0) - self.requests
+        requests_left = (terms.max_concurrent or 0) - self.requests[terms.tier]
         if totals.check == "max_concurrent" and requests_left < 1:
             retry_s = 1.0
         tokens_left, reset_s = 0, 0.0
         if limit := terms.tokens_per_minute:
             self._slide(limit, now)
             tokens_left = limit - self._used - self._debt - self.reserved
-            if totals.check == "tokens_per_minute" and tokens_left < totals.reserved:
-                retry_s = self._time_to_regain(totals.reserved - tokens_left, limit, now)
+            needed = min(totals.reserved + terms.spared_tokens, max(limit, totals.reserved))
+            if totals.check == "tokens_per_minute" and tokens_left < needed:
+                retry_s = self._time_to_regain(needed - tokens_left, limit, now)
             elif retry_s is None:
                 tokens_left -= totals.reserved
             reset_s = self._time_to_regain(limit - tokens_left, limit, now)

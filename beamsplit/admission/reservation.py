@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from beamsplit.admission.messages import Limit, RateLimitStatus, Terms, Totals
 from beamsplit.admission.states import Queue
@@ -16,6 +16,8 @@ from beamsplit.errors import InvalidRequest, RateLimited
 
 if TYPE_CHECKING:
     from beamsplit.admission.queues import Admission
+
+T = TypeVar("T")
 
 # If `max_tokens` is only an upper bound, reserve 10% of the team's tokens a minute at a time.
 SHARE_AHEAD = 0.1
@@ -32,7 +34,7 @@ class Reservation:
     def __init__(
         self, admission: "Admission", model: str, terms: Terms, usage: UsageRecord
     ) -> None:
-        self._admission, self._model, self._terms, self._usage = admission, model, terms, usage
+        self._admission, self._model, self.terms, self._usage = admission, model, terms, usage
         self._number: int | None = None
         self._queue = UNKNOWN_QUEUE
         self._check: Limit | None = None
@@ -45,7 +47,7 @@ class Reservation:
     async def enter_ledger(self, queue: Queue | None) -> None:
         """Counts the request as open, or refuses it if its team has too many open already."""
         self._number, self._queue = self._admission.ledger.add(self), queue or UNKNOWN_QUEUE
-        if self._terms.max_concurrent and (await self._ask("max_concurrent")).retry_s is not None:
+        if self.terms.max_concurrent and (await self._ask("max_concurrent")).retry_s is not None:
             # The client's last request may have just ended, at an ingress that has yet to say so.
             await asyncio.sleep(REPORT_LAG_S)
             await self._require("max_concurrent")
@@ -54,7 +56,7 @@ class Reservation:
         """Gives the most tokens that each choice may have. `stated` is the request's `field`.
 
         It refuses a request that needs more than a whole minute's tokens."""
-        if not (allowed := self._terms.tokens_per_minute):
+        if not (allowed := self.terms.tokens_per_minute):
             return math.inf
         if (needed := prompt + choices * (1 if stated is None else stated)) <= allowed:
             return (allowed - prompt) // max(choices, 1)
@@ -62,7 +64,7 @@ class Reservation:
         is_reply = bool(stated) and prompt < allowed
         advice = f"{prompt:,} of them for its input. Lower {field}" if is_reply else "Shorten it"
         raise InvalidRequest(
-            f"Team {self._terms.team!r} may use {allowed:,} tokens a minute (tokens_per_minute), "
+            f"Team {self.terms.team!r} may use {allowed:,} tokens a minute (tokens_per_minute), "
             f"and this request needs {needed:,}{',' if is_reply else '.'} {advice}.",
             field if is_reply else None,
             "request_exceeds_rate_limit",
@@ -73,13 +75,13 @@ class Reservation:
     ) -> None:
         """Reserves the prompt and the reply. Of a reply whose length the client did not state,
         it reserves a part at a time."""
-        self._usage.prompt_length = self._prompt = prompt
-        self._longest_reply = self._tokens_ahead = longest_reply
-        if allowed := self._terms.tokens_per_minute:
-            if not is_stated:
-                share = math.ceil(SHARE_AHEAD * allowed)
-                self._tokens_ahead = share if is_bounded else min(share, TOKENS_AHEAD)
+        self._expect_tokens(prompt, longest_reply, is_stated, is_bounded)
+        if self.terms.tokens_per_minute:
             await self._require("tokens_per_minute")
+
+    async def outwait(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Runs a step of the request. Only the flex tier tries again if it meets a full queue."""
+        return await step()
 
     @asynccontextmanager
     async def hold_slot(self) -> AsyncIterator[None]:
@@ -124,7 +126,7 @@ class Reservation:
         # must not count either.
         is_draining = (taken := self._usage.replicas) and not self._queue.routes_to_any(taken)
         return Totals(
-            self._terms,
+            self.terms,
             self._model,
             self._check,
             self._prompt,
@@ -148,6 +150,15 @@ class Reservation:
                 waiter.set_result(None)
                 self._granted += 1
 
+    def _expect_tokens(
+        self, prompt: int, longest_reply: int = 0, is_stated: bool = True, is_bounded: bool = True
+    ) -> None:
+        self._usage.prompt_length = self._prompt = prompt
+        self._longest_reply = self._tokens_ahead = longest_reply
+        if (allowed := self.terms.tokens_per_minute) and not is_stated:
+            share = math.ceil(SHARE_AHEAD * allowed)
+            self._tokens_ahead = share if is_bounded else min(share, TOKENS_AHEAD)
+
     def _report(self) -> None:
         self._admission.ledger.report_soon(self._number)
 
@@ -161,7 +172,7 @@ class Reservation:
         if (status := await self._ask(limit)).retry_s is None:
             return
         self._count_refusal(limit)
-        terms, retry_s = self._terms, math.ceil(status.retry_s)
+        terms, retry_s = self.terms, math.ceil(status.retry_s)
         if limit == "max_concurrent":
             problem = f"have {terms.max_concurrent:,} requests open at once ({limit})"
         else:
@@ -209,4 +220,4 @@ class Reservation:
         self._admission.metrics.team_refusals.inc(1, {**self._make_tags(), "limit": limit})
 
     def _make_tags(self) -> dict[str, str]:
-        return {"model": self._usage.model, "team": self._terms.team}
+        return {"model": self._usage.model, "team": self.terms.team}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from beamsplit.admission.messages import RateLimitStatus
 from beamsplit.errors import ApiError
+from beamsplit.generation import Tier
 
 ANYONE = "anyone"
 HUNG_UP = 499
@@ -19,6 +20,8 @@ class Caller:
     """Who may read what this request stores. `ResponseStore` describes it."""
     session: str = ""
     """The client's own name for the conversation, which then decides a route's target."""
+    is_batch: bool = False
+    """A batch's line runs in the flex tier, and waits however long the queue is."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +35,7 @@ class UsageRecord:
     """False for a request that runs no model, such as one that counts tokens."""
     arrived: float = field(default_factory=time.monotonic)
     model: str = ""
+    tier: Tier = "default"
     replicas: list[str] = field(default_factory=list)
     """The model replicas that took it: more than one after a failover, or for several choices."""
     prompt_length: int = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AbstractContextManager
+from functools import partial
 
 from beamsplit.admission.queues import Admission
 from beamsplit.admission.states import ModelState
@@ -70,10 +71,16 @@ class Gateway:
                 settled = apply_defaults(request, model)
                 # Admit: a full queue or a team's limit refuses it before any costly work.
                 reservation = await self.admission.admit(
-                    model.deployment, settled.choices, usage, held
+                    model.deployment,
+                    settled.choices,
+                    usage,
+                    held,
+                    request.tier,
+                    model.engine.resumes,
                 )
                 # Prepare: read the files, render the prompt, and size the images.
-                inputs = await self.preparer.prepare(model, settled, must_fit=True)
+                prepare = partial(self.preparer.prepare, model, settled, must_fit=True)
+                inputs = await reservation.outwait(prepare)
                 # Run: reserve the tokens, and set up one generation for each choice.
                 reply = await self._runner.generate(model, inputs, settled, reservation, usage)
                 if candidates.route:
@@ -94,7 +101,8 @@ class Gateway:
             async with candidates.attempt(name) as held:
                 model = await candidates.load(name, PoolingModel)
                 reservation = await self.admission.admit(model.deployment, 1, usage, held)
-                inputs = await vectors.prepare(model, request, self.preparer.media_tier(model))
+                prepare = partial(vectors.prepare, model, request, self.preparer.media_tier(model))
+                inputs = await reservation.outwait(prepare)
                 raw = await self._runner.pool(model, inputs, reservation, usage)
                 return vectors.finish(model, request, raw, usage.prompt_length)
         raise candidates.fault

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from beamsplit.admission.messages import Terms
 from beamsplit.admission.usage import Caller
 from beamsplit.conversation import Conversation
 from beamsplit.errors import context_overflow
@@ -88,7 +89,7 @@ async def expand_media_ids(model: Model, prompt: Prompt, media: Sequence[Media])
 
 
 def generation_for(
-    model: Model, item: Input, request: Request, caller: Caller, room: int
+    model: Model, item: Input, request: Request, caller: Caller, room: int, terms: Terms
 ) -> Generation:
     prompt = item.prompt
     return Generation(
@@ -103,4 +104,7 @@ def generation_for(
         preamble=prompt.preamble,
         placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
         adapter=model.adapter,
+        tier=terms.tier,
+        team=terms.team,
+        priority=terms.priority,
     )

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from beamsplit.generation import Delta, Logprob
+from beamsplit.generation import Delta, Logprob, Tier
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.models import Model
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
@@ -76,8 +76,9 @@ class Reply:
         model: Model,
         choices: Sequence[tuple[AsyncGenerator[Delta], ReplyParser]],
         inputs: Sequence[Input],
+        tier: Tier = "default",
     ) -> None:
-        self.model, self.inputs = model, inputs
+        self.model, self.inputs, self.tier = model, inputs, tier
         self.choices = len(choices)
         self.prompt_tokens = sum(item.tokens for item in inputs)
         self.completion_tokens = 0

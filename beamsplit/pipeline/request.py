@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from beamsplit.capabilities import Task
 from beamsplit.conversation import Conversation, OutputFormat
-from beamsplit.generation import MediaPart, Repetition
+from beamsplit.generation import MediaPart, Repetition, Tier
 from beamsplit.pipeline.preparation.clearing import Compaction, Edit
 from beamsplit.settings import ImageHistory
 
@@ -79,6 +79,8 @@ class Request:
     """The model that answered the conversation's last turn, where that is known."""
     media_replaced: int = 0
     """How many of the history's images and clips the gateway has replaced with notes."""
+    tier: Tier = "default"
+    """As the client asked. A team's tier, or a batch, may yet make it flex."""
 
     @property
     def edits_history(self) -> bool:

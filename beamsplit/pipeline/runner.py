@@ -54,7 +54,9 @@ class Runner:
         rooms = [room_for_reply(model, context, item, request) for item in inputs]
         allowed = reservation.limit_reply(prompt, request.choices, stated, request.max_tokens_param)
         generations = [
-            generation_for(model, item, request, usage.caller, int(min(room, allowed)))
+            generation_for(
+                model, item, request, usage.caller, int(min(room, allowed)), reservation.terms
+            )
             for item, room in zip(inputs, rooms, strict=True)
         ]
         longest = request.n * sum(generation.sampling.max_tokens for generation in generations)
@@ -75,7 +77,7 @@ class Runner:
                 choice = sampling.derive_choice(generation, index)
                 deltas = run(model, limited, choice, reservation, usage)
                 choices.append((deltas, item.prompt.parser(generation.sampling.stop)))
-        return Reply(model, choices, inputs)
+        return Reply(model, choices, inputs, usage.tier)
 
     async def _stream(
         self,

@@ -163,7 +163,8 @@ class RemoteBackend:
             try:
                 return await self._call(model, generation, stream, affinity)
             except Overloaded:
-                if not generation.progress.token_ids or time.monotonic() > deadline:
+                is_late = not generation.progress.token_ids or time.monotonic() > deadline
+                if is_late and generation.tier != "flex":
                     raise
             await asyncio.sleep(QUEUE_RETRY_S)
 

@@ -28,7 +28,13 @@ REQUESTS = {
 HARMLESS = frozenset(
     {
         # Bookkeeping.
-        *("user", "rid", "custom_labels", "request_id", "safety_identifier", "service_tier"),
+        *(
+            "user",
+            "rid",
+            "custom_labels",
+            "request_id",
+            "safety_identifier",
+        ),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         # It limits the tools that a server runs itself, and this one runs none.
         "max_tool_calls",

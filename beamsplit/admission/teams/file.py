@@ -11,10 +11,11 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from beamsplit.errors import ConfigError, quote
+from beamsplit.generation import Tier
 from beamsplit.settings import suggest
 
 TEAMS_FILE = "ingress.teams_file"
-FIELDS = ["name", "keys", "models", "max_concurrent", "tokens_per_minute", "priority"]
+FIELDS = ["name", "keys", "models", "max_concurrent", "tokens_per_minute", "priority", "tier"]
 HASH_PREFIX = "sha256:"
 # Other hashes are refused, or each would pass for a plain key that nobody holds.
 OTHER_HASH = re.compile(r"(sha|md|blake)[\w-]*:|\$\w+\$", re.IGNORECASE)
@@ -32,6 +33,7 @@ class Team(BaseModel):
     max_concurrent: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     priority: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
+    tier: Tier = "default"
 
 
 @dataclass(frozen=True)

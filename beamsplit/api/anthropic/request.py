@@ -127,6 +127,7 @@ class MessagesRequest(CountTokensRequest):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     min_tokens: int | None = Field(default=None, ge=0)
     cache_salt: str | None = Field(default=None, max_length=1024)
+    service_tier: str | None = Field(default=None, description="`flex` uses only idle capacity.")
 
     @property
     def hides_thinking(self) -> bool:
@@ -146,6 +147,7 @@ class MessagesRequest(CountTokensRequest):
             "seed": self.seed,
             "min_tokens": self.min_tokens or 0,
             "cache_salt": self.cache_salt or "",
+            "tier": "flex" if self.service_tier == "flex" else "default",
             "thinking_token_budget": self._read_thinking_budget(),
         }
 

@@ -37,7 +37,7 @@ class MessageUsage(BaseModel):
     inference_geo: None
     iterations: None
     server_tool_use: None
-    service_tier: None
+    service_tier: Literal["batch"] | None
     speed: None
 
 

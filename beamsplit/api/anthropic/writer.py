@@ -18,7 +18,9 @@ PLACEHOLDER = "\0"
 # Anthropic's specification requires these fields, though it lets each be null.
 NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 NO_DELTA_USAGE = dict.fromkeys(("server_tool_use", "iterations", "fallback_credit"))
-NO_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "service_tier", "speed"))
+NO_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "speed"))
+# Anthropic has no flex tier. Its nearest is the one that batches run in.
+TIERS = {"default": None, "flex": "batch"}
 
 
 class MessageWriter:
@@ -112,7 +114,7 @@ class MessageWriter:
             **self._head,
             "content": [block.write_whole() for block in self._blocks],
             **self._ending,
-            "usage": self._write_usage() | NO_USAGE,
+            "usage": self._write_usage() | NO_USAGE | {"service_tier": TIERS[self._reply.tier]},
             "context_management": self._edits,
             "diagnostics": None,
         }

@@ -99,6 +99,7 @@ class CompletionWriter:
         self._tokens = tokens
 
     async def write_whole(self, reply: Reply) -> Json:
+        self._head |= self._request.echo_tier(reply.tier)
         folded = await reply.whole()
         choices = (self._write_choice(i, choice, opening=True) for i, choice in enumerate(folded))
         # The logprobs of a long prompt take a while to spell out.
@@ -107,6 +108,7 @@ class CompletionWriter:
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
+        self._head |= self._request.echo_tier(reply.tier)
         return stream_chunks(
             reply,
             self._head,

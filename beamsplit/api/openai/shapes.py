@@ -76,6 +76,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    service_tier: Literal["default", "flex"] = "default"
     media_edits: dict[str, int] = {}
     prompt_text: str = ""
     prompt_token_ids: list[int] = []
@@ -107,6 +108,7 @@ class Completion(BaseModel):
     model: str
     choices: list[CompletionChoice]
     usage: Usage
+    service_tier: Literal["default", "flex"] = "default"
 
 
 class OutputPart(BaseModel):

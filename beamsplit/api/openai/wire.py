@@ -23,6 +23,7 @@ from beamsplit.api.openai.fields.unsupported import (
     refuse_used,
 )
 from beamsplit.conversation import Conversation
+from beamsplit.generation import Tier
 from beamsplit.pipeline.request import RawPrompt, Request
 from beamsplit.settings import ImageHistory, sampling
 from beamsplit.settings.sampling import Count
@@ -111,6 +112,7 @@ class GenerationRequest(Options):
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: Salt = ""
     extra_key: Salt = Field(default="", description="As `cache_salt`.")
+    service_tier: str | None = Field(default=None, description="`flex` uses only idle capacity.")
     include_reasoning: Annotated[Unsupported, refuse("only chat takes it", unless=(True,))] = True
     moderation: Annotated[Unsupported, refuse("this server has no moderation model")] = None
     # These are refused only if the prompt gives them something to act on.
@@ -137,6 +139,10 @@ class GenerationRequest(Options):
         """Returns how many alternatives to report beside each token, or None for no logprobs."""
         return None
 
+    def echo_tier(self, tier: Tier) -> dict[str, Tier]:
+        """Returns the field that names the tier, if it is flex or the client named one."""
+        return {"service_tier": tier} if self.service_tier or tier == "flex" else {}
+
     def to_request(self, prompt: Conversation | tuple[RawPrompt, ...]) -> Request:
         request = Request(prompt, **self.read_fields())
         if stated := self.model_fields_set & REFUSED_WHEN_USED.keys():
@@ -149,6 +155,8 @@ class GenerationRequest(Options):
         fields["max_tokens_param"], fields["max_tokens"] = self.token_limit()
         fields["stated"] = self.model_fields_set
         fields["top_logprobs"] = self.alternatives()
+        if self.service_tier == "flex":
+            fields["tier"] = "flex"
         if self.extra_key:
             fields["cache_salt"] = f"{self.cache_salt}\0{self.extra_key}"
         return fields

@@ -56,6 +56,7 @@ class ChatWriter:
             "choices": choices,
             "usage": reply.usage(),
             **reply.media_edits(),
+            **self._request.echo_tier(reply.tier),
             **self._about_prompt,
         }
         if self._tokens and (count := self._request.prompt_logprobs) is not None:
@@ -67,6 +68,7 @@ class ChatWriter:
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
+        self._head |= self._request.echo_tier(reply.tier)
         return stream_chunks(
             reply,
             {**self._head, "object": "chat.completion.chunk", **reply.media_edits()},

@@ -97,6 +97,7 @@ class ResponseWriter:
 
         Nothing comes before the first update, so that a failure until then has a status."""
         self._reply, status = reply, "completed"
+        self._response["service_tier"] = reply.tier
         self._response |= reply.media_edits()
         async with aclosing(reply.updates) as updates:
             async for update in updates:

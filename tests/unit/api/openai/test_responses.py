@@ -395,6 +395,6 @@ def test_chat_too_refuses_what_it_cannot_honour(server, field, value):
 def test_every_field_of_the_sdks_request_is_declared_or_known_to_change_nothing():
     declared = {field.alias or name for name, field in ResponsesRequest.model_fields.items()}
     assert ResponseCreateParamsStreaming.__annotations__.keys() - declared == {
-        *("access_programs", "background_options", "prompt_cache_retention", "service_tier"),
+        *("access_programs", "background_options", "prompt_cache_retention"),
         *("storage_routing", "user"),
     }
