@@ -95,6 +95,10 @@ class ReplicaLost(Unavailable):
     general_code = "replica_lost"
 
 
+class HandedOver(ReplicaLost):
+    """The replica is leaving as planned, so the request is not to blame and pays nothing for it."""
+
+
 def context_overflow(limit: int, needs: str, param: str = "messages") -> InvalidRequest:
     """Makes the error for a prompt that does not fit the context.
 

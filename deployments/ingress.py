@@ -10,7 +10,9 @@ from fastapi import FastAPI
 from ray import serve
 from ray.util.metrics import Counter, Histogram
 
+from beamsplit.errors import Unavailable
 from beamsplit.metrics import Metrics
+from beamsplit.runtime.cutoff import Cutoff
 from beamsplit.runtime.loops import start_loop
 from beamsplit.settings import Settings
 from deployments.cluster.listening import ReadyLine, require_tls_honoured
@@ -23,6 +25,7 @@ from deployments.cluster.view import ClusterView
 from deployments.internals.controller import read_http_options
 from deployments.internals.grpc import keep_grpc_flowing
 from deployments.internals.uvicorn import ignore_upgrade_offers
+from deployments.replica.notice import call_at_last_moment
 from deployments.replica.options import build_common_options
 from deployments.replica.process import collect_garbage_seldom, reuse_large_buffers, set_up_process
 from deployments.transport.handles import Handle, RemoteBackend
@@ -36,6 +39,9 @@ TARGET_STREAMS = 128
 # Behind Serve's own proxy, a health check queues with the requests. To replace an ingress for being
 # behind would end every stream that it has admitted.
 HEALTH_CHECK_TIMEOUT_S = 120
+STOPPING = Unavailable("The server is stopping; send the request again.", code="server_stopping")
+# For the streams that were ended to write their error events.
+LAST_WRITE_S = 2
 
 
 @serve.ingress()
@@ -98,6 +104,8 @@ class IngressReplica:
             await shared.stop_other_versions(snapshot)
 
         app = create_app(gateway, host=host)
+        self._requests: Cutoff = app.state.requests
+        call_at_last_moment(partial(self._requests.cut, STOPPING))
         await gateway.warm()
         start_loop(gateway.teams.follow)
         start_loop(self._cluster.follow, on_snapshot)
@@ -107,3 +115,10 @@ class IngressReplica:
         gc.collect()
         gc.freeze()
         return app
+
+    async def stop_serving(self, wait_s: float) -> None:
+        """Refuses new requests, and ends with an error any that are still open after `wait_s`."""
+        self._requests.refuse(STOPPING)
+        await self._requests.wait_until_idle(wait_s)
+        self._requests.cut(STOPPING)
+        await self._requests.wait_until_idle(LAST_WRITE_S)

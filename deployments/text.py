@@ -54,9 +54,10 @@ class TextModel(ModelReplica):
             deltas = self._generate(generation)
             self._prompts.add(generation)
             outbox.put(address.reply, None)
-            async with aclosing(deltas if stream else _merge_in_bulk(deltas)) as pieces:
-                async for delta in pieces:
-                    outbox.put(address.reply, delta)
+            with self._departure.replies.guard():
+                async with aclosing(deltas if stream else _merge_in_bulk(deltas)) as pieces:
+                    async for delta in pieces:
+                        outbox.put(address.reply, delta)
         except ChannelClosed:
             return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
         except Exception as error:

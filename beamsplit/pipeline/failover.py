@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import TypeVar
 
-from beamsplit.errors import ReplicaLost
+from beamsplit.errors import HandedOver, ReplicaLost
 from beamsplit.generation import Delta, Generation, Progress
 from beamsplit.metrics import Metrics
 
@@ -53,6 +53,8 @@ class Failover:
                 generation = replace(generation, progress=Progress(tuple(token_ids), characters))
 
     def _spend(self, loss: ReplicaLost) -> None:
+        if isinstance(loss, HandedOver):
+            return
         if self._left == 0:
             raise loss
         self._left -= 1

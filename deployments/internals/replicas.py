@@ -2,6 +2,7 @@
 
 import importlib
 import ipaddress
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -32,6 +33,27 @@ def delay_draining(wait: Callable[[], Awaitable[None]]) -> None:
         await drain(*arguments, **keywords)
 
     Replica._drain_ongoing_requests = wait_and_drain  # type: ignore[method-assign]
+
+
+def call_when_told_to_stop(notify: Callable[[float], object]) -> None:
+    """Calls `notify` with the replica's drain time as soon as Serve tells the replica to stop."""
+    from ray.serve._private.replica import Replica
+
+    stop: Any = Replica._perform_graceful_shutdown
+
+    async def notify_and_stop(replica: Any) -> None:
+        notify(replica._deployment_config.graceful_shutdown_timeout_s)
+        await stop(replica)
+
+    Replica._perform_graceful_shutdown = notify_and_stop  # type: ignore[method-assign, assignment]
+
+
+def read_node_deadline() -> float:
+    """Returns when this node will be taken away, or infinity. This blocks."""
+    from ray._private.state import state
+
+    deadline_ms = state.get_draining_nodes().get(ray.get_runtime_context().get_node_id())
+    return deadline_ms / 1000 if deadline_ms else math.inf
 
 
 def limit_this_replica(slots: int) -> None:

@@ -1,4 +1,5 @@
-"""How a model's replica leaves: never before the last ingress that depends on it."""
+"""How a model's replica leaves: never before the last ingress that depends on it, and having
+handed over the replies that it had no time to finish."""
 
 import asyncio
 import logging
@@ -8,11 +9,14 @@ from contextlib import suppress
 
 from ray import serve
 
+from beamsplit.errors import HandedOver
+from beamsplit.runtime.cutoff import Cutoff
 from beamsplit.runtime.loops import start_loop
 from deployments.cluster.handover import find_dependent_ingresses
 from deployments.cluster.snapshot import NotBuilt, SnapshotReader
 from deployments.internals.constants import INGRESS_LINGERS_S
-from deployments.internals.replicas import delay_draining, drain_this_replica
+from deployments.internals.replicas import delay_draining, drain_this_replica, limit_this_replica
+from deployments.replica.notice import call_at_last_moment
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +33,19 @@ class Departure:
         self._reader = SnapshotReader(context.app_name)
         self.is_leaving = False
         """Whether routers should stop using the replica, although Serve still lists it."""
+        self.replies = Cutoff()
+        """Each reply runs inside its guard, which raises `HandedOver` when time is up."""
         delay_draining(self._outlast_old_ingresses)
+        call_at_last_moment(self._hand_over)
         start_loop(self._leave_when_dismissed)
+
+    def _hand_over(self) -> None:
+        logger.info("This replica is out of time, so it hands over %d replies.", len(self.replies))
+        self.is_leaving = True
+        # A router that still lists this replica is refused, and waits for another.
+        limit_this_replica(0)
+        problem = "lost its replica, which was told to stop."
+        self.replies.cut(HandedOver(problem, code="replica_lost").about(self._model))
 
     async def _outlast_old_ingresses(self) -> None:
         needed_until = None

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from beamsplit.api.http.errors import fault_for, make_envelope
 from beamsplit.errors import ApiError
+from beamsplit.runtime.cutoff import raise_if_cut
 
 Json = dict[str, Any]
 
@@ -74,17 +75,20 @@ class EventStream(Response):
         self._watch(send, context.gateway.settings.ingress.keep_alive_s)
         ending = b""
         try:
-            await self._open()
-            async with aclosing(self._events):
-                async for body in self._events:
-                    if body.endswith(DONE):
-                        ending = body
-                    elif body:
-                        self._is_writing = True
-                        if self._keeping_alive or not self._has_headers:
-                            await self._clear_the_way(send)
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
-                        self._is_writing, self._has_written = False, True
+            with raise_if_cut():
+                await self._open()
+                async with aclosing(self._events):
+                    async for body in self._events:
+                        if body.endswith(DONE):
+                            ending = body
+                        elif body:
+                            self._is_writing = True
+                            if self._keeping_alive or not self._has_headers:
+                                await self._clear_the_way(send)
+                            await send(
+                                {"type": "http.response.body", "body": body, "more_body": True}
+                            )
+                            self._is_writing, self._has_written = False, True
         except Exception as error:
             if not (self._has_headers or self._keeping_alive):
                 raise

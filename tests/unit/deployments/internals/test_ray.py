@@ -107,6 +107,17 @@ async def test_a_replica_that_is_stopped_waits_for_us_and_then_drains(monkeypatc
     assert steps.mock_calls == [mock.call.wait(), mock.call.drain("replica", 0)]
 
 
+async def test_we_hear_first_that_a_replica_is_told_to_stop(monkeypatch):
+    name, steps = "_perform_graceful_shutdown", mock.Mock(stop=mock.AsyncMock())
+    assert f"self.{name}()" in inspect.getsource(Replica.perform_graceful_shutdown)
+    assert "_deployment_config.graceful_shutdown_timeout_s" in inspect.getsource(Replica)
+    monkeypatch.setattr(Replica, name, steps.stop)
+    replicas.call_when_told_to_stop(steps.notify)
+    replica = mock.Mock(_deployment_config=mock.Mock(graceful_shutdown_timeout_s=7))
+    await getattr(Replica, name)(replica)
+    assert steps.mock_calls == [mock.call.notify(7), mock.call.stop(replica)]
+
+
 def test_a_replica_can_be_asked_to_drain():
     assert inspect.iscoroutinefunction(ReplicaActor.perform_graceful_shutdown)
     assert constants.INGRESS_LINGERS_S > 0
