@@ -11,6 +11,7 @@ from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.models import Model
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
 from beamsplit.prompts.parsing.parser import ReplyParser
+from beamsplit.runtime.packed import PackedList
 from beamsplit.runtime.streams import interleave
 
 Finish = Literal["stop", "length", "repetition", "tool_calls"]
@@ -47,7 +48,7 @@ class Choice:
     content: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: PackedList[Logprob] = field(default_factory=lambda: PackedList(Logprob))
     finish: Finish | None = None
     stop_string: str | None = None
     token_ids: list[int] = field(default_factory=list)
@@ -64,7 +65,7 @@ class Choice:
                     self.calls.append(Call(name))
                 case CallArguments(index, text):
                     self.calls[index].arguments += text
-        self.logprobs += update.logprobs
+        self.logprobs.extend(update.logprobs)
         self.token_ids += update.token_ids
         self.prompt_logprobs += update.prompt_logprobs
         self.finish, self.stop_string = update.finish, update.stop_string

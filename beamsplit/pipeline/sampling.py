@@ -17,6 +17,8 @@ from beamsplit.settings.sampling import TOKEN_FIELDS
 COLDEST = 1e-5
 # The ingress holds and spells out every one, at a few microseconds each.
 MAX_PROMPT_LOGPROBS = 2**18
+# The ingress holds a whole reply's, at about 15 bytes each, until its last choice ends.
+MAX_WHOLE_LOGPROBS = 2**24
 
 
 def check_request(request: Request, model: Model, prompt: Prompt) -> None:
@@ -78,6 +80,23 @@ def check_prompt_logprobs(request: Request, prompt_tokens: int) -> None:
         )
 
 
+def _limit_by_logprobs(request: Request, max_tokens: int) -> int:
+    """Returns how long each choice may be. A stated length that is too long is refused."""
+    if request.stream or request.top_logprobs is None:
+        return max_tokens
+    alternatives = len(request.logprob_token_ids) or request.top_logprobs
+    most = MAX_WHOLE_LOGPROBS // (request.choices * (1 + alternatives))
+    if max_tokens > most and request.max_tokens:
+        field = request.max_tokens_param
+        raise InvalidRequest(
+            f"{field} is {max_tokens:,}, but a reply that is not streamed holds at most "
+            f"{MAX_WHOLE_LOGPROBS:,} logprobs and alternatives, which is {most:,} tokens for each "
+            "choice here. Stream it, or ask for fewer choices or alternatives.",
+            field,
+        )
+    return min(max_tokens, most)
+
+
 def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str = "") -> Sampling:
     """Settles the sampling of a request that already has its model's defaults.
 
@@ -86,6 +105,7 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str 
     top_p, top_k = request.top_p, request.top_k or 0
     if (max_tokens := request.max_tokens) is None:
         max_tokens = min(request.token_ceiling or defaults(model).get("max_tokens", room), room)
+    max_tokens = _limit_by_logprobs(request, max_tokens)
     if request.min_tokens > max_tokens and "min_tokens" in request.stated:
         raise InvalidRequest(
             f"min_tokens is {request.min_tokens}, but the reply can have at most {max_tokens}.",

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
-import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from beamsplit.api.http.errors import fault_for, make_envelope
+from beamsplit.api.http.pieces import encode_json, join_pieces, list_pieces, pace
 from beamsplit.errors import ApiError
 from beamsplit.runtime.cutoff import raise_if_cut
 
@@ -24,7 +24,7 @@ HEADERS = [
 
 
 def encode_event(data: Json) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"
+    return b"".join([b"data: ", *list_pieces(encode_json(data)), b"\n\n"])
 
 
 def encode_named_event(data: Json) -> bytes:
@@ -41,10 +41,30 @@ def encode_comment() -> bytes:
 
 
 class JsonReply(Response):
+    """A whole reply. One that holds lazy lists is made only as fast as its client reads it."""
+
     media_type = "application/json"
 
-    def render(self, content: Any) -> bytes:
-        return orjson.dumps(content)
+    def render(self, content: Any) -> Any:
+        self._encoded = encode_json(content)
+        return self._encoded if isinstance(self._encoded, bytes) else None
+
+    async def read(self) -> bytes:
+        """Returns the body, for a caller that has no connection."""
+        return await join_pieces(self._encoded)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.body is not None:
+            return await super().__call__(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        pause_s = scope["context"].gateway.settings.ingress.body_timeout_s
+        # A reply that is left unfinished has its connection closed.
+        with suppress(TimeoutError):
+            async for piece in pace(self._encoded):
+                async with asyncio.timeout(pause_s):
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
+        return None
 
 
 class EventStream(Response):

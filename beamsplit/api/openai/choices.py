@@ -1,14 +1,20 @@
 """What Chat Completions and Completions share: the request's fields, and how a choice ends."""
 
+from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 from pydantic import Field
 
+from beamsplit.api.http.pieces import LazyList, make_list
 from beamsplit.api.openai.fields.formats import FormatFields
 from beamsplit.api.openai.wire import MAX_TOP_LOGPROBS, GenerationRequest, Wire
 from beamsplit.errors import InvalidRequest
-from beamsplit.pipeline.reply import Choice, Update, make_id
+from beamsplit.pipeline.reply import Choice, Reply, Update, make_id
 from beamsplit.settings.sampling import RepetitionLimits, TokenId
+
+# About how long it takes to write the text and the id of one token.
+TOKEN_S = 5e-8
 
 
 class RepetitionDetection(Wire, RepetitionLimits):
@@ -50,3 +56,13 @@ class ChoicesRequest(FormatFields, GenerationRequest):
             return "repetition_detected"
         last = ending.token_ids[-1] if ending.token_ids else None
         return ending.stop_string or (last if last in self.stop_token_ids else None)
+
+
+def list_choices(
+    write: Callable[[int, Choice], Any], choices: Sequence[Choice], reply: Reply
+) -> LazyList | list[Any]:
+    """Writes a whole reply's choices, each of which may repeat its prompt."""
+    longest = max(item.tokens for item in reply.inputs) + max(len(c.token_ids) for c in choices)
+    # A single choice gains nothing from being written apart from the rest.
+    choice_s = TOKEN_S * longest * (len(choices) > 1)
+    return make_list(lambda: starmap(write, enumerate(choices)), len(choices), choice_s)

@@ -1,9 +1,9 @@
 """`POST /v1/completions`: raw prompts in, their continuations out."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain, islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -13,7 +13,7 @@ from beamsplit.api.http.answers import describe_responses, respond
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.context import Context
 from beamsplit.api.http.sse import EventStream, Json, JsonReply
-from beamsplit.api.openai.choices import ChoicesRequest
+from beamsplit.api.openai.choices import ChoicesRequest, list_choices
 from beamsplit.api.openai.chunks import stream_chunks
 from beamsplit.api.openai.logprobs import IMPOSSIBLE, TokenText
 from beamsplit.api.openai.shapes import Completion
@@ -100,11 +100,9 @@ class CompletionWriter:
 
     async def write_whole(self, reply: Reply) -> Json:
         self._head |= self._request.echo_tier(reply.tier)
-        folded = await reply.whole()
-        choices = (self._write_choice(i, choice, opening=True) for i, choice in enumerate(folded))
-        # The logprobs of a long prompt take a while to spell out.
-        written = await asyncio.to_thread(list, choices) if self._tokens else list(choices)
-        return {**self._head, "choices": written, "usage": reply.usage()}
+        write = partial(self._write_choice, opening=True)
+        choices = list_choices(write, await reply.whole(), reply)
+        return {**self._head, "choices": choices, "usage": reply.usage()}
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
@@ -145,25 +143,33 @@ class CompletionWriter:
     def _write_logprobs(self, index: int, choice: Choice, echoes: bool) -> Json | None:
         if (tokens := self._tokens) is None or (count := self._request.logprobs) is None:
             return None
-        ids = [logprob.token_id for logprob in choice.logprobs]
-        lengths = map(tokens.characters, ids)
-        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
-        scores: list[Json | None] = [_write_scores(tokens, logprob) for logprob in choice.logprobs]
-        if echoes:
-            item = self._inputs[index]
-            # Nothing comes before the first token, so it has no score.
-            scores[:0] = [
-                None,
-                *(_write_scores(tokens, each, count) for each in choice.prompt_logprobs),
-            ]
-            ids[:0], offsets[:0] = item.token_ids, _find_prompt_offsets(tokens, item)
-        own = [*choice.prompt_logprobs, *choice.logprobs] if echoes else choice.logprobs
-        return {
-            "tokens": list(map(tokens.name, ids)),
-            "token_logprobs": [None] * echoes + [max(each.logprob, IMPOSSIBLE) for each in own],
-            "top_logprobs": scores,
-            "text_offset": offsets,
+        item, own, start = self._inputs[index], choice.logprobs, self._offsets[index]
+        echoed = item.token_ids if echoes else ()
+        # Nothing comes before the prompt's first token, so it has no score.
+        unscored, scored = ([None], choice.prompt_logprobs) if echoes else ([], [])
+
+        def list_ids() -> Iterator[int]:
+            return (each.token_id for each in own)
+
+        if self._request.stream:
+            self._offsets[index] += sum(tokens.count_characters(list_ids()))
+        columns: dict[str, Callable[[], Iterator[Any]]] = {
+            "tokens": lambda: map(tokens.name, chain(echoed, list_ids())),
+            "token_logprobs": lambda: chain(
+                unscored, (max(each.logprob, IMPOSSIBLE) for each in chain(scored, own))
+            ),
+            "top_logprobs": lambda: chain(
+                unscored,
+                (_write_scores(tokens, each, count) for each in scored),
+                (_write_scores(tokens, each) for each in own),
+            ),
+            "text_offset": lambda: chain(
+                _find_prompt_offsets(tokens, echoed, item.prompt.text),
+                accumulate(tokens.count_characters(list_ids()), initial=start),
+            ),
         }
+        length = len(echoed) + len(own)
+        return {name: tokens.make_list(make, length) for name, make in columns.items()}
 
 
 def _write_scores(tokens: TokenText, own: Logprob, count: int | None = None) -> Json:
@@ -174,9 +180,10 @@ def _write_scores(tokens: TokenText, own: Logprob, count: int | None = None) -> 
     return {tokens.name(token_id): max(logprob, IMPOSSIBLE) for token_id, logprob in pairs}
 
 
-def _find_prompt_offsets(tokens: TokenText, item: Input) -> list[int]:
+def _find_prompt_offsets(tokens: TokenText, token_ids: Sequence[int], text: str) -> Iterator[int]:
     """Finds where each of the prompt's tokens starts in its text.
 
     Offsets are counted from the end, because the text lacks a BOS that the tokenizer added."""
-    lengths = map(tokens.characters, reversed(item.token_ids))
-    return [max(0, len(item.prompt.text) - rest) for rest in accumulate(lengths)][::-1]
+    lengths = list(tokens.count_characters(token_ids))
+    starts = accumulate(lengths, initial=len(text) - sum(lengths))
+    return (max(0, start) for start in islice(starts, len(lengths)))

@@ -1,14 +1,13 @@
 """Writes a reply in the chat API's shapes, streamed or whole."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.chat.request import ChatRequest
+from beamsplit.api.openai.choices import list_choices
 from beamsplit.api.openai.chunks import stream_chunks
-from beamsplit.api.openai.logprobs import TokenText
-from beamsplit.generation import Logprob
+from beamsplit.api.openai.logprobs import Logprobs, TokenText
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
@@ -38,33 +37,29 @@ class ChatWriter:
 
     async def write_whole(self, reply: Reply) -> Json:
         folded = await reply.whole()
-        choices = [
-            {
-                "index": index,
-                "message": self._write_message(choice),
-                "logprobs": self._write_logprobs(choice.logprobs),
-                "finish_reason": self._finish(choice.finish),
-                "stop_reason": self._request.stop_reason(choice),
-                **self._write_token_ids(choice.token_ids),
-                **self._in_each_choice,
-            }
-            for index, choice in enumerate(folded)
-        ]
         whole = {
             **self._head,
             "object": "chat.completion",
-            "choices": choices,
+            "choices": list_choices(self._write_choice, folded, reply),
             "usage": reply.usage(),
             **reply.media_edits(),
             **self._request.echo_tier(reply.tier),
             **self._about_prompt,
         }
         if self._tokens and (count := self._request.prompt_logprobs) is not None:
-            scores = folded[0].prompt_logprobs
-            whole["prompt_logprobs"] = await asyncio.to_thread(
-                self._tokens.write_ranked, scores, count
-            )
+            whole["prompt_logprobs"] = self._tokens.write_ranked(folded[0].prompt_logprobs, count)
         return whole
+
+    def _write_choice(self, index: int, choice: Choice) -> Json:
+        return {
+            "index": index,
+            "message": self._write_message(choice),
+            "logprobs": self._write_logprobs(choice.logprobs),
+            "finish_reason": self._finish(choice.finish),
+            "stop_reason": self._request.stop_reason(choice),
+            **self._write_token_ids(choice.token_ids),
+            **self._in_each_choice,
+        }
 
     def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
         options = self._request.stream_options
@@ -137,10 +132,10 @@ class ChatWriter:
     def _finish(self, finish: Finish | None) -> str | None:
         return "function_call" if self._legacy and finish == "tool_calls" else finish
 
-    def _write_logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
+    def _write_logprobs(self, logprobs: Logprobs) -> Json | None:
         if self._tokens is None or not self._request.logprobs:
             return None
-        return {"content": [self._tokens.entry(logprob) for logprob in logprobs], "refusal": None}
+        return {"content": self._tokens.write_entries(logprobs), "refusal": None}
 
 
 def _write_call(name: str, arguments: str) -> Json:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from beamsplit.api.http.context import RequestContext
+from beamsplit.api.http.pieces import encode_json, join_pieces
 from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, make_item_id
 from beamsplit.api.openai.responses.input.items import InputItem, ItemReference, MessageItem
@@ -64,6 +65,7 @@ class History:
         if not self.is_kept:
             return False
         fields = await offload(self._context.parse_cost_s, self._encode_fields, response)
+        fields["output"] = await join_pieces(encode_json(response["output"]))
         try:
             await self._store.write(self.response_id, self._owner, fields)
         except (Unavailable, TooLarge) as error:
@@ -127,7 +129,6 @@ class History:
             "response": orjson.dumps({k: v for k, v in response.items() if k != "output"}),
             # orjson refuses an integer of over 64 bits, which a tool's schema may hold.
             "input": to_json([*self._earlier, *self._list_new_items()], inf_nan_mode="null"),
-            "output": orjson.dumps(response["output"]),
         }
 
     def _list_new_items(self) -> Iterator[Json]:

@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 import orjson
 
 from beamsplit.api.http.sse import Json
+from beamsplit.api.openai.logprobs import Logprobs, TokenText
 from beamsplit.api.openai.responses.custom_input import InputReader
 from beamsplit.api.openai.responses.ids import make_item_id
+from beamsplit.generation import Logprob
 from beamsplit.pipeline.reply import make_id
 from beamsplit.prompts.replay import encode_reasoning
+from beamsplit.runtime.packed import PackedList
 
 ResponseEvent = tuple[str, Json]
 
@@ -172,19 +175,25 @@ class StreamedReasoning(StreamedText):
 class StreamedMessage(StreamedText):
     id_prefix, topic = "msg_", "output_text"
 
-    def __init__(self, index: int, response_id: str) -> None:
+    def __init__(self, index: int, response_id: str, tokens: TokenText | None) -> None:
         super().__init__(index, response_id)
-        self._logprobs: list[Json] = []
+        self._tokens = tokens
+        self._logprobs = PackedList(Logprob)
 
-    def add_scored(self, text: str, logprobs: list[Json]) -> ResponseEvent:
-        self._logprobs += logprobs
-        return self.add(text, logprobs=logprobs)
+    def add_scored(self, text: str, logprobs: Logprobs) -> ResponseEvent:
+        self._logprobs.extend(logprobs)
+        return self.add(text, logprobs=self._write_logprobs(logprobs))
+
+    def _write_logprobs(self, logprobs: Logprobs) -> Any:
+        return self._tokens.write_entries(logprobs) if self._tokens else []
 
     def _write_fields(self) -> Json:
         return {"type": "message", "role": "assistant", "content": self._write_content()}
 
     def _write_part(self) -> Json:
-        return {**super()._write_part(), "annotations": [], "logprobs": list(self._logprobs)}
+        logprobs = self._write_logprobs(self._logprobs)
+        return {**super()._write_part(), "annotations": [], "logprobs": logprobs}
 
     def _write_text_done(self) -> ResponseEvent:
-        return self._make_event(f"{self.topic}.done", text=self.text, logprobs=self._logprobs)
+        logprobs = self._write_logprobs(self._logprobs)
+        return self._make_event(f"{self.topic}.done", text=self.text, logprobs=logprobs)

@@ -21,10 +21,12 @@ from beamsplit.api.openai.responses.output import (
 )
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import ApiError, InvalidRequest
+from beamsplit.generation import Logprob
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.reply import Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Reasoning
+from beamsplit.runtime.packed import PackedList
 
 OVERFLOW = "context_length_exceeded"
 CALLS = {"function": StreamedCall, "custom": StreamedCustomCall, "tool_search": StreamedSearchCall}
@@ -60,7 +62,7 @@ class ResponseWriter:
         self._request, self._tokens, self._history = request, tokens, history
         self._reply = Reply(model, (), ())
         self._items: list[StreamedItem] = []
-        self._logprobs: list[Json] = []
+        self._logprobs = PackedList(Logprob)
         self._sequence = itertools.count()
         self._is_announced = False
 
@@ -126,14 +128,14 @@ class ResponseWriter:
 
     def _advance(self, update: Update) -> Iterator[ResponseEvent]:
         if self._tokens:
-            self._logprobs += map(self._tokens.entry, update.logprobs)
+            self._logprobs.extend(update.logprobs)
         for piece in update.events:
             if isinstance(piece, CallStart):
                 yield from self._open(self._call(piece.name))
             elif piece.text and (type(piece) is not Reasoning or self._request.include_reasoning):
                 last = type(self._items[-1]) if self._items else None
                 if type(piece) is Content and last is not StreamedMessage:
-                    yield from self._open(StreamedMessage(len(self._items), self._id))
+                    yield from self._open(StreamedMessage(len(self._items), self._id, self._tokens))
                 elif type(piece) is Reasoning and last is not StreamedReasoning:
                     summarised = bool(self._request.reasoning.wanted_summary)
                     yield from self._open(StreamedReasoning(len(self._items), self._id, summarised))
@@ -155,7 +157,8 @@ class ResponseWriter:
         """Only a message can hold logprobs, so they wait for its next text."""
         if not isinstance(item := self._items[-1], StreamedMessage):
             return item.add(text)
-        logprobs, self._logprobs = self._logprobs, []
+        if logprobs := self._logprobs or ():
+            self._logprobs = PackedList(Logprob)
         return item.add_scored(text, logprobs)
 
     def _open(self, item: StreamedItem) -> Iterator[ResponseEvent]:
@@ -166,7 +169,7 @@ class ResponseWriter:
 
     def _close_last(self, status: str) -> Iterator[ResponseEvent]:
         if not self._items:
-            yield from self._open(StreamedMessage(0, self._id))
+            yield from self._open(StreamedMessage(0, self._id, self._tokens))
         if self._logprobs and isinstance(self._items[-1], StreamedMessage):
             yield self._add("")
         yield from self._items[-1].close(status)

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import numpy as np
-import orjson
 import pybase64
 from fastapi import APIRouter, Response
 from pydantic import AliasChoices, BaseModel, Field
 
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.context import Context
+from beamsplit.api.http.pieces import make_list
+from beamsplit.api.http.sse import Json, JsonReply
 from beamsplit.api.openai.fields.parts import MediaUrl
 from beamsplit.api.openai.retrieval.pooling import (
     FEW_ENOUGH,
@@ -23,7 +24,6 @@ from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage
 from beamsplit.pipeline.retrieval.vectors import PoolingResult
-from beamsplit.runtime.offload import offload
 from beamsplit.settings.sampling import Count, TokenId
 
 InputType = Literal[
@@ -40,7 +40,7 @@ TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(fail_fa
 ONLY_FLOAT32 = "vectors are sent as little-endian float32"
 ONE_BY_ONE = "each input is read by itself"
 # About how long writing one number takes.
-NUMBER_S = 3e-8
+NUMBER_S = {"float": 3e-8, "base64": 3e-9}
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -150,10 +150,7 @@ class EmbeddingList(BaseModel):
 async def embeddings(body: EmbeddingBody, context: Context) -> Response:
     """Give a vector for each text or image."""
     pooled = await context.gateway.pool(body.to_request(), context.lifetime)
-    written = await offload(
-        NUMBER_S * pooled.values.size, _write_reply, pooled, body.encoding_format
-    )
-    return Response(written, media_type="application/json")
+    return JsonReply(_write_reply(pooled, body.encoding_format))
 
 
 def _read(item: str | list[int] | Item, param: str) -> Passage | MediaPart:
@@ -162,19 +159,17 @@ def _read(item: str | list[int] | Item, param: str) -> Passage | MediaPart:
     return Passage(item if isinstance(item, str) else tuple(item), param)
 
 
-def _write_reply(pooled: PoolingResult, encoding: str) -> bytes:
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": pybase64.b64encode_as_string(row.data) if encoding == "base64" else row,
-        }
-        for index, row in enumerate(np.ascontiguousarray(pooled.values, "<f4"))
-    ]
-    reply = {
+def _write_reply(pooled: PoolingResult, encoding: str) -> Json:
+    rows, is_base64 = np.ascontiguousarray(pooled.values, "<f4"), encoding == "base64"
+
+    def list_embeddings() -> Iterator[Json]:
+        for index, row in enumerate(rows):
+            vector = pybase64.b64encode_as_string(row.data) if is_base64 else row
+            yield {"object": "embedding", "index": index, "embedding": vector}
+
+    return {
         "object": "list",
         "model": pooled.model,
-        "data": data,
+        "data": make_list(list_embeddings, len(rows), NUMBER_S[encoding] * rows.shape[1]),
         "usage": write_usage(pooled.tokens),
     }
-    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
