@@ -1,114 +1,163 @@
-"""Measures Beamsplit beside its peers, and merges each row into performance.json as it ends."""
+"""Measures Beamsplit beside its peers, on the official vLLM and a simulated GPU."""
 
 import argparse
+import asyncio
+import random
 import sys
+import time
 import traceback
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import (
-    chart,
-    embeddings,
-    engines,
-    fast,
-    footprint,
-    graph,
-    routing,
-    scaling,
-    transformers_engine,
-)
-from benchmarks.results import Row, merged_into, table, with_table
+from benchmarks.gpu import agents, flames, flex, media, streams
+from benchmarks.gpu.contenders import BEAMSPLIT, GPU, NAMES, RAY, Contender, alone, running
+from benchmarks.gpu.report import CPU, Samples, format_number, format_table
+from benchmarks.gpu.trial import Trial, Workload
+from benchmarks.load import timed
+from benchmarks.results import describe_machine, merged_into
 from benchmarks.servers import Server
 from tests.servers import ROOT
 
-ROWS = {
-    row.__name__: row
-    for row in (
-        fast.fast,
-        graph.streams,
-        graph.relay,
-        graph.modes,
-        engines.text,
-        engines.direct,
-        engines.photos,
-        transformers_engine.transformers,
-        embeddings.embeddings,
-        routing.routing,
-        scaling.scaling,
-        footprint.footprint,
-    )
+WORKLOADS = {
+    workload.name: workload
+    for module in (streams, flex, agents, media)
+    for workload in module.WORKLOADS
 }
-# What can be measured from outside, and the figures that each yields.
-BY_URL = {
-    "text": (engines.compare_text, [f"{load}: tokens/s" for load in engines.CLIENTS]),
-    "photos": (engines.compare_photos, ["{model}: requests/s"]),
-}
+# After a long workload, for its cancelled requests to leave the server.
+SETTLE_S = 3
+
+
+class Benchmark:
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.flags = flags
+        self.workloads = [WORKLOADS[name] for name in flags.workloads]
+        self.samples: Samples = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+        self.failures: list[str] = []
+
+    def run_on_simulated_gpus(self) -> None:
+        for workloads, names in self._plan_starts():
+            models = list(dict.fromkeys(workload.model for workload in workloads))
+            in_turn = any(workload.name == "start-up" for workload in workloads)
+            logs, replicas = self.flags.out / "logs", workloads[0].replicas
+            with running(names, models, replicas, logs, in_turn=in_turn) as up:
+                for contender in up if "text" in models else ():
+                    timed(streams.warm(Trial(contender, random.Random("warm"), 0)))
+                self.run(workloads, up)
+
+    def run(self, workloads: Sequence[Workload], up: Sequence[Contender]) -> None:
+        for workload in workloads:
+            able = [contender for contender in up if workload.takes(contender.name)]
+            for repeat in range(1 if workload.is_long else self.flags.repeats):
+                # A different contender goes first each time.
+                order = able[repeat % len(able) :] + able[: repeat % len(able)]
+                for group in [order] if workload.is_gpu_bound else [[one] for one in order]:
+                    with nullcontext() if workload.is_gpu_bound else alone(group[0], up):
+                        timed(self._measure_together(workload, group, repeat))
+                        time.sleep(SETTLE_S * workload.is_long)
+            self._save()
+
+    def _plan_starts(self) -> Iterator[tuple[list[Workload], list[str]]]:
+        """Workloads that can share servers, and those servers. One Ray cluster runs at a time."""
+        groups = defaultdict(list)
+        for workload in self.workloads:
+            groups[workload.model == "text", workload.replicas].append(workload)
+        later = [name for name in self.flags.servers if name == RAY or "@" in name]
+        together = [name for name in self.flags.servers if name not in later]
+        for workloads in groups.values():
+            for names in (together, *([name] for name in later)):
+                if taken := [w for w in workloads if any(map(w.takes, names))]:
+                    yield taken, [name for name in names if any(w.takes(name) for w in taken)]
+
+    async def _measure_together(self, workload: Workload, group: list[Contender], n: int) -> None:
+        await asyncio.gather(*(self._measure(workload, contender, n) for contender in group))
+
+    async def _measure(self, workload: Workload, contender: Contender, repeat: int) -> None:
+        chance = random.Random(f"{self.flags.seed} {workload.name} {repeat}")
+        trial, label = (
+            Trial(contender, chance, self.flags.seconds),
+            f"{workload.name}, {contender.name}",
+        )
+        profiles = self.flags.out / "profiles" if self.flags.profile and contender.is_ours else None
+        try:
+            with flames.sampled(workload.name, contender, profiles):
+                figures = await workload.run(trial)
+        except Exception:
+            print(f"{label} failed:\n{traceback.format_exc()[-2000:]}", flush=True)
+            self.failures.append(label)
+            return
+        for kind, values in (("", figures), (CPU, trial.cpu)):
+            for figure, value in values.items():
+                self.samples[workload.name][kind + figure][contender.name].append(
+                    float(f"{value:.4g}")
+                )
+            if values:
+                listed = "; ".join(f"{name} {format_number(v)}" for name, v in values.items())
+                print(f"{time.strftime('%X')} {label}: {kind}{listed}", flush=True)
+
+    def _save(self) -> None:
+        result = {
+            "machine": describe_machine(),
+            "versions": {name: version(name) for name in ("ray", "vllm", "transformers")},
+            "simulated": {} if self.flags.url else GPU,
+            "flags": {name: getattr(self.flags, name) for name in ("seed", "seconds", "repeats")},
+            "samples": self.samples,
+        }
+        merged_into(self.flags.out / "performance.json", "gpu", result)
 
 
 def main() -> None:
-    flags = _flags()
-    path = flags.out / "performance.json"
-    failed = []
-    for name in flags.rows:
-        print(f"\n{name}", flush=True)
-        row = Row(flags.repeats, flags.smoke, profiles=flags.out / name if flags.profile else None)
-        try:
-            (partial(_by_url, flags, name) if flags.url else ROWS[name])(row)
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-            continue
-        results = merged_into(path, name, row.result())
-        print(table(row.checks), flush=True)
-        if not flags.url:
-            checks = [c for key in ROWS if key in results for c in results[key]["checks"]]
-            chart.draw(checks, path.with_suffix(".png"))
-            if (page := path.with_suffix(".md")).exists():
-                page.write_text(with_table(page.read_text(), checks))
-    if failed:
-        sys.exit(f"These rows did not finish: {', '.join(failed)}")
-    print(f"\nThe results are in {path}")
+    flags = _parse_flags()
+    benchmark = Benchmark(flags)
+    if flags.url:
+        urls = {BEAMSPLIT: flags.url, benchmark.workloads[0].peer: flags.peer_url}
+        up = [_reach(name, url, flags.model) for name, url in urls.items() if url]
+        flags.servers = [contender.name for contender in up]
+        benchmark.run(benchmark.workloads, up)
+    else:
+        benchmark.run_on_simulated_gpus()
+    print(format_table(benchmark.samples, benchmark.workloads, flags.servers))
+    print(f"The samples and the servers' logs are in {flags.out}")
+    if benchmark.failures:
+        sys.exit(f"These did not finish: {'; '.join(benchmark.failures)}")
 
 
-def _by_url(flags: argparse.Namespace, name: str, row: Row) -> None:
-    urls = {"beamsplit": flags.url, "peer": flags.peer_url}
-    up = {key: Server(url.rstrip("/").removesuffix("/v1")) for key, url in urls.items() if url}
-    compare, figures = BY_URL[name]
-    compare(row, up, flags.model)
-    for figure in (figure.format(model=flags.model) for figure in figures):
-        row.check(figure, row.samples[f"beamsplit, {figure}"], "")
-        if flags.peer_url:
-            ratio = row.ratio(f"beamsplit, {figure}", f"peer, {figure}")
-            row.check(f"{figure} over the peer's", ratio, "x")
+def _reach(name: str, url: str, text_model: str) -> Contender:
+    server = Server(url.rstrip("/").removesuffix("/v1"))
+    return Contender(name, {w.model: [server] for w in WORKLOADS.values()}, text_model=text_model)
 
 
-def _flags() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks",
-        description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:14}{row.__doc__}" for name, row in ROWS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+def _parse_flags() -> argparse.Namespace:
+    epilog = f"workloads: {', '.join(WORKLOADS)}"
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=epilog)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
+    add(
+        "--servers",
+        type=lambda names: names.split(","),
+        default=list(NAMES),
+        help=f"default: {','.join(NAMES)}; {BEAMSPLIT}@FOLDER is another checkout",
     )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all, or text with --url")
-    parser.add_argument("--repeats", type=int, default=3, help="default: 3")
-    parser.add_argument("--out", type=Path, help="default: docs; build with the next three flags")
-    parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it all runs")
-    parser.add_argument("--profile", action="store_true", help="flame graphs of the replicas")
-    parser.add_argument("--url", help="your own deployment; its key goes in BEAMSPLIT_BENCH_KEY")
-    parser.add_argument("--peer-url", help="another server of the same model, to alternate with")
-    parser.add_argument("--model", default="text", help="the model's name there; default: text")
+    add("--repeats", type=int, default=3, help="of each short workload; default: 3")
+    add("--seconds", type=float, default=120, help="how long agents work; default: 120")
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--profile", action="store_true", help="sample Beamsplit's replicas with py-spy")
+    add("--out", type=Path, default=ROOT / "build", help="default: build")
+    add("--url", help="your own deployment; its key goes in BEAMSPLIT_BENCH_KEY")
+    add("--peer-url", help="a vLLM server of the same model, to compare it with")
+    add("--model", default="text", help="the text model's name there; default: text")
     flags = parser.parse_args()
-    known = BY_URL if flags.url else ROWS
-    if unknown := [name for name in flags.rows if name not in known]:
-        parser.error(f"there is no row {unknown[0]!r}; use any of: {', '.join(known)}")
-    if flags.repeats < 1:
-        parser.error(f"--repeats must be 1 or more; got {flags.repeats}")
+    if unknown := [name for name in flags.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}; use any of: {', '.join(WORKLOADS)}")
+    if unknown := [name for name in flags.servers if name.partition("@")[0] not in NAMES]:
+        parser.error(f"there is no server {unknown[0]!r}; use any of: {', '.join(NAMES)}")
+    if flags.repeats < 1 or flags.seconds <= 0:
+        parser.error("--repeats and --seconds must be above 0")
     if flags.peer_url and not flags.url:
         parser.error("--peer-url needs --url")
-    flags.rows = flags.rows or (["text"] if flags.url else list(ROWS))
-    flags.out = flags.out or ROOT / (
-        "build" if flags.smoke or flags.profile or flags.url else "docs"
-    )
+    flags.workloads = flags.workloads or (["streams"] if flags.url else list(WORKLOADS))
     return flags
 
 

@@ -4,17 +4,16 @@ import time
 from collections import Counter
 
 from beamsplit.settings import MIB
-from benchmarks import servers, workloads
+from benchmarks import workloads
 from benchmarks.load import closed_loop
 from benchmarks.results import Row
-from benchmarks.servers import MAIN, Server
+from benchmarks.servers import Server
 from tests.servers import beamsplit_serve
 from tests.support.downloads import SMOLVLM, downloaded
 
 
 def footprint(row: Row) -> None:
     """`beamsplit serve` with no flags: time to ready, and memory once both models have answered."""
-    row.versions = servers.versions(MAIN)
     for source in ("HuggingFaceTB/SmolLM2-360M-Instruct", SMOLVLM):
         downloaded(source)
     for _ in range(row.repeats):

@@ -2,54 +2,69 @@
 
 import asyncio
 import gc
-import itertools
 import os
+import re
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
-import aiohttp
+import httptools
 import numpy as np
 import orjson
 import uvloop
 
 Json = dict[str, Any]
-PATIENCE_S = 600
+T = TypeVar("T")
+CHAT = "/v1/chat/completions"
+PATIENCE_S = 300
+# A piece of a reply's text or of a call's arguments, in Chat, Responses or Messages.
+OUTPUT = re.compile(rb'"(?:content|arguments|delta|text|partial_json)": ?"[^"]')
 
 
 @dataclass
 class Reply:
-    """One streamed reply, as the reads that brought it."""
+    """One reply, as the reads that brought its body."""
 
     asked: float
+    status: int = 0
     reads: list[tuple[float, bytes]] = field(default_factory=list)
 
     @cached_property
-    def events(self) -> list[tuple[float, Json]]:
-        events, rest = [], b""
-        for moment, data in self.reads:
-            *whole, rest = (rest + data).split(b"\n\n")
-            events += [(moment, orjson.loads(e[6:])) for e in whole if e.startswith(b"data: {")]
-        for _, event in events:
-            if event.get("error"):
-                raise RuntimeError(f"a stream failed: {event['error']}")
+    def body(self) -> bytes:
+        return b"".join(data for _, data in self.reads)
+
+    @cached_property
+    def events(self) -> list[Json]:
+        """A reply that is not streamed is one event."""
+        is_whole = self.body.lstrip().startswith(b"{")
+        texts = [self.body] if is_whole else re.findall(rb"^data: ?(\{.*)", self.body, re.MULTILINE)
+        events = [orjson.loads(text) for text in texts]
+        if not events or any(event.get("error") for event in events):
+            raise RuntimeError(f"a reply failed: {self.body[-600:]!r}")
         return events
 
     @cached_property
     def chunks(self) -> list[float]:
-        """When each chunk with text or a call in it arrived."""
-        deltas = ((at, c["delta"]) for at, event in self.events for c in event["choices"])
-        return [at for at, delta in deltas if delta.get("content") or delta.get("tool_calls")]
+        """When each read with text or a call in it arrived. Those that came together count once."""
+        return sorted({at for at, data in self.reads if OUTPUT.search(data)})
+
+    @property
+    def text(self) -> str:
+        choices = (choice for event in self.events for choice in event["choices"])
+        return "".join(choice["delta"].get("content") or "" for choice in choices)
 
     @property
     def usage(self) -> Json:
-        return self.events[-1][1]["usage"]
+        usages = (event.get("response", event).get("usage") for event in reversed(self.events))
+        return next(filter(None, usages))
 
     @property
     def tokens(self) -> int:
-        return self.usage["completion_tokens"]
+        return self.usage.get("completion_tokens") or self.usage["output_tokens"]
 
     @property
     def ended(self) -> float:
@@ -66,8 +81,17 @@ class Run:
         return max(r.ended for r in self.replies) - min(r.asked for r in self.replies)
 
     @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies)
+
+    @property
     def tokens_per_s(self) -> float:
-        return sum(reply.tokens for reply in self.replies) / self.seconds
+        return self.tokens / self.seconds
+
+    @property
+    def requests_per_s(self) -> float:
+        """Reading each reply's usage proves that it ended well."""
+        return sum(bool(reply.usage) for reply in self.replies) / self.seconds
 
     @property
     def first_token_ms(self) -> float:
@@ -78,56 +102,101 @@ class Run:
         return 1000 * float(np.percentile(gaps, percentile))
 
 
+class Connection(asyncio.Protocol):
+    """One request at a time on a raw socket. An HTTP client would cost as much as a server."""
+
+    def __init__(self, url: str) -> None:
+        self._url = urlsplit(url)
+        self._parser = httptools.HttpResponseParser(self)
+        self._transport: asyncio.Transport | None = None
+        self._done: asyncio.Future[None] | None = None
+
+    async def open(self) -> None:
+        url, is_secure = self._url, self._url.scheme == "https"
+        port = url.port or (443 if is_secure else 80)
+        connect = asyncio.get_running_loop().create_connection
+        self._transport, _ = await connect(lambda: self, url.hostname, port, ssl=is_secure or None)
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+
+    async def ask(self, body: bytes, path: str = CHAT, *, retries: bool = False) -> Reply:
+        """With `retries`, a 429 is sent again after a second, which counts as waiting."""
+        asked = time.perf_counter()
+        reply = await self._send(body, path, asked)
+        while retries and reply.status == 429:
+            await asyncio.sleep(1)
+            reply = await self._send(body, path, asked)
+        if reply.status != 200:
+            raise RuntimeError(f"{path} answered {reply.status}: {reply.body[:600]!r}")
+        return reply
+
+    async def _send(self, body: bytes, path: str, asked: float) -> Reply:
+        if self._transport is None:
+            await self.open()
+        self._reply, self._done = Reply(asked), asyncio.get_running_loop().create_future()
+        head = f"POST {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
+        if key := os.environ.get("BEAMSPLIT_BENCH_KEY"):
+            head += f"Authorization: Bearer {key}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        self._transport.writelines([head.encode(), body])
+        async with asyncio.timeout(PATIENCE_S):
+            await self._done
+        return self._reply
+
+    def data_received(self, data: bytes) -> None:
+        self._now = time.perf_counter()
+        self._parser.feed_data(data)
+
+    def on_body(self, data: bytes) -> None:
+        self._reply.reads.append((self._now, data))
+
+    def on_message_complete(self) -> None:
+        self._reply.status = self._parser.get_status_code()
+        if not self._done.done():
+            self._done.set_result(None)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transport = None
+        if self._done and not self._done.done():
+            self._done.set_exception(error or ConnectionError("the server hung up"))
+
+
+@asynccontextmanager
+async def connected(url: str) -> AsyncIterator[Connection]:
+    connection = Connection(url)
+    try:
+        await connection.open()
+        yield connection
+    finally:
+        connection.close()
+
+
+async def in_turn(
+    url: str, bodies: Sequence[bytes], clients: int, path: str = CHAT, *, retries: bool = False
+) -> Run:
+    """The clients start together, and each sends the next request as its last one ends."""
+    waiting, replies = iter(bodies), []
+
+    async def send() -> None:
+        async with connected(url) as connection:
+            for body in waiting:
+                replies.append(await connection.ask(body, path, retries=retries))
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(clients):
+            group.create_task(send())
+    return Run(replies)
+
+
 def closed_loop(url: str, bodies: Sequence[bytes], clients: int) -> Run:
-    """The clients start together, and each sends its next request as its last one ends."""
     return timed(in_turn(url, bodies, clients))
 
 
-def timed(load: Coroutine[Any, Any, Any]) -> Any:
+def timed(load: Coroutine[Any, Any, T]) -> T:
     gc.disable()
     try:
         return uvloop.run(load)
     finally:
         gc.enable()
-
-
-async def in_turn(url: str, bodies: Sequence[bytes], clients: int) -> Run:
-    async with _session() as session:
-
-        async def client(own: Iterable[bytes]) -> list[Reply]:
-            return [await _ask(session, url, body) for body in own]
-
-        replies = await asyncio.gather(*(client(bodies[i::clients]) for i in range(clients)))
-    return Run(list(itertools.chain(*replies)))
-
-
-async def at_intervals(url: str, bodies: Sequence[bytes], seconds: float) -> Run:
-    """Spread the requests evenly over `seconds`, however slowly they are answered."""
-    async with _session() as session:
-
-        async def later(index: int) -> Reply:
-            await asyncio.sleep((index + 0.5) * seconds / len(bodies))
-            return await _ask(session, url, bodies[index])
-
-        return Run(await asyncio.gather(*map(later, range(len(bodies)))))
-
-
-def _session() -> aiohttp.ClientSession:
-    headers = {"Content-Type": "application/json"}
-    if key := os.environ.get("BEAMSPLIT_BENCH_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers=headers,
-        timeout=aiohttp.ClientTimeout(PATIENCE_S),
-    )
-
-
-async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> Reply:
-    reply = Reply(time.perf_counter())
-    async with session.post(f"{url}/v1/chat/completions", data=body) as response:
-        if response.status != 200:
-            raise RuntimeError(f"{url} answered {response.status}: {await response.text()}")
-        async for data in response.content.iter_any():
-            reply.reads.append((time.perf_counter(), data))
-    return reply

@@ -5,17 +5,14 @@ import operator
 import platform
 import re
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from benchmarks import flames
-from benchmarks.load import Json, Run
-from benchmarks.servers import Server
+from benchmarks.load import Json
 
 BOUNDS = {"≥": operator.ge, "≤": operator.le}
 HEADINGS = "| Figure | Median | Range | Target | Met |"
@@ -28,13 +25,10 @@ class Row:
     repeats: int
     smoke: bool = False
     """Tiny sizes, to see that everything runs."""
-    versions: dict[str, str] = field(default_factory=dict)
     gpu: str = ""
     """The card's name, if the row used one."""
     samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     checks: list[Json] = field(default_factory=list)
-    profiles: Path | None = None
-    """Where flame graphs go, if any are wanted."""
 
     def size(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full
@@ -49,23 +43,6 @@ class Row:
         self.samples[name].append(value)
         print(f"  {name}: {value:.4g}", flush=True)
 
-    def profiled(self, name: str, server: Server, load: Callable[[], Run]) -> Run:
-        """Run a load, and record where the CPU went meanwhile."""
-        before, own = server.cpu_s(), time.process_time()
-        machine = psutil.cpu_times()
-        with flames.recorded(name, server, self.profiles):
-            run = load()
-        own, busy = time.process_time() - own, _busy_s(psutil.cpu_times()) - _busy_s(machine)
-        spent = server.cpu_s()
-        spent.subtract(before)
-        spent["load generator"] = own
-        spent["rest of the machine"] = max(0, busy - spent.total())
-        costs = {role: 1000 * seconds / len(run.replies) for role, seconds in spent.items()}
-        for role, ms in costs.items():
-            self.samples[f"{name}: CPU ms a request, {role}"].append(ms)
-        print(f"  {name}: CPU ms a request:", {role: round(ms, 1) for role, ms in costs.items()})
-        return run
-
     def ratio(self, top: str, bottom: str) -> list[float]:
         """Repeat by repeat, so that a slow spell of the machine cancels out."""
         return [a / b for a, b in zip(self.samples[top], self.samples[bottom], strict=True)]
@@ -78,14 +55,6 @@ class Row:
             met = BOUNDS[bound](statistics.median(values), float(limit))
             check |= {"bound": bound, "target": float(limit), "met": met}
         self.checks.append(check)
-
-    def result(self) -> Json:
-        return {
-            "machine": f"{_machine()}, {self.gpu}" if self.gpu else _machine(),
-            "versions": self.versions,
-            "checks": self.checks,
-            "figures": {name: _spread(values) for name, values in self.samples.items()},
-        }
 
 
 def merged_into(path: Path, name: str, result: Json) -> Json:
@@ -127,11 +96,7 @@ def _spread(values: list[float]) -> Json:
     return {name: float(f"{value:.4g}") for name, value in figures.items()} | {"n": len(values)}
 
 
-def _busy_s(times: Json) -> float:
-    return times.user + times.nice + times.system
-
-
-def _machine() -> str:
+def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     cpu = names[0] if names else platform.machine()

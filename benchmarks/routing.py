@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ray.serve.config import RequestRouterConfig
 
 from beamsplit.generation import Generation, Sampling
-from benchmarks import servers
 from benchmarks.results import Row
 from benchmarks.simulator import Ingress, Replica, run_in_virtual_time
 from deployments.transport.prefix_router import PrefixRouter
@@ -49,7 +48,6 @@ WORKLOADS = {
 
 def routing(row: Row) -> None:
     """Simulated: agent sessions on 8 replicas, under three routers."""
-    row.versions = servers.versions(servers.MAIN)
     for load, workload in WORKLOADS.items():
         workload = Workload(row.size(workload.users, 4), workload.same_opening)
         for ingresses in (1, 2):

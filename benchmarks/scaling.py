@@ -18,7 +18,6 @@ from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from benchmarks import servers, workloads
 from benchmarks.clock import CALL_CLOSES, CALL_OPENS, ENGINE
-from benchmarks.graph import FORCED_CALL
 from benchmarks.load import Json
 from benchmarks.results import Row
 from tests.inprocess import recording_metrics
@@ -66,7 +65,9 @@ def _prompt(words: int) -> bytes:
 
 
 def _call(tokens: int) -> bytes:
-    return workloads.chat("text", workloads.question(), tokens, **FORCED_CALL)
+    return workloads.chat(
+        "text", workloads.question(), tokens, tools=[workloads.NOTE], tool_choice="required"
+    )
 
 
 INPUTS: dict[str, tuple[Callable[[int], bytes], int]] = {
@@ -80,7 +81,6 @@ INPUTS: dict[str, tuple[Callable[[int], bytes], int]] = {
 
 def scaling(row: Row) -> None:
     """Ten times the messages, tools, images, prompt and tool call."""
-    row.versions = servers.versions(servers.MAIN)
     sources = {"text": downloaded(SMOLLM), "llava": servers.tiny(servers.MAIN, "llava")}
     roomy = {"engine": ENGINE, "engine_args": {"max_model_len": 131072}}
     models = [{"name": name, "source": source, **roomy} for name, source in sources.items()]

@@ -22,7 +22,6 @@ TURN_TOKENS = 8
 
 def transformers(row: Row) -> None:
     """SmolLM2-135M on the transformers engine, beside plain `generate`. Both use a GPU if any."""
-    row.versions = servers.versions(MAIN)
     row.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
     model = {"name": "text", "source": downloaded(SMOLLM), "engine": "transformers"}
     model["resources"] = {"cpus": 0, "gpus": 0.5 if row.gpu else 0}
@@ -54,7 +53,7 @@ def _rates(row: Row, up: dict[str, Server]) -> None:
                 continue
             clients = int(name.split()[0])
             bodies = workloads.texts("text", clients, tokens)
-            run = row.profiled(name, server, partial(closed_loop, server.url, bodies, clients))
+            run = closed_loop(server.url, bodies, clients)
             rates = [reply.tokens / (reply.ended - reply.asked) for reply in run.replies]
             row.add(f"{name}: tokens/s", run.tokens_per_s)
             row.add(f"{name}: slowest stream", min(rates) / max(rates))
@@ -71,21 +70,16 @@ def _tenth_turn(row: Row, server: Server) -> None:
     for order in row.turns(["text", "uncached"]):
         messages = question()
         for _ in range(TURNS - 1):
-            answer = {"role": "assistant", "content": _content(ask("text", messages))}
+            answer = {"role": "assistant", "content": ask("text", messages).text}
             messages += [answer, *question()]
         replies = {model: ask(model, messages) for model in order}
-        if _content(replies["text"]) != _content(replies["uncached"]) and not row.gpu:
+        if replies["text"].text != replies["uncached"].text and not row.gpu:
             raise RuntimeError("in float32, the prefix cache changed a greedy reply")
         for model, reply in replies.items():
             name, usage = f"{model}, tenth turn", reply.usage
             row.add(f"{name}: first token", 1000 * (reply.chunks[0] - reply.asked))
             row.add(f"{name}: prompt tokens", usage["prompt_tokens"])
             row.add(f"{name}: cached tokens", usage["prompt_tokens_details"]["cached_tokens"])
-
-
-def _content(reply: Reply) -> str:
-    deltas = (choice["delta"] for _, event in reply.events for choice in event["choices"])
-    return "".join(delta.get("content") or "" for delta in deltas)
 
 
 def _plain_generate(device: str) -> Callable[[int], float]:

@@ -59,31 +59,3 @@ def photo_part() -> Json:
 @cache
 def _scene() -> Image.Image:
     return Image.open(io.BytesIO(base64.b64decode(photo(0, None).partition(",")[2]))).copy()
-
-
-def agent_turns(model: str, prefix_tokens: int, turns: int) -> list[bytes]:
-    """One session: long instructions and twenty tools, and one more call and result each turn."""
-    path = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
-    tools = [
-        {
-            "type": "function",
-            "function": {"name": f"tool_{n}", "description": _prose(20), "parameters": path},
-        }
-        for n in range(20)
-    ]
-    # The tools take about 2,000 tokens.
-    messages = [{"role": "system", "content": _prose(max(prefix_tokens - 2000, 100))}, *question()]
-    bodies = []
-    for turn in range(turns):
-        bodies.append(chat(model, messages, 4, tools=tools))
-        function = {"name": f"tool_{turn % 20}", "arguments": f'{{"path": "file_{turn}.py"}}'}
-        call = {"id": f"call{turn:05}", "type": "function", "function": function}
-        messages += [
-            {"role": "assistant", "content": _prose(20), "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": _prose(150)},
-        ]
-    return bodies
-
-
-def _prose(words: int) -> str:
-    return " ".join(random.choices(WORDS, k=words))

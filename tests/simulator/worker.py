@@ -1,9 +1,11 @@
 """Stands where vLLM's GPU worker does, under its own executor, scheduler and prefix cache."""
 
 import json
+import math
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,17 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from tests.simulator.sampler import is_plain, logprob_row, sample
 from tests.simulator.writer import Sequence, Writer
+
+
+class Timing(NamedTuple):
+    step_ms: float
+    sequence_ms: float
+    prefill_rate: float
+    context_rate: float = math.inf
+
+    def step_s(self, sequences, tokens, context):
+        decode_s = (self.step_ms + self.sequence_ms * sequences) / 1000
+        return decode_s + (tokens - sequences) / self.prefill_rate + context / self.context_rate
 
 
 class Step(AsyncModelRunnerOutput):
@@ -76,18 +89,19 @@ class SimWorker(WorkerBase):
         if not step.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         if not sequences:
-            self._step_ms, self._sequence_ms, self._prefill_rate = _read_timing()
+            self._timing = _read_timing()
         # A request that was preempted comes back as a new one.
         for new in step.scheduled_new_reqs:
             sequences[new.req_id] = Sequence(new)
-        self._batch = {}
+        self._batch, context = {}, 0
         for name, count in step.num_scheduled_tokens.items():
             sequence = sequences[name]
             sequence.unread -= count
+            sequence.read += count
+            context += sequence.read
             self._batch[name] = sequence.unread <= 0
-        prefill_s = (step.total_num_scheduled_tokens - len(self._batch)) / self._prefill_rate
-        decode_s = (self._step_ms + self._sequence_ms * len(self._batch)) / 1000
-        self._busy_until = max(self._busy_until, time.monotonic()) + prefill_s + decode_s
+        step_s = self._timing.step_s(len(self._batch), step.total_num_scheduled_tokens, context)
+        self._busy_until = max(self._busy_until, time.monotonic()) + step_s
         return self._pool() if self._pools else None
 
     def sample_tokens(self, grammars):
@@ -167,4 +181,4 @@ def _stack(rows, height):
 
 def _read_timing():
     text = os.environ["SIMGPU"]
-    return [float(n) for n in (text if "," in text else Path(text).read_text()).split(",")]
+    return Timing(*map(float, (text if "," in text else Path(text).read_text()).split(",")))

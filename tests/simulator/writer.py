@@ -18,7 +18,7 @@ RIVALS = 7
 
 
 class Sequence:
-    __slots__ = ("made", "params", "prompt", "seed", "total", "unread", "words")
+    __slots__ = ("made", "params", "prompt", "read", "seed", "total", "unread", "words")
 
     def __init__(self, request):
         tokens, lora = request.prefill_token_ids, request.lora_request
@@ -27,7 +27,8 @@ class Sequence:
         names = [item.identifier for item in request.mm_features] + [lora.lora_name if lora else ""]
         self.seed = zlib.crc32("".join(names).encode())
         self.total = self.seed + sum(tokens)
-        self.unread = len(tokens) - request.num_computed_tokens
+        self.read = request.num_computed_tokens
+        self.unread = len(tokens) - self.read
         self.words = None
         """How many of its last tokens are the writer's words."""
 

@@ -1,0 +1,70 @@
+"""Bulk work in the spare tier, alone and beside live requests. vLLM gets it at a low priority."""
+
+import asyncio
+
+from benchmarks.gpu.contenders import BEAMSPLIT, PYTHON, RUST
+from benchmarks.gpu.requests import chats, question
+from benchmarks.gpu.trial import Figures, Trial, Workload
+from benchmarks.load import Run, in_turn
+from benchmarks.workloads import chat
+
+# A quarter more than the model's slots.
+BULK_CLIENTS = 320
+FILL_S = 8
+PROBES = 20
+
+
+async def work_in_bulk(trial: Trial) -> Figures:
+    bodies = _write_bulk(trial, 400, 150, (100, 300))
+    run = await in_turn(trial.contender.url(), bodies, BULK_CLIENTS, retries=True)
+    return {"tokens/s": run.tokens_per_s}
+
+
+async def ask_beside_bulk(trial: Trial) -> Figures:
+    """The bulk work fills the slots and then the KV cache. It is cancelled at the end."""
+    idle = await _probe(trial, pause_s=0)
+    bodies = _write_bulk(trial, 4 * BULK_CLIENTS, 400, (500, 1500))
+    async with asyncio.TaskGroup() as group:
+        url = trial.contender.url()
+        bulk = group.create_task(in_turn(url, bodies, BULK_CLIENTS, retries=True))
+        await asyncio.sleep(FILL_S)
+        busy = await _probe(trial, pause_s=0.5)
+        bulk.cancel()
+    return {
+        "idle first token, ms": idle.first_token_ms,
+        "first token, ms": busy.first_token_ms,
+        "slowest first token, ms": 1000 * max(r.chunks[0] - r.asked for r in busy.replies),
+        # The target: at most twice the idle time, plus 100 ms.
+        "share of the allowance": busy.first_token_ms / (2 * idle.first_token_ms + 100),
+    }
+
+
+async def _probe(trial: Trial, pause_s: float) -> Run:
+    """Live requests arrive on a schedule, however slowly they are answered, or else in turn."""
+    bodies = chats(trial.chance, trial.model, PROBES, 4)
+    if not pause_s:
+        return await trial.send(bodies, 1)
+
+    async def ask_later(delay_s: float, body: bytes) -> Run:
+        await asyncio.sleep(delay_s)
+        return await in_turn(trial.contender.url(), [body], 1, retries=True)
+
+    delays = (pause_s * (n + trial.chance.random()) for n in range(PROBES))
+    runs = await asyncio.gather(*map(ask_later, delays, bodies))
+    return Run([run.replies[0] for run in runs])
+
+
+def _write_bulk(trial: Trial, count: int, words: int, tokens: tuple[int, int]) -> list[bytes]:
+    tier = {"service_tier": "flex"} if trial.contender.is_ours else {"priority": 1}
+    whole, chance = {"stream": False, "stream_options": None, **tier}, trial.chance
+    return [
+        chat(trial.model, [question(chance, words)], chance.randint(*tokens), **whole)
+        for _ in range(count)
+    ]
+
+
+WITH_PRIORITIES = (BEAMSPLIT, RUST, PYTHON)
+WORKLOADS = (
+    Workload("flex", work_in_bulk, {"tokens/s": "≥ 0.95"}, contenders=WITH_PRIORITIES),
+    Workload("live", ask_beside_bulk, contenders=(BEAMSPLIT, RUST), is_long=True),
+)
