@@ -1,7 +1,7 @@
 """Everything that travels between deployments."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -266,7 +266,8 @@ class Logprob:
     """Given for a prompt's tokens. The likeliest token has rank 1."""
 
 
-@dataclass(frozen=True, slots=True)
+# It is never changed. It is not frozen only because a frozen one takes four times as long to make.
+@dataclass(slots=True)
 class Delta:
     """The next piece of a reply: model to ingress. Only the last has a `finish_reason`."""
 
@@ -280,6 +281,37 @@ class Delta:
     """On a reply's last delta, the stop string that ended it."""
     prompt_logprobs: tuple[Logprob, ...] = ()
     """On a reply's first delta, if asked for: one for each token of the prompt but the first."""
+
+
+Sink = Callable[[Delta], None]
+"""Takes a reply's next delta. It never waits, and if it raises, the reply ends with that error."""
+Ask = Callable[[Generation, Sink], Awaitable[None]]
+"""Makes a reply, and gives each delta to the sink. Cancelling it aborts the reply."""
+
+
+class ProgressRecorder:
+    """A sink that passes deltas on, and remembers enough to continue the reply."""
+
+    def __init__(self, generation: Generation, sink: Sink) -> None:
+        self._generation, self._sink = generation, sink
+        self._token_ids = list(generation.progress.token_ids)
+        self._characters = generation.progress.characters
+        self.is_finished = False
+
+    def __call__(self, delta: Delta) -> None:
+        self._token_ids += delta.token_ids
+        self._characters += len(delta.text)
+        self.is_finished = delta.finish_reason is not None
+        self._sink(delta)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(tuple(self._token_ids), self._characters)
+
+    @property
+    def remainder(self) -> Generation:
+        """The generation that makes the rest of the reply."""
+        return replace(self._generation, progress=self.progress)
 
 
 def merge_deltas(deltas: Sequence[Delta]) -> Delta:

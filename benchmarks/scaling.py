@@ -6,14 +6,14 @@ import itertools
 import time
 import tracemalloc
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from starlette.types import ASGIApp, Message
 
 from beamsplit.api.app import create_app
-from beamsplit.generation import Delta, Generation, Media
+from beamsplit.generation import Delta, Generation, Media, Sink
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.settings import parse_settings
 from benchmarks import servers, workloads
@@ -33,11 +33,11 @@ class InstantBackend:
     async def prepare(self, *_: object) -> Media:
         return Media("image", np.zeros((336, 448, 3), np.uint8), "digest", 576)
 
-    async def generate(self, _: str, generation: Generation, **__: object) -> AsyncGenerator[Delta]:
-        yield Delta(CALL_OPENS if generation.grammar else "", (0,))
+    async def write_reply(self, _: str, generation: Generation, sink: Sink, **__: object) -> None:
+        sink(Delta(CALL_OPENS if generation.grammar else "", (0,)))
         for _ in range(generation.sampling.max_tokens):
-            yield Delta(" word", (0,))
-        yield Delta(CALL_CLOSES if generation.grammar else "", (0,), finish_reason="stop")
+            sink(Delta(" word", (0,)))
+        sink(Delta(CALL_CLOSES if generation.grammar else "", (0,), finish_reason="stop"))
 
 
 def _messages(count: int) -> bytes:

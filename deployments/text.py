@@ -1,12 +1,13 @@
 """The deployment for a model that generates text."""
 
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable
+from functools import partial
 from typing import Any
 
+from beamsplit.engines.protocol import make_ask
 from beamsplit.errors import ApiError, ReplicaLost
-from beamsplit.generation import Delta, Generation, merge_deltas
+from beamsplit.generation import Delta, Generation, Sink, merge_deltas
 from beamsplit.settings import ModelSettings
 from deployments.replica.model import ModelReplica, report_or_exit
 from deployments.transport.channel import ReplyAddress
@@ -43,21 +44,25 @@ class TextModel(ModelReplica):
     async def record_routing_stats(self) -> dict[str, Any]:
         return await super().record_routing_stats() | self._prompts.get_routing_stats()
 
-    def _generate(self, generation: Generation) -> AsyncGenerator[Delta]:
-        return self._engine.generate(generation)
+    def _complete(self, generation: Generation) -> Generation:
+        """Adds what the ingress left out because this replica holds it."""
+        return generation
+
+    def _generate(self, generation: Generation, sink: Sink) -> Awaitable[None]:
+        return make_ask(self._engine)(generation, sink)
 
     async def _send(
         self, generation: Generation, stream: bool, address: ReplyAddress
     ) -> ApiError | None:
         outbox = self._outboxes.open(address)
         try:
-            deltas = self._generate(generation)
+            generation = self._complete(generation)
             self._prompts.add(generation)
-            outbox.put(address.reply, None)
+            send = partial(outbox.put, address.reply)
+            send(None)
+            sink = send if stream else _merge_in_bulk(send)
             with self._departure.replies.guard():
-                async with aclosing(deltas if stream else _merge_in_bulk(deltas)) as pieces:
-                    async for delta in pieces:
-                        outbox.put(address.reply, delta)
+                await self._generate(generation, sink)
         except ChannelClosed:
             return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
         except Exception as error:
@@ -65,12 +70,15 @@ class TextModel(ModelReplica):
         return None
 
 
-async def _merge_in_bulk(deltas: AsyncGenerator[Delta]) -> AsyncGenerator[Delta]:
+def _merge_in_bulk(sink: Sink) -> Sink:
     held: list[Delta] = []
     due = time.monotonic() + WHOLE_REPLY_GAP_S
-    async with aclosing(deltas):
-        async for delta in deltas:
-            held.append(delta)
-            if delta.finish_reason or time.monotonic() > due:
-                yield merge_deltas(held)
-                held, due = [], time.monotonic() + WHOLE_REPLY_GAP_S
+
+    def take(delta: Delta) -> None:
+        nonlocal held, due
+        held.append(delta)
+        if delta.finish_reason or time.monotonic() > due:
+            sink(merge_deltas(held))
+            held, due = [], time.monotonic() + WHOLE_REPLY_GAP_S
+
+    return take

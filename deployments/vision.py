@@ -1,8 +1,6 @@
 """The deployments for models that also read images. A replica holds the pixels of past turns."""
 
-from collections.abc import AsyncGenerator
-
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Generation
 from beamsplit.settings import ModelSettings
 from deployments.text import TextModel
 from deployments.transport.pixels import HeldPixels
@@ -15,8 +13,8 @@ class VisionModel(TextModel):
         self._pixels = HeldPixels(model.media.cache_bytes)
         await super().__init__(model)
 
-    def _generate(self, generation: Generation) -> AsyncGenerator[Delta]:
-        return self._engine.generate(self._pixels.complete(generation))
+    def _complete(self, generation: Generation) -> Generation:
+        return self._pixels.complete(generation)
 
 
 class Qwen2VLModel(VisionModel):

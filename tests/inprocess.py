@@ -39,6 +39,14 @@ class LocalBackend:
     async def render(self, model, pages, rooms, image_count):
         return await self.media.render(pages, self.checkpoint(model), rooms, image_count)
 
+    async def write_reply(self, model, generation, sink, **options):
+        """Tests override `generate`, since a generator is the shortest way to script a reply."""
+        async with aclosing(self.generate(model, generation, **options)) as deltas:
+            async for delta in deltas:
+                sink(delta)
+                if delta.finish_reason:
+                    return
+
     async def generate(self, model, generation, *, stream, affinity, on_taken):
         on_taken("local", None)
         if model not in self.engines:

@@ -9,7 +9,8 @@ from typing import Protocol
 from beamsplit.capabilities import engine_spec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import ConfigError
-from beamsplit.generation import Delta, Generation, PoolingInput, Vectors
+from beamsplit.generation import Ask, Delta, Generation, PoolingInput, Vectors
+from beamsplit.runtime.streams import pour
 
 TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
 
@@ -32,6 +33,8 @@ class Engine(Protocol):
     One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
     One that decides how many replies it makes at once also has that number as `capacity`.
     One that has processes of its own also has `shutdown()`, which ends them and may block.
+    One that gets its tokens in batches may also have `write_reply`, an `Ask`. A replica then calls
+    that in place of `generate`, and no task has to wake for each token.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -49,6 +52,11 @@ class PoolingEngine(Protocol):
 
     async def pool(self, inputs: Sequence[PoolingInput]) -> Vectors:
         """A row for each input: its vector before normalisation, or its one logit."""
+
+
+def make_ask(engine: Engine) -> Ask:
+    own: Ask | None = getattr(engine, "write_reply", None)
+    return own or (lambda generation, sink: pour(engine.generate(generation), sink))
 
 
 def require_installed(engine: str) -> None:

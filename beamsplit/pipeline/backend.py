@@ -1,16 +1,16 @@
 """What the pipeline needs from the other deployments. `deployments.transport` supplies it."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from beamsplit.admission.states import ModelState, Queue
 from beamsplit.generation import (
-    Delta,
     Document,
     Generation,
     Media,
     MediaPart,
     PoolingInput,
+    Sink,
     Vectors,
 )
 
@@ -34,9 +34,17 @@ class Backend(Protocol):
     ) -> Sequence[Media]:
         """Does what `prepare` does, for several pages of one PDF."""
 
-    def generate(
-        self, model: str, generation: Generation, *, stream: bool, affinity: str, on_taken: OnTaken
-    ) -> AsyncGenerator[Delta]: ...
+    async def write_reply(
+        self,
+        model: str,
+        generation: Generation,
+        sink: Sink,
+        *,
+        stream: bool,
+        affinity: str,
+        on_taken: OnTaken,
+    ) -> None:
+        """Has one replica make the reply, and returns once the sink has had its last delta."""
 
     async def pool(
         self, model: str, inputs: Sequence[PoolingInput], request_id: str, on_taken: OnTaken

@@ -1,17 +1,13 @@
 """Carries a reply over to another replica when its own is lost."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from beamsplit.errors import HandedOver, ReplicaLost
-from beamsplit.generation import Delta, Generation, Progress
+from beamsplit.generation import Ask, Generation, ProgressRecorder, Sink
 from beamsplit.metrics import Metrics
 
 T = TypeVar("T")
-Ask = Callable[[Generation], AsyncGenerator[Delta]]
-"""Sends a generation to one replica."""
 
 
 class Failover:
@@ -29,28 +25,23 @@ class Failover:
                 self._spend(loss)
 
     async def resume(
-        self, ask: Ask, generation: Generation, can_resume: bool = True
-    ) -> AsyncGenerator[Delta]:
+        self, ask: Ask, generation: Generation, sink: Sink, can_resume: bool = True
+    ) -> None:
         """Streams a reply, and has another replica go on from its last token."""
-        token_ids = list(generation.progress.token_ids)
-        characters = generation.progress.characters
+        recorder = ProgressRecorder(generation, sink)
         while True:
             try:
-                async with aclosing(ask(generation)) as deltas:
-                    async for delta in deltas:
-                        token_ids += delta.token_ids
-                        characters += len(delta.text)
-                        yield delta
-                        if delta.finish_reason:
-                            return
+                await ask(generation, recorder)
+                if recorder.is_finished:
+                    return
                 raise ReplicaLost("The model's replica ended the reply without finishing it.")
             except ReplicaLost as loss:
                 # A prompt that is sent as text cannot be continued from token ids.
-                if token_ids and (generation.prompt or not can_resume):
+                if recorder.progress.token_ids and (generation.prompt or not can_resume):
                     problem = "lost its replica, and its engine cannot resume a reply; ask again."
                     raise ReplicaLost(problem, code="replica_lost").about(self._model) from None
                 self._spend(loss)
-                generation = replace(generation, progress=Progress(tuple(token_ids), characters))
+                generation = recorder.remainder
 
     def _spend(self, loss: ReplicaLost) -> None:
         if isinstance(loss, HandedOver):

@@ -85,6 +85,7 @@ class Gateway:
                 reply = await self._runner.generate(model, inputs, settled, reservation, usage)
                 if candidates.route:
                     # Only a first token shows that the route need not fall back.
+                    held.callback(reply.close)
                     await reply.begin()
                 return reply
         # No model took it. An old image that none can see may yet be replaced with a note.

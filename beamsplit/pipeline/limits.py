@@ -1,13 +1,18 @@
 """Limits that no engine applies itself: a budget for reasoning, and a reply of no tokens."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 
 from beamsplit.engines.text import AnswerFinder
-from beamsplit.generation import Delta, Generation, Preamble, Progress, merge_deltas
-from beamsplit.pipeline.failover import Ask
+from beamsplit.generation import (
+    Ask,
+    Delta,
+    Generation,
+    Preamble,
+    ProgressRecorder,
+    Sink,
+    merge_deltas,
+)
 from beamsplit.pipeline.request import Request
 from beamsplit.prompts.prompter import Prompter
 
@@ -25,41 +30,46 @@ def apply_limits(ask: Ask, request: Request, prompter: Prompter) -> Ask:
     return ask
 
 
-async def _keep_prompt_only(ask: Ask, generation: Generation) -> AsyncGenerator[Delta]:
+async def _keep_prompt_only(ask: Ask, generation: Generation, sink: Sink) -> None:
     """Engines make at least one token, which is dropped here."""
-    async with aclosing(ask(generation)) as deltas:
-        whole = merge_deltas([delta async for delta in deltas])
-    yield Delta(
-        finish_reason="length",
-        cached_tokens=whole.cached_tokens,
-        prompt_logprobs=whole.prompt_logprobs,
+    deltas: list[Delta] = []
+    await ask(generation, deltas.append)
+    whole = merge_deltas(deltas)
+    sink(
+        Delta(
+            finish_reason="length",
+            cached_tokens=whole.cached_tokens,
+            prompt_logprobs=whole.prompt_logprobs,
+        )
     )
 
 
+class _OverBudget(Exception):
+    """Aborts the call whose reasoning has outlasted its budget."""
+
+
 async def _enforce_budget(
-    ask: Ask, tokens: int, prompter: Prompter, generation: Generation
-) -> AsyncGenerator[Delta]:
+    ask: Ask, tokens: int, prompter: Prompter, generation: Generation, sink: Sink
+) -> None:
     """Cuts reasoning that outlasts its budget, closes it, and resumes the reply from there."""
     budget = ThinkingBudget(tokens, prompter, generation)
-    characters = generation.progress.characters
-    cut = budget.feed(())
-    if cut is None:
-        async with aclosing(ask(generation)) as deltas:
-            async for delta in deltas:
-                # A reply cannot be resumed after its last token.
-                token_ids = delta.token_ids[:-1] if delta.finish_reason else delta.token_ids
-                if (cut := budget.feed(token_ids)) is not None:
-                    break
-                characters += len(delta.text)
-                yield delta
-    if cut is None:
-        return
-    # The engine sends the text of these tokens, as it does any that a lost replica still held.
-    yield Delta(token_ids=cut)
-    progress = Progress((*budget.token_ids, *cut), characters)
-    async with aclosing(ask(replace(generation, progress=progress))) as deltas:
-        async for delta in deltas:
-            yield delta
+    recorder = ProgressRecorder(generation, sink)
+
+    def spend(token_ids: tuple[int, ...]) -> None:
+        if (cut := budget.feed(token_ids)) is not None:
+            # The engine sends these tokens' text, as it does any that a lost replica still held.
+            recorder(Delta(token_ids=cut))
+            raise _OverBudget
+
+    def take(delta: Delta) -> None:
+        # A reply cannot be resumed after its last token.
+        spend(delta.token_ids[:-1] if delta.finish_reason else delta.token_ids)
+        recorder(delta)
+
+    with suppress(_OverBudget):
+        spend(())
+        return await ask(generation, take)
+    return await ask(recorder.remainder, sink)
 
 
 class ThinkingBudget:

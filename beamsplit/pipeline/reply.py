@@ -1,20 +1,23 @@
-"""A reply in progress: every choice's deltas, parsed, as one stream of updates."""
+"""A reply in progress: every choice's deltas, parsed into updates for one reader."""
 
+import asyncio
+import operator
 import secrets
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from beamsplit.generation import Delta, Logprob, Tier
+from beamsplit.generation import Delta, Logprob, Sink, Tier
 from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.models import Model
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
 from beamsplit.prompts.parsing.parser import ReplyParser
 from beamsplit.runtime.packed import PackedList
-from beamsplit.runtime.streams import interleave
+from beamsplit.runtime.streams import run_together
 
 Finish = Literal["stop", "length", "repetition", "tool_calls"]
+Piece = Content | Reasoning | CallArguments
+WriteChoice = Callable[[Sink], Coroutine[Any, Any, None]]
 
 
 @dataclass(slots=True)
@@ -28,11 +31,12 @@ class Update:
     token_ids: tuple[int, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
 
-    def plain_text(self) -> str:
-        """Returns the content, if the update holds nothing else."""
+    def get_only_piece(self) -> Piece | None:
+        """Returns the piece of text, if that is all that the update holds, as is usual."""
         if len(self.events) != 1 or self.logprobs or self.finish:
-            return ""
-        return event.text if type(event := self.events[0]) is Content else ""
+            return None
+        event = self.events[0]
+        return None if isinstance(event, CallStart) or not event.text else event
 
 
 @dataclass
@@ -72,10 +76,12 @@ class Choice:
 
 
 class Reply:
+    """Read it once, with `read` or `whole`."""
+
     def __init__(
         self,
         model: Model,
-        choices: Sequence[tuple[AsyncGenerator[Delta], ReplyParser]],
+        choices: Sequence[tuple[WriteChoice, ReplyParser]],
         inputs: Sequence[Input],
         tier: Tier = "default",
     ) -> None:
@@ -84,19 +90,45 @@ class Reply:
         self.prompt_tokens = sum(item.tokens for item in inputs)
         self.completion_tokens = 0
         self.cached_tokens = 0
+        self._writes = [write for write, _ in choices]
         self._parsers = [parser for _, parser in choices]
-        parsed = [self._parse(index, *choice) for index, choice in enumerate(choices)]
-        self.updates = parsed[0] if len(parsed) == 1 else interleave(parsed)
+        self._sinks: list[Sink] = []
+        self._reader: Callable[[Update], object] | None = None
+        self._early: list[tuple[int, Delta]] = []
+        """The deltas that came between `begin` and `read`."""
+        self._has_begun = asyncio.Event()
+        self._running: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
-        """Asks the model now, and waits for the first update, which is kept for the reader."""
-        self.updates = _prepend(await anext(self.updates), self.updates)
+        """Asks the model now, and waits for its first delta. Call `close` when the request ends."""
+        self._running = asyncio.create_task(self._run())
+        self._running.add_done_callback(lambda _: self._has_begun.set())
+        await self._has_begun.wait()
+        if not self._early:
+            await self._running
+
+    def close(self) -> None:
+        """Aborts a reply that was begun, if it has not ended."""
+        if self._running and not self._running.cancel() and not self._running.cancelled():
+            self._running.exception()  # Otherwise asyncio logs it, and it may quote the request.
+
+    async def read(self, reader: Callable[[Update], object]) -> None:
+        """Calls `reader` with each update as it arrives, and returns after the last.
+
+        If `reader` raises, or this is cancelled, every choice is aborted."""
+        self._reader = reader
+        try:
+            for choice, delta in self._early:
+                self._sinks[choice](delta)
+            await (self._running or self._run())
+        finally:
+            # These refer to the reply, so only a garbage collection would free it.
+            self._reader, self._sinks, self._early = None, [], []
+            self.close()
 
     async def whole(self) -> list[Choice]:
         folded = [Choice() for _ in range(self.choices)]
-        async with aclosing(self.updates):
-            async for update in self.updates:
-                folded[update.choice].add(update)
+        await self.read(lambda update: folded[update.choice].add(update))
         return folded
 
     @property
@@ -118,28 +150,36 @@ class Reply:
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 
-    async def _parse(
-        self, choice: int, deltas: AsyncGenerator[Delta], parser: ReplyParser
-    ) -> AsyncGenerator[Update]:
-        called = False
+    async def _run(self) -> None:
+        self._sinks = list(map(self._make_sink, range(self.choices)))
+        await run_together(map(operator.call, self._writes, self._sinks))
+
+    def _make_sink(self, choice: int) -> Sink:
+        parser, called = self._parsers[choice], False
         # A prompt is counted once, however many choices it has. So is its cache hit.
         counts_cache = choice % (self.choices // max(len(self.inputs), 1)) == 0
-        async with aclosing(deltas):
-            async for delta in deltas:
-                self.completion_tokens += len(delta.token_ids)
-                if counts_cache:
-                    self.cached_tokens += delta.cached_tokens
-                    counts_cache = False
-                events = parser.feed(delta.text, delta.token_ids)
-                if delta.finish_reason:
-                    is_cut = delta.finish_reason != "stop" or delta.stop_string is not None
-                    events = [*events, *parser.finish(is_cut)]
-                called = called or any(type(event) is CallStart for event in events)
-                finish: Finish | None = delta.finish_reason
-                if called and finish == "stop":
-                    # A stop string can cut a call, which must not then pass for a whole one.
-                    finish = "length" if parser.mid_call else "tool_calls"
-                yield Update(
+
+        def parse(delta: Delta) -> None:
+            nonlocal called, counts_cache
+            if self._reader is None:
+                self._early.append((choice, delta))
+                self._has_begun.set()
+                return
+            self.completion_tokens += len(delta.token_ids)
+            if counts_cache:
+                self.cached_tokens += delta.cached_tokens
+                counts_cache = False
+            events = parser.feed(delta.text, delta.token_ids)
+            finish: Finish | None = delta.finish_reason
+            if finish:
+                is_cut = finish != "stop" or delta.stop_string is not None
+                events = [*events, *parser.finish(is_cut)]
+            called = called or CallStart in map(type, events)
+            if called and finish == "stop":
+                # A stop string can cut a call, which must not then pass for a whole one.
+                finish = "length" if parser.mid_call else "tool_calls"
+            self._reader(
+                Update(
                     choice,
                     events,
                     delta.logprobs,
@@ -148,13 +188,9 @@ class Reply:
                     delta.token_ids,
                     delta.prompt_logprobs,
                 )
+            )
 
-
-async def _prepend(first: Update, rest: AsyncGenerator[Update]) -> AsyncGenerator[Update]:
-    async with aclosing(rest):
-        yield first
-        async for update in rest:
-            yield update
+        return parse
 
 
 def make_id(prefix: str) -> str:

@@ -1,8 +1,7 @@
 """Runs prepared inputs on a model's replicas, and counts and times what comes back."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,12 +9,12 @@ import numpy as np
 from beamsplit.admission.reservation import Reservation
 from beamsplit.admission.usage import UsageRecord
 from beamsplit.errors import ApiError
-from beamsplit.generation import Delta, Generation, PoolingInput, Vectors, merge_deltas
+from beamsplit.generation import Ask, Delta, Generation, PoolingInput, Sink, Vectors, merge_deltas
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend
 from beamsplit.pipeline.catalogue import Catalogue
-from beamsplit.pipeline.failover import Ask, Failover
+from beamsplit.pipeline.failover import Failover
 from beamsplit.pipeline.inputs import Input, generation_for, room_for_reply
 from beamsplit.pipeline.limits import apply_limits
 from beamsplit.pipeline.models import Model, PoolingModel
@@ -66,7 +65,7 @@ class Runner:
         run, choices = self._stream if request.stream else self._collect, []
         for item, generation in zip(inputs, generations, strict=True):
             ask = partial(
-                self._backend.generate,
+                self._backend.write_reply,
                 model.deployment,
                 stream=request.stream,
                 affinity=item.affinity,
@@ -75,8 +74,8 @@ class Runner:
             limited = apply_limits(ask, request, model.prompter)
             for index in range(request.n):
                 choice = sampling.derive_choice(generation, index)
-                deltas = run(model, limited, choice, reservation, usage)
-                choices.append((deltas, item.prompt.parser(generation.sampling.stop)))
+                write = partial(run, model, limited, choice, reservation, usage)
+                choices.append((write, item.prompt.parser(generation.sampling.stop)))
         return Reply(model, choices, inputs, usage.tier)
 
     async def _stream(
@@ -86,21 +85,27 @@ class Runner:
         generation: Generation,
         reservation: Reservation,
         usage: UsageRecord,
-    ) -> AsyncGenerator[Delta]:
-        """Yields a choice's deltas. If its replica is lost, another goes on from the same token."""
+        sink: Sink,
+    ) -> None:
+        """Gives the sink a choice's deltas. If its replica is lost, another goes on from there.
+
+        A sink never waits, so the slot is freed when the model is done, whatever a client reads."""
         last, chunks, tags = usage.arrived, 0, {"model": model.name}
-        deltas = self._failover(model.name).resume(ask, generation, model.engine.resumes)
-        async with reservation.hold_slot(), aclosing(deltas):
-            async for delta in deltas:
-                now = time.monotonic()
-                usage.completion_tokens += len(delta.token_ids)
-                if not chunks:
-                    usage.first_token_s = usage.first_token_s or now - last
-                    self._metrics.first_token.observe(now - last, tags)
-                elif chunks % GAP_SAMPLING == 1 and delta.token_ids:
-                    self._metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)
-                last, chunks = now, chunks + 1
-                yield delta
+
+        def take(delta: Delta) -> None:
+            nonlocal last, chunks
+            now = time.monotonic()
+            usage.completion_tokens += len(delta.token_ids)
+            if not chunks:
+                usage.first_token_s = usage.first_token_s or now - last
+                self._metrics.first_token.observe(now - last, tags)
+            elif chunks % GAP_SAMPLING == 1 and delta.token_ids:
+                self._metrics.token_gap.observe((now - last) / len(delta.token_ids), tags)
+            last, chunks = now, chunks + 1
+            sink(delta)
+
+        async with reservation.hold_slot():
+            await self._failover(model.name).resume(ask, generation, take, model.engine.resumes)
 
     async def _collect(
         self,
@@ -109,25 +114,27 @@ class Runner:
         generation: Generation,
         reservation: Reservation,
         usage: UsageRecord,
-    ) -> AsyncGenerator[Delta]:
-        """Yields a whole choice as one delta. If its replica is lost, it starts again.
+        sink: Sink,
+    ) -> None:
+        """Gives the sink a whole choice as one delta. If its replica is lost, it starts again.
 
         Tokens count as they arrive, so a client that gives up is charged for them."""
         received: list[Delta] = []
+
+        def take(delta: Delta) -> None:
+            usage.completion_tokens += len(delta.token_ids)
+            received.append(delta)
 
         async def collect() -> Delta:
             # Tokens that a lost replica wrote are not charged.
             usage.completion_tokens -= sum(len(delta.token_ids) for delta in received)
             received.clear()
-            async with aclosing(ask(generation)) as deltas:
-                async for delta in deltas:
-                    usage.completion_tokens += len(delta.token_ids)
-                    received.append(delta)
+            await ask(generation, take)
             return merge_deltas(received)
 
         async with reservation.hold_slot():
             whole = await self._failover(model.name).retry(collect)
-        yield whole
+        sink(whole)
 
     async def pool(
         self,

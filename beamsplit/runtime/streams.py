@@ -1,7 +1,9 @@
-"""Runs calls and streams side by side, each in a task of its own."""
+"""Runs calls side by side, and converts between streams that are pushed and those that are read."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+import types
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,25 +21,44 @@ async def run_together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
 
 
-async def interleave(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
-    """Yields every stream's items as they come. The first fault, or closing this, ends them all."""
-    arrivals: asyncio.Queue[T | BaseException | None] = asyncio.Queue()
+async def pour(items: AsyncGenerator[T], sink: Callable[[T], object]) -> None:
+    """Gives each of a generator's items to the sink."""
+    async with aclosing(items):
+        async for item in items:
+            sink(item)
 
-    async def pump(stream: AsyncGenerator[T]) -> None:
-        try:
-            async for item in stream:
-                arrivals.put_nowait(item)
-            arrivals.put_nowait(None)
-        except (Exception, asyncio.CancelledError) as error:
-            arrivals.put_nowait(error)
 
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
+async def iterate(push: Callable[[Callable[[T], None]], Awaitable[object]]) -> AsyncGenerator[T]:
+    """Yields what `push` gives to its sink, and then raises what it raises.
+
+    Closing this cancels it. Nothing slows it down, so unread items pile up."""
+    arrivals: asyncio.Queue[T | None] = asyncio.Queue()
+    pushing = asyncio.ensure_future(push(arrivals.put_nowait))
+    pushing.add_done_callback(lambda _: arrivals.put_nowait(None))
     try:
-        for _ in pumps:
-            while (arrival := await arrivals.get()) is not None:
-                if isinstance(arrival, BaseException):
-                    raise arrival
-                yield arrival
+        while (item := await arrivals.get()) is not None:
+            yield item
+        await pushing
     finally:
-        for task in pumps:
-            task.cancel()
+        pushing.cancel()
+        await asyncio.gather(pushing, return_exceptions=True)
+
+
+def start_now(call: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+    """Runs a call at once. Only if it has to wait does it become a task, which is returned.
+
+    Python 3.12's eager tasks do this too, but 3.11 has none."""
+    for awaited in (steps := call.__await__()):
+        return asyncio.create_task(_finish(awaited, steps))
+    return None
+
+
+async def _finish(awaited: object, steps: Generator[Any, None, None]) -> None:
+    @types.coroutine
+    def go_on() -> Generator[Any, None, None]:
+        # If what it waits for fails, the call raises that itself when it goes on.
+        with suppress(Exception):
+            yield awaited
+        yield from steps
+
+    await go_on()

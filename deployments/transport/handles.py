@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,12 +18,12 @@ from ray.serve.handle import DeploymentHandle
 from beamsplit.admission.states import ModelState
 from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
 from beamsplit.generation import (
-    Delta,
     Document,
     Generation,
     Media,
     MediaPart,
     PoolingInput,
+    Sink,
     Vectors,
 )
 from beamsplit.media.cache import SingleFlight
@@ -133,9 +133,16 @@ class RemoteBackend:
             raise result
         return result
 
-    async def generate(
-        self, model: str, generation: Generation, *, stream: bool, affinity: str, on_taken: OnTaken
-    ) -> AsyncGenerator[Delta]:
+    async def write_reply(
+        self,
+        model: str,
+        generation: Generation,
+        sink: Sink,
+        *,
+        stream: bool,
+        affinity: str,
+        on_taken: OnTaken,
+    ) -> None:
         with self._calls.count(model):
             asked = time.monotonic()
             try:
@@ -147,8 +154,7 @@ class RemoteBackend:
             self._metrics.queue.observe(queue_s := time.monotonic() - asked, {"model": model})
             on_taken(mailbox.destination.replica, queue_s)
             try:
-                while not mailbox.is_finished:
-                    yield await mailbox.take()
+                await mailbox.forward(sink)
             except NOT_SERVED as error:
                 raise self._translate_error(error, model, taken=True) from None
             finally:

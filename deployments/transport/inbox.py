@@ -10,15 +10,14 @@ from collections.abc import Callable
 
 from aiohttp import WSMsgType, web
 
-from beamsplit.errors import Unavailable
-from beamsplit.generation import Delta, merge_deltas
+from beamsplit.generation import Delta, Sink, merge_deltas
 from beamsplit.runtime.loops import Loop
 from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, decode_frame
 from deployments.transport.liveness import Destination
 
-# Unread tokens and logprobs, of a few megabytes, at which a client counts as no longer reading.
-LONGEST_BACKLOG = 65_536
-LOOSE_DELTAS = 256
+# An ingress that has fallen behind catches up in steps of this size, and does other work between.
+MOST_MERGED = 64
+LONGEST_FLUSH_S = 0.025
 # After a flush that took this long, the loop is left to other work for as long again.
 # The pause grows with the square of the flush, so a crowded ingress spends less time writing.
 EVEN_ROUND_S = 0.005
@@ -27,7 +26,7 @@ SWEEP_S = 1
 
 
 class Mailbox:
-    """Holds one reply's deltas until its reader takes them."""
+    """Holds one reply's deltas until the inbox flushes them to the reply's sink."""
 
     def __init__(self, address: ReplyAddress, first_s: float, next_s: float) -> None:
         self.address = address
@@ -36,11 +35,11 @@ class Mailbox:
         self.destination = Destination()
         self.deadline = math.inf
         self.is_finished = False
-        """Whether the reader has taken the last delta."""
+        """Whether the sink has had the last delta."""
         self.cancel_call: Callable[[], object] = lambda: None
         self._first_s, self._next_s = first_s, next_s
         self._deltas: list[Delta] = []
-        self._backlog = 0
+        self._sink: Sink | None = None
         self._has_spoken = False
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -49,44 +48,52 @@ class Mailbox:
         while self.socket is None:
             await self._wait_for_change()
 
-    async def take(self) -> Delta:
-        """Returns everything that has arrived, as one delta."""
-        while not self._deltas:
-            await self._wait_for_change()
-        deltas, self._deltas, self._backlog = self._deltas, [], 0
-        self.is_finished = deltas[-1].finish_reason is not None
-        return merge_deltas(deltas)
+    async def forward(self, sink: Sink) -> None:
+        """Returns once the sink has had the whole reply. This task sleeps until then."""
+        self._sink = sink
+        self._waiter = ended = asyncio.get_running_loop().create_future()
+        while self.flush():
+            pass
+        await ended
+        if self._error and not self.is_finished:
+            raise self._error
 
     def put(self, delta: Delta | None, socket: web.WebSocketResponse, now: float) -> bool:
-        """Returns whether the reader must wake at once, as for a reply's first and last text."""
+        """Returns whether to flush at once, as for a reply's first and last text."""
         if delta is None:
             self.socket, self.deadline = socket, now + self._first_s
             return True
-        if self._backlog > LONGEST_BACKLOG:
-            self.fail(Unavailable("The client stopped reading the reply.", code="slow_client"))
         if self._error:
             return False
         self._deltas.append(delta)
-        if len(self._deltas) > LOOSE_DELTAS:
-            self._deltas = [merge_deltas(self._deltas)]
-        self._backlog += len(delta.token_ids)
-        for logprob in delta.logprobs:
-            self._backlog += 1 + len(logprob.alternatives)
         self.deadline = now + self._next_s
-        is_urgent = not self._has_spoken or delta.finish_reason is not None
-        self._has_spoken = self._has_spoken or bool(delta.text)
-        return is_urgent
+        if self._has_spoken:
+            return delta.finish_reason is not None and len(self._deltas) <= MOST_MERGED
+        self._has_spoken = bool(delta.text)
+        return True
+
+    def flush(self) -> bool:
+        """Gives the sink what has arrived, as one delta. Returns whether any is left."""
+        if self._waiter is None or self._waiter.done():
+            return False
+        if self._sink and (deltas := self._deltas):
+            self._deltas = deltas[MOST_MERGED:]
+            delta = deltas[0] if len(deltas) == 1 else merge_deltas(deltas[:MOST_MERGED])
+            try:
+                self._sink(delta)
+                self.is_finished = delta.finish_reason is not None
+            except Exception as error:
+                self._error, self._deltas = error, []
+        if self._sink is None or self.is_finished or (self._error and not self._deltas):
+            self._waiter.set_result(None)
+        return bool(self._deltas)
 
     def fail(self, error: BaseException) -> None:
-        """The reader gets what has arrived, and then the error."""
+        """The sink gets what has arrived, and then `forward` raises the error."""
         if self._error is None:
             self._error = error
             self.cancel_call()
-            self.wake()
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+            self.flush()
 
     def _wait_for_change(self) -> asyncio.Future[None]:
         if self._error:
@@ -103,7 +110,7 @@ class Inbox:
         self._secret = secrets.token_hex(32)
         self._numbers = itertools.count()
         self._mailboxes: dict[int, Mailbox] = {}
-        self._unread: list[Mailbox] = []
+        self._unread: dict[Mailbox, None] = {}
         self._is_resting = False
         self._last_round_s = 0.0
         self._listening: asyncio.Task[str] | None = None
@@ -148,26 +155,33 @@ class Inbox:
     def _deliver(self, frame: Frame, socket: web.WebSocketResponse) -> None:
         now = time.monotonic()
         for reply, delta in frame:
-            if mailbox := self._mailboxes.get(reply):
-                if mailbox.put(delta, socket, now):
-                    mailbox.wake()
-                else:
-                    self._unread.append(mailbox)
+            mailbox = self._mailboxes.get(reply)
+            if mailbox and (not mailbox.put(delta, socket, now) or mailbox.flush()):
+                self._unread[mailbox] = None
         if not self._is_resting:
-            self._wake_readers()
+            self._flush()
 
-    def _wake_readers(self) -> None:
-        """Flushes the unread deltas to their readers, and then pauses.
+    def _flush(self) -> None:
+        """Gives the unread deltas to their sinks, which write them to clients, and then pauses.
 
         Deltas that arrive in the pause are merged. So an idle ingress sends each token alone, and
         a busy one still has time for new requests."""
-        unread, self._unread = self._unread, []
-        self._is_resting = bool(unread)
+        self._is_resting = bool(self._unread)
+        if not self._is_resting:
+            return
+        began, due = time.thread_time(), time.monotonic() + LONGEST_FLUSH_S
+        unread, left = iter(self._unread), []
         for mailbox in unread:
-            mailbox.wake()
-        if unread:
-            # This runs after the readers that were just woken.
-            asyncio.get_running_loop().call_soon(self._rest, time.thread_time())
+            if mailbox.flush():
+                left.append(mailbox)
+            if time.monotonic() > due:
+                break
+        self._unread = dict.fromkeys([*unread, *left])
+        if self._unread:
+            asyncio.get_running_loop().call_soon(self._flush)
+        else:
+            # uvloop writes to the sockets at the end of this iteration, and that counts too.
+            asyncio.get_running_loop().call_soon(self._rest, began)
 
     def _rest(self, began: float) -> None:
         """Pauses before the next flush, by the smaller CPU time of the last two flushes.
@@ -175,7 +189,7 @@ class Inbox:
         So one slow flush, as for a photo, does not lengthen the pause."""
         before_s, self._last_round_s = self._last_round_s, time.thread_time() - began
         rest_s = min(min(before_s, self._last_round_s) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
-        asyncio.get_running_loop().call_later(rest_s, self._wake_readers)
+        asyncio.get_running_loop().call_later(rest_s, self._flush)
 
     async def _sweep(self) -> None:
         """Fails the silent replies. A timeout on each chunk would double a chunk's cost."""

@@ -11,6 +11,8 @@ from deployments.transport.channel import SECRET_HEADER, Frame, ReplyAddress, en
 CONNECT_S = 10
 # An ingress that vanishes, or a firewall that drops packets, closes no connection.
 HEARTBEAT_S = 20
+# A backlog goes as several frames, so that decoding one never holds up the ingress.
+FRAME_DELTAS = 1024
 
 
 class ChannelClosed(Exception):
@@ -51,7 +53,8 @@ class Outbox:
         while await self._filled.wait():
             self._filled.clear()
             frame, self._frame = self._frame, []
-            await socket.send_bytes(encode_frame(frame))
+            for start in range(0, len(frame), FRAME_DELTAS):
+                await socket.send_bytes(encode_frame(frame[start : start + FRAME_DELTAS]))
 
 
 class Outboxes:

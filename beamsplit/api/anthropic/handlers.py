@@ -36,7 +36,7 @@ async def create_message(request: MessagesRequest, context: Context) -> Response
         length = context.gateway.catalogue.max_model_len(reply.model)
         writer = MessageWriter(request, reply, reply.model.name, length)
         if request.stream:
-            return EventStream(writer.stream(), writer.write_failure, writer.keep_alive)
+            return EventStream(writer.stream, writer.write_failure, writer.keep_alive)
         return JsonReply(await writer.write_whole())
 
     return await respond(neutral, context, write, MessageWriter.write_failure)

@@ -16,11 +16,11 @@ class Block:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._pieces: list[str] = []
+        self.pieces: list[str] = []
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.pieces)
 
     def write_whole(self) -> Json:
         raise NotImplementedError
@@ -35,11 +35,11 @@ class Block:
         ]
 
     def add(self, text: str) -> list[Json]:
-        self._pieces.append(text)
-        return [self.piece(text)]
+        self.pieces.append(text)
+        return self.write_piece(text)
 
-    def piece(self, text: str) -> Json:
-        return self._delta({"type": self.delta_type, self.delta_field: text})
+    def write_piece(self, text: str) -> list[Json]:
+        return [self._delta({"type": self.delta_type, self.delta_field: text})]
 
     def stop(self) -> list[Json]:
         return [{"type": "content_block_stop", "index": self.index}]
@@ -67,12 +67,9 @@ class Thinking(Block):
         shown = "" if self._is_hidden else self.text
         return {"type": "thinking", "thinking": shown, "signature": self._signature}
 
-    def add(self, text: str) -> list[Json]:
-        events = super().add(text)
-        return [] if self._is_hidden else events
-
-    def piece(self, text: str) -> Json:
-        return self._delta({"type": self.delta_type, "thinking": text, "estimated_tokens": None})
+    def write_piece(self, text: str) -> list[Json]:
+        delta = {"type": self.delta_type, "thinking": text, "estimated_tokens": None}
+        return [] if self._is_hidden else [self._delta(delta)]
 
     def stop(self) -> list[Json]:
         self._signature = encode_reasoning(self.text if self._is_hidden else "")

@@ -1,7 +1,6 @@
 """Writes a reply as one of Anthropic's messages, streamed or whole."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import Iterable, Iterator
 
 import orjson
 
@@ -9,12 +8,11 @@ from beamsplit.api.anthropic.context import report
 from beamsplit.api.anthropic.errors import make_envelope
 from beamsplit.api.anthropic.output import Block, Text, Thinking, ToolUse
 from beamsplit.api.anthropic.request import MessagesRequest
-from beamsplit.api.http.sse import Json, encode_named_event
+from beamsplit.api.http.sse import PLACEHOLDER, Json, Write, encode_named_event, make_template
 from beamsplit.errors import ApiError
 from beamsplit.pipeline.reply import Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallStart, Content, Reasoning
 
-PLACEHOLDER = "\0"
 # Anthropic's specification requires these fields, though it lets each be null.
 NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 NO_DELTA_USAGE = dict.fromkeys(("server_tool_use", "iterations", "fallback_credit"))
@@ -34,24 +32,33 @@ class MessageWriter:
         self._has_started = False
 
     async def write_whole(self) -> Json:
-        async with aclosing(self._reply.updates) as updates:
-            async for update in updates:
-                list(self._advance(update))
+        await self._reply.read(lambda update: list(self._advance(update)))
         return self._write_message()
 
-    async def stream(self) -> AsyncGenerator[bytes]:
-        # Most events only add to a text block, so it has the bytes that go before and after text.
+    async def stream(self, write: Write) -> None:
+        # Most events only add to the last block, so it has the bytes that go around their text.
+        kind: type | None = None
         template: list[bytes] = []
-        async with aclosing(self._reply.updates) as updates:
-            async for update in updates:
-                if template and (text := update.plain_text()):
-                    yield orjson.dumps(text).join(template)
-                    continue
-                events = _encode([*self._start(), *self._advance(update)])
-                in_text = self._blocks and isinstance(self._blocks[-1], Text)
-                sample = _encode([self._blocks[-1].piece(PLACEHOLDER)]) if in_text else b""
-                template = sample.split(orjson.dumps(PLACEHOLDER)) if sample else []
-                yield events
+        last = b""
+
+        def take(update: Update) -> None:
+            nonlocal kind, template, last
+            piece = update.get_only_piece()
+            if piece and type(piece) is kind:
+                self._blocks[-1].pieces.append(piece.text)
+                write(orjson.dumps(piece.text).join(template))
+                return
+            events = _encode([*self._start(), *self._advance(update)])
+            kind = type(piece) if piece and self._blocks else None
+            if kind:
+                template = make_template(_encode(self._blocks[-1].write_piece(PLACEHOLDER)))
+            if update.finish:
+                last = events  # Clients hang up at these, so the reply ends first.
+            else:
+                write(events)
+
+        await self._reply.read(take)
+        write(last)
 
     def keep_alive(self) -> bytes:
         return _encode([*self._start(), {"type": "ping"}])

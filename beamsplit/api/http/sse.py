@@ -1,20 +1,31 @@
 """Server-sent events, and JSON replies, both written with orjson."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from beamsplit.api.http.errors import fault_for, make_envelope
 from beamsplit.api.http.pieces import encode_json, join_pieces, list_pieces, pace
-from beamsplit.errors import ApiError
+from beamsplit.errors import ApiError, Unavailable
 from beamsplit.runtime.cutoff import raise_if_cut
+from beamsplit.runtime.streams import start_now
 
 Json = dict[str, Any]
+Write = Callable[[bytes | Iterator[bytes]], None]
+"""Sends whole events to a client, and never waits. A huge one is given as its pieces, which are
+made only as the client reads, with other work between them."""
+Events = Callable[[Write], Awaitable[None]]
+"""Writes a stream's events as they come, and returns after the last."""
 
+# A client that is this far behind counts as no longer reading. It is about 35,000 plain chunks.
+MOST_UNSENT_BYTES = 8 * 2**20
+PLACEHOLDER = "\0"
 DONE = b"data: [DONE]\n\n"
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,6 +40,11 @@ def encode_event(data: Json) -> bytes:
 
 def encode_named_event(data: Json) -> bytes:
     return f"event: {data['type']}\n".encode() + encode_event(data)
+
+
+def make_template(event: bytes) -> list[bytes]:
+    """Splits an event whose text is `PLACEHOLDER`, for `orjson.dumps(text).join(template)`."""
+    return event.rsplit(orjson.dumps(PLACEHOLDER), 1)
 
 
 def encode_error_event(error: ApiError) -> bytes:
@@ -71,12 +87,12 @@ class EventStream(Response):
     """Headers wait for the first event or keep-alive, so that a failure until then has a status.
 
     `keep_alive` is called whenever the stream has been silent for `ingress.keep_alive_s`, which may
-    be before `events` has yielded anything. Serve cancels the request when its client hangs up,
-    which closes `events`."""
+    be before `events` has written anything. Serve cancels the request when its client hangs up,
+    which cancels `events`."""
 
     def __init__(
         self,
-        events: AsyncGenerator[bytes],
+        events: Events,
         on_error: Callable[[ApiError], bytes] = encode_error_event,
         keep_alive: Callable[[], bytes] = encode_comment,
     ) -> None:
@@ -87,75 +103,94 @@ class EventStream(Response):
         self._has_headers = False
         self._has_written = False
         """Whether an event was written since the timer last fired."""
-        self._is_writing = False
-        self._keeping_alive: asyncio.Task[None] | None = None
+        self._sending: asyncio.Task[None] | None = None
+        """Set while the client's connection is full. Events wait in `_unsent` meanwhile."""
+        self._unsent: deque[bytes | Iterator[bytes]] = deque()
+        self._unsent_bytes = 0
+        self._ending = b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        context = scope["context"]
-        self._watch(send, context.gateway.settings.ingress.keep_alive_s)
-        ending = b""
+        context, self._send = scope["context"], send
+        settings = context.gateway.settings
+        self._watch(settings.ingress.keep_alive_s)
         try:
-            with raise_if_cut():
-                await self._open()
-                async with aclosing(self._events):
-                    async for body in self._events:
-                        if body.endswith(DONE):
-                            ending = body
-                        elif body:
-                            self._is_writing = True
-                            if self._keeping_alive or not self._has_headers:
-                                await self._clear_the_way(send)
-                            await send(
-                                {"type": "http.response.body", "body": body, "more_body": True}
-                            )
-                            self._is_writing, self._has_written = False, True
-        except Exception as error:
-            if not (self._has_headers or self._keeping_alive):
-                raise
-            fault = fault_for(error, scope)
-            fault.code = fault.any_code
-            context.lifetime.usage.end(fault.status, fault)
-            ending = self._on_error(fault)
-        except asyncio.CancelledError:
-            if self._keeping_alive:
-                self._keeping_alive.cancel()
-            raise
+            try:
+                with raise_if_cut():
+                    await self._events(self._write)
+            except Exception as error:
+                if not self._has_headers:
+                    raise
+                fault = fault_for(error, scope)
+                fault.code = fault.any_code
+                context.lifetime.usage.end(fault.status, fault)
+                self._ending = self._on_error(fault)
+            finally:
+                self._timer.cancel()
+            if self._sending:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._sending, settings.longest_stream_s)
+            if not self._sending:
+                await self._send_headers()
+                await send({"type": "http.response.body", "body": self._ending})
         finally:
-            self._timer.cancel()
-        await self._clear_the_way(send)
-        await send({"type": "http.response.body", "body": ending})
+            if self._sending:
+                self._sending.cancel()
 
-    async def _open(self) -> None:
-        """Does what must be done before the events are read."""
+    def _write(self, events: bytes | Iterator[bytes]) -> None:
+        if self._unsent_bytes > MOST_UNSENT_BYTES:
+            # The count stays too high, so every other choice is cut off too.
+            self._unsent.clear()
+            raise Unavailable("The client stopped reading the reply.", code="slow_client")
+        if isinstance(events, bytes):
+            if events.endswith(DONE):
+                # Clients hang up at this, so it goes out with the end of the response.
+                self._ending, events = events, b""
+            self._unsent_bytes += len(events)
+        if events:
+            self._has_written = True
+            self._unsent.append(events)
+            self._sending = self._sending or start_now(self._send_unsent())
 
-    def _watch(self, send: Send, period_s: float) -> None:
+    async def _send_unsent(self) -> None:
+        if not self._has_headers:
+            await self._send_headers()
+        send, unsent = self._send, self._unsent
+        while unsent:
+            if isinstance(body := unsent.popleft(), bytes):
+                if unsent:
+                    body = self._join_backlog(body)
+                self._unsent_bytes -= len(body)
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            else:
+                for piece in body:
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    await asyncio.sleep(0)
+        self._sending = None
+
+    def _join_backlog(self, first: bytes) -> bytes:
+        bodies = [first]
+        while self._unsent and isinstance(body := self._unsent[0], bytes):
+            bodies.append(body)
+            self._unsent.popleft()
+        return b"".join(bodies)
+
+    async def _send_headers(self) -> None:
+        if not self._has_headers:
+            self._has_headers = True
+            start = {"type": "http.response.start", "status": 200, "headers": list(HEADERS)}
+            await self._send(start)
+
+    def _watch(self, period_s: float) -> None:
         """Sets the timer that sends a keep-alive if the stream is silent.
 
         One timer serves the whole stream, since a timeout for each chunk would cost too much."""
-        self._timer = asyncio.get_running_loop().call_later(period_s, self._check, send, period_s)
+        self._timer = asyncio.get_running_loop().call_later(period_s, self._check, period_s)
 
-    def _check(self, send: Send, period_s: float) -> None:
-        is_blocked = self._is_writing or (self._keeping_alive and not self._keeping_alive.done())
-        if not (self._has_written or is_blocked):
-            self._keeping_alive = asyncio.create_task(self._write(send, self._keep_alive()))
+    def _check(self, period_s: float) -> None:
+        if not (self._has_written or self._sending or self._unsent_bytes):
+            self._write(self._keep_alive())
         self._has_written = False
-        self._watch(send, period_s)
-
-    async def _clear_the_way(self, send: Send) -> None:
-        """Events may be numbered, so none may overtake a keep-alive."""
-        if self._keeping_alive:
-            await self._keeping_alive
-            self._keeping_alive = None
-        await self._send_headers(send)
-
-    async def _write(self, send: Send, body: bytes) -> None:
-        await self._send_headers(send)
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-
-    async def _send_headers(self, send: Send) -> None:
-        if not self._has_headers:
-            self._has_headers = True
-            await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
+        self._watch(period_s)
 
 
 class LateStream(EventStream):
@@ -165,14 +200,14 @@ class LateStream(EventStream):
     def __init__(
         self, make: Callable[[], Awaitable[EventStream]], on_error: Callable[[ApiError], bytes]
     ) -> None:
-        super().__init__(stream_once(b""), on_error)
+        super().__init__(self._make_and_write, on_error)
         self._make = make
 
-    async def _open(self) -> None:
+    async def _make_and_write(self, write: Write) -> None:
         made = await self._make()
-        self._events = made._events
         self._on_error, self._keep_alive = made._on_error, made._keep_alive
+        await made._events(write)
 
 
-async def stream_once(events: bytes) -> AsyncGenerator[bytes]:
-    yield events
+async def write_once(events: bytes, write: Write) -> None:
+    write(events)

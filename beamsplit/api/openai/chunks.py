@@ -1,20 +1,19 @@
 """The stream of chunks that Chat Completions and Completions share."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
-from beamsplit.api.http.sse import DONE, encode_event
+from beamsplit.api.http.sse import DONE, PLACEHOLDER, Write, encode_event, make_template
 from beamsplit.pipeline.reply import Reply, Update
-from beamsplit.prompts.parsing.events import Content
-
-PLACEHOLDER = "\0"
+from beamsplit.prompts.parsing.events import CallArguments
 
 
 async def stream_chunks(
     reply: Reply,
+    write: Write,
     head: dict[str, Any],
     choices: Callable[[Update, bool], Iterable[dict[str, Any]]],
     include_usage: bool,
@@ -22,7 +21,7 @@ async def stream_chunks(
     first: dict[str, Any] | None = None,
     running_usage: bool,
     plain_text: bool,
-) -> AsyncGenerator[bytes]:
+) -> None:
     """Streams a reply as chunks.
 
     `choices` is told whether an update opens its choice.
@@ -32,7 +31,7 @@ async def stream_chunks(
     if include_usage:
         head = {**head, "usage": None}
 
-    def written(update: Update, opening: bool) -> bytes:
+    def encode(update: Update, opening: bool) -> bytes:
         nonlocal first
         events = []
         for each in choices(update, opening):
@@ -43,27 +42,29 @@ async def stream_chunks(
             first = None
         return b"".join(events)
 
-    def template_for(choice: int) -> list[bytes]:
-        if running_usage or not plain_text:
-            return []
-        return written(Update(choice, [Content(PLACEHOLDER)], (), None), False).split(
-            orjson.dumps(PLACEHOLDER)
-        )
+    # Most chunks hold only a piece of text, so each kind has the bytes that go around that text.
+    templates: dict[tuple[int, object], list[bytes]] = {}
+    has_templates = plain_text and not running_usage
+    opened: set[int] = set()
+    unfinished, last = reply.choices, b""
 
-    # Most chunks are only text, so each choice has the bytes that go before and after it.
-    templates: dict[int, list[bytes]] = {}
-    unfinished, events = reply.choices, b""
-    async with aclosing(reply.updates) as updates:
-        async for update in updates:
-            if (template := templates.get(update.choice)) and (text := update.plain_text()):
-                yield orjson.dumps(text).join(template)
-                continue
-            events = written(update, template is None)
-            if template is None:
-                templates[update.choice] = template_for(update.choice)
-            # The last events share one write with the ending.
-            if unfinished := unfinished - bool(update.finish):
-                yield events
-                events = b""
+    def take(update: Update) -> None:
+        nonlocal unfinished, last
+        choice = update.choice
+        if has_templates and choice in opened and (piece := update.get_only_piece()):
+            kind = choice, piece.index if type(piece) is CallArguments else type(piece)
+            if kind not in templates:
+                sample = Update(choice, [replace(piece, text=PLACEHOLDER)], (), None)
+                templates[kind] = make_template(encode(sample, False))
+            write(orjson.dumps(piece.text).join(templates[kind]))
+            return
+        events = encode(update, choice not in opened)
+        opened.add(choice)
+        if unfinished := unfinished - bool(update.finish):
+            write(events)
+        else:
+            last = events  # They share one write with the ending.
+
+    await reply.read(take)
     usage = encode_event({**head, "choices": [], "usage": reply.usage()}) if include_usage else b""
-    yield events + usage + DONE
+    write(last + usage + DONE)

@@ -1,7 +1,7 @@
 """`POST /v1/completions`: raw prompts in, their continuations out."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ from pydantic import Field
 from beamsplit.api.http.answers import describe_responses, respond
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.context import Context
-from beamsplit.api.http.sse import EventStream, Json, JsonReply
+from beamsplit.api.http.sse import EventStream, Json, JsonReply, Write
 from beamsplit.api.openai.choices import ChoicesRequest, list_choices
 from beamsplit.api.openai.chunks import stream_chunks
 from beamsplit.api.openai.logprobs import IMPOSSIBLE, TokenText
@@ -73,7 +73,7 @@ async def complete(request: CompletionRequest, context: Context) -> Response:
         tokens = await TokenText.wanted_by(request, reply.model)
         writer = CompletionWriter(request, reply.model.name, reply.inputs, tokens)
         if request.stream:
-            return EventStream(writer.stream(reply))
+            return EventStream(partial(writer.stream, reply))
         return JsonReply(await writer.write_whole(reply))
 
     return await respond(neutral, context, write)
@@ -104,11 +104,12 @@ class CompletionWriter:
         choices = list_choices(write, await reply.whole(), reply)
         return {**self._head, "choices": choices, "usage": reply.usage()}
 
-    def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
+    async def stream(self, reply: Reply, write: Write) -> None:
         options = self._request.stream_options
         self._head |= self._request.echo_tier(reply.tier)
-        return stream_chunks(
+        await stream_chunks(
             reply,
+            write,
             self._head,
             self._write_chunks,
             options.include_usage,

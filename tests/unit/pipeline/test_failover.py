@@ -63,7 +63,7 @@ def test_a_stream_lost_at_any_token_carries_on_unbroken(server, fields):
 
 def test_a_reply_whose_engine_cannot_resume_restarts_or_ends_with_an_error(server, monkeypatch):
     resume = failover.Failover.resume
-    monkeypatch.setattr(failover.Failover, "resume", lambda *call: resume(*call[:3], False))
+    monkeypatch.setattr(failover.Failover, "resume", lambda *call: resume(*call[:4], False))
     text, last = streamed(server, [12])
     assert TEXT.startswith(text)
     assert last["error"]["code"] == "replica_lost"

@@ -1,8 +1,9 @@
 import asyncio
+from functools import partial
 
 import pytest
 
-from beamsplit.runtime.streams import interleave
+from beamsplit.runtime.streams import iterate, pour, start_now
 
 
 async def stream(*items, then=None, closed=None):
@@ -19,31 +20,47 @@ async def stream(*items, then=None, closed=None):
             closed.set()
 
 
-async def test_every_item_arrives_in_its_own_streams_order():
-    items = [item async for item in interleave([stream(1, 2, 3), stream("a", "b")])]
-    assert items == [1, "a", 2, "b", 3]
-
-
-async def test_a_fault_follows_the_items_before_it_and_ends_the_other_streams():
-    closed, items = asyncio.Event(), []
-    with pytest.raises(KeyError):
-        async for item in interleave([stream(1, 2, then=KeyError()), stream(closed=closed)]):
+@pytest.mark.parametrize("fault", [KeyError, asyncio.CancelledError])
+async def test_a_fault_follows_the_items_before_it(fault):
+    items = []
+    with pytest.raises(fault):
+        async for item in iterate(partial(pour, stream(1, 2, then=fault()))):
             items.append(item)
-    await asyncio.wait_for(closed.wait(), 30)
     assert items == [1, 2]
 
 
 async def test_closing_it_ends_a_stream_that_is_waiting():
     closed = asyncio.Event()
-    items = interleave([stream(1, closed=closed)])
+    items = iterate(partial(pour, stream(1, closed=closed)))
     assert await anext(items) == 1
     await items.aclose()
-    assert await asyncio.wait_for(closed.wait(), 30)
+    assert closed.is_set()
 
 
-async def test_a_stream_that_cancels_itself_neither_hangs_nor_passes_for_finished():
-    async with asyncio.timeout(30):
-        items = interleave([stream(1, then=asyncio.CancelledError())])
-        assert await anext(items) == 1
-        with pytest.raises(asyncio.CancelledError):
-            await anext(items)
+async def test_a_sink_that_raises_closes_the_generator():
+    closed = asyncio.Event()
+    with pytest.raises(KeyError):
+        await pour(stream(1, closed=closed), {}.pop)
+    assert closed.is_set()
+
+
+async def test_a_call_becomes_a_task_only_if_it_waits():
+    steps = []
+
+    async def call(awaited):
+        steps.append("began")
+        try:
+            steps.append(await awaited)
+        except KeyError:
+            steps.append("caught")
+
+    ready, late, failing = (asyncio.Future() for _ in range(3))
+    ready.set_result("ready")
+    assert start_now(call(ready)) is None
+    tasks = [start_now(call(late)), start_now(call(failing))]
+    assert steps == ["began", "ready", "began", "began"]
+    await asyncio.sleep(0)
+    late.set_result("late")
+    failing.set_exception(KeyError())
+    await asyncio.gather(*tasks)
+    assert steps[4:] == ["late", "caught"]

@@ -1,6 +1,7 @@
 """The endpoints that take a chat request."""
 
 import asyncio
+from functools import partial
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
@@ -32,7 +33,7 @@ async def chat(request: ChatRequest, context: Context) -> Response:
         tokens = await TokenText.wanted_by(request, reply.model)
         writer = ChatWriter(request, reply.model.name, tokens, reply.inputs[0])
         if request.stream:
-            return EventStream(writer.stream(reply))
+            return EventStream(partial(writer.stream, reply))
         return JsonReply(await writer.write_whole(reply))
 
     return await respond(neutral, context, write)

@@ -1,9 +1,9 @@
 """Writes a reply in the chat API's shapes, streamed or whole."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from beamsplit.api.http.sse import Json
+from beamsplit.api.http.sse import Json, Write
 from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.choices import list_choices
 from beamsplit.api.openai.chunks import stream_chunks
@@ -61,11 +61,12 @@ class ChatWriter:
             **self._in_each_choice,
         }
 
-    def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
+    async def stream(self, reply: Reply, write: Write) -> None:
         options = self._request.stream_options
         self._head |= self._request.echo_tier(reply.tier)
-        return stream_chunks(
+        await stream_chunks(
             reply,
+            write,
             {**self._head, "object": "chat.completion.chunk", **reply.media_edits()},
             self._write_chunks,
             options.include_usage,

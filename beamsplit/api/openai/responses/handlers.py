@@ -1,6 +1,7 @@
 """`POST /v1/responses`: OpenAI's Responses API."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import orjson
@@ -9,7 +10,7 @@ from fastapi import APIRouter, Header, Response
 from beamsplit.api.http.answers import describe_responses, respond
 from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.context import Context
-from beamsplit.api.http.sse import EventStream, JsonReply, stream_once
+from beamsplit.api.http.sse import EventStream, JsonReply, write_once
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses import stored
 from beamsplit.api.openai.responses.history import History
@@ -50,12 +51,13 @@ async def create_response(
             error.param = context.name_param(error.param or "input")
             model = await resolver.pick(replace(neutral, model=lifetime.usage.model), lifetime)
             return EventStream(
-                stream_once(ResponseWriter(request, model, None).write_failure(error))
+                partial(write_once, ResponseWriter(request, model, None).write_failure(error))
             )
         tokens = await TokenText.wanted_by(request, reply.model)
         writer = ResponseWriter(request, reply.model, tokens, history)
         if request.stream:
-            return EventStream(writer.stream(reply), writer.write_failure, writer.keep_alive)
+            events = partial(writer.stream, reply)
+            return EventStream(events, writer.write_failure, writer.keep_alive)
         return JsonReply(await writer.write_whole(reply))
 
     def failure(error: ApiError) -> bytes:

@@ -2,11 +2,10 @@
 
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Callable, Iterable, Iterator
 
 from beamsplit.api.http.errors import make_envelope
-from beamsplit.api.http.sse import Json, encode_named_event
+from beamsplit.api.http.sse import Json, Write, encode_named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
@@ -67,20 +66,16 @@ class ResponseWriter:
         self._is_announced = False
 
     async def write_whole(self, reply: Reply) -> Json:
-        async with aclosing(self._stream_events(reply)) as batches:
-            async for _ in batches:
-                pass
+        await self._report_events(reply, list)
         return self._take_snapshot()
 
-    async def stream(self, reply: Reply) -> AsyncGenerator[bytes]:
-        async with aclosing(self._stream_events(reply)) as batches:
-            async for batch in batches:
-                yield b"".join([self._encode(*item) for item in batch])
+    async def stream(self, reply: Reply, write: Write) -> None:
+        await self._report_events(reply, lambda events: write(self._encode_all(events)))
 
     def keep_alive(self) -> bytes:
         """Writes a keep-alive as an event, since Codex's idle timer does not count a comment."""
         events = [self._write_milestone("in_progress")] if self._is_announced else self._announce()
-        return b"".join([self._encode(*item) for item in events])
+        return self._encode_all(events)
 
     def write_failure(self, error: ApiError) -> bytes:
         opening = b"" if self._is_announced else self.keep_alive()
@@ -94,23 +89,27 @@ class ResponseWriter:
         first = self._encode("error", flat | make_envelope(error))
         return opening + first + self._encode(*self._write_milestone("failed"))
 
-    async def _stream_events(self, reply: Reply) -> AsyncGenerator[list[ResponseEvent]]:
-        """Yields the reply's events.
+    async def _report_events(
+        self, reply: Reply, report: Callable[[Iterable[ResponseEvent]], object]
+    ) -> None:
+        """Gives the reply's events to `report`, which must go through them all.
 
         Nothing comes before the first update, so that a failure until then has a status."""
         self._reply, status = reply, "completed"
-        self._response["service_tier"] = reply.tier
         self._response |= reply.media_edits()
-        async with aclosing(reply.updates) as updates:
-            async for update in updates:
-                if self._is_announced:
-                    yield list(self._advance(update))
-                else:
-                    yield [*self._announce(), *self._advance(update)]
-                if update.finish == "length" and not self._request.prewarms:
-                    status = "incomplete"
+        self._response["service_tier"] = reply.tier
+
+        def take(update: Update) -> None:
+            nonlocal status
+            if not self._is_announced:
+                report(self._announce())
+            report(self._advance(update))
+            if update.finish == "length" and not self._request.prewarms:
+                status = "incomplete"
+
+        await reply.read(take)
         if not self._request.prewarms:
-            yield list(self._close_last(status))
+            report(self._close_last(status))
         ending: Json = {"status": status}
         if status == "completed":
             ending["completed_at"] = int(time.time())
@@ -120,7 +119,7 @@ class ResponseWriter:
         if self._history:
             ending["store"] = await self._history.save(self._take_snapshot() | ending)
         self._response |= ending
-        yield [self._write_milestone(status)]
+        report([self._write_milestone(status)])
 
     def _announce(self) -> list[ResponseEvent]:
         self._is_announced = True
@@ -193,6 +192,9 @@ class ResponseWriter:
 
     def _write_milestone(self, name: str) -> ResponseEvent:
         return f"response.{name}", {"response": self._take_snapshot()}
+
+    def _encode_all(self, events: Iterable[ResponseEvent]) -> bytes:
+        return b"".join(itertools.starmap(self._encode, events))
 
     def _encode(self, kind: str, fields: Json) -> bytes:
         return encode_named_event({"type": kind, "sequence_number": next(self._sequence), **fields})

@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from beamsplit.api.http.sse import EventStream
 from beamsplit.errors import Overloaded, Unavailable
+from beamsplit.runtime.streams import pour
 from tests.inprocess import LocalBackend, serving
 from tests.scripted import say, scripted_model
 
@@ -70,9 +72,9 @@ def test_a_failure_after_a_keep_alive_is_an_event(server, path, monkeypatch):
 
 
 async def run(events, send, keep_alive=lambda: b"ping", period_s=0.001):
-    settings = SimpleNamespace(ingress=SimpleNamespace(keep_alive_s=period_s))
+    settings = SimpleNamespace(ingress=SimpleNamespace(keep_alive_s=period_s), longest_stream_s=30)
     context = SimpleNamespace(gateway=SimpleNamespace(settings=settings))
-    stream = EventStream(events, keep_alive=keep_alive)
+    stream = EventStream(partial(pour, events), keep_alive=keep_alive)
     await stream({"context": context}, None, send)
 
 
@@ -104,7 +106,8 @@ async def test_a_slow_client_gets_events_and_keep_alives_in_the_order_they_were_
         sent.append(message.get("body", "headers"))
 
     await run(events(), send, keep_alive)
-    assert sent == ["headers", *(b"%d" % number for number in range(next(numbers))), b""]
+    assert (sent[0], sent[-1]) == ("headers", b"")
+    assert b"".join(sent[1:]) == b"".join(b"%d" % number for number in range(next(numbers)))
 
 
 async def test_a_hang_up_ends_the_keep_alives_and_closes_the_reply():

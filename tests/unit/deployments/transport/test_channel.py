@@ -1,8 +1,8 @@
 """Both ends of the token channel, over real loopback connections."""
 
 import asyncio
+import itertools
 import math
-import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +11,7 @@ import pytest
 
 from beamsplit.errors import Unavailable
 from beamsplit.generation import Delta, Logprob
+from beamsplit.runtime.streams import iterate
 from deployments.transport import inbox as inbox_module
 from deployments.transport.channel import SECRET_HEADER
 from deployments.transport.inbox import Inbox
@@ -33,6 +34,7 @@ async def opened(inbox, outboxes, patience_s=600):
     outbox = outboxes.open(mailbox.address)
     outbox.put(mailbox.address.reply, None)
     await mailbox.wait_until_taken()
+    mailbox.deltas = iterate(mailbox.forward)
     return mailbox, lambda delta: outbox.put(mailbox.address.reply, delta)
 
 
@@ -40,7 +42,7 @@ async def test_a_delta_arrives_with_every_field(inbox):
     mailbox, send = await opened(inbox, Outboxes())
     delta = Delta("é\0", (1, 2), (Logprob(1, -0.5, ((7, -math.inf),)),), "length", 3)
     send(delta)
-    assert await mailbox.take() == delta
+    assert await anext(mailbox.deltas) == delta
 
 
 async def test_every_streams_tokens_share_one_connection_and_one_frame(inbox, monkeypatch):
@@ -49,7 +51,9 @@ async def test_every_streams_tokens_share_one_connection_and_one_frame(inbox, mo
     monkeypatch.setattr(inbox, "_deliver", lambda *given: (frames.append(given), deliver(*given)))
     for number, (_, send) in enumerate(streams):
         send(Delta(str(number)))
-    assert [(await mailbox.take()).text for mailbox, _ in streams] == list(map(str, range(20)))
+    assert [(await anext(mailbox.deltas)).text for mailbox, _ in streams] == list(
+        map(str, range(20))
+    )
     assert len(frames) == len({id(mailbox.socket) for mailbox, _ in streams}) == 1
 
 
@@ -71,15 +75,15 @@ async def test_a_broken_connection_fails_its_replies_alone_and_is_made_again(inb
     outbox = outboxes.open(broken.address)
     await broken.socket.close()
     with pytest.raises(ConnectionError):
-        await broken.take()
+        await anext(broken.deltas)
     await outbox.connection
     with pytest.raises(ChannelClosed):
         send(WORD)
     send_other(WORD)
-    assert await other.take() == WORD
+    assert await anext(other.deltas) == WORD
     again, send = await opened(inbox, outboxes)
     send(END)
-    assert await again.take() == END
+    assert await anext(again.deltas) == END
 
 
 async def test_an_ingress_that_cannot_be_reached_closes_the_outbox(inbox, caplog):
@@ -95,44 +99,86 @@ async def test_silence_counts_as_a_broken_connection(inbox, monkeypatch):
     monkeypatch.setattr(inbox_module, "SWEEP_S", 0.01)
     mailbox, _ = await opened(inbox, Outboxes(), patience_s=0.05)
     with pytest.raises(ConnectionError):
-        await mailbox.take()
+        await anext(mailbox.deltas)
 
 
-async def test_a_client_that_stops_reading_holds_bounded_memory_and_frees_its_slot(inbox):
-    mailbox, send = await opened(inbox, Outboxes())
-    cancelled = asyncio.Event()
-    mailbox.cancel_call = cancelled.set
-    for _ in range(2 * inbox_module.LONGEST_BACKLOG // 16):
-        send(Delta(" a" * 16, (1,) * 16))
-    await cancelled.wait()
-    assert len(mailbox._deltas) <= inbox_module.LOOSE_DELTAS
-    assert len((await mailbox.take()).token_ids) == inbox_module.LONGEST_BACKLOG + 16
-    with pytest.raises(Unavailable, match="stopped reading"):
-        await mailbox.take()
-
-
-async def write(mailbox, cpu, seconds):
-    delta = await mailbox.take()
-    cpu.seconds += seconds
-    return delta
-
-
-async def test_a_busy_ingress_merges_tokens_but_never_holds_a_first_or_last_one(inbox, monkeypatch):
-    cpu = SimpleNamespace(seconds=0.0, monotonic=time.monotonic, thread_time=lambda: cpu.seconds)
-    monkeypatch.setattr(inbox_module, "time", cpu)
-    monkeypatch.setattr(inbox_module, "LONGEST_REST_S", 10**6)
+async def test_a_sink_that_raises_ends_its_own_reply_alone(inbox):
     outboxes = Outboxes()
+    (cut, send), (other, send_other) = await opened(inbox, outboxes), await opened(inbox, outboxes)
+
+    def refuse(_):
+        raise Unavailable("The client stopped reading.")
+
+    forwarding = asyncio.create_task(cut.forward(refuse))
+    send(WORD)
+    send_other(WORD)
+    with pytest.raises(Unavailable, match="stopped reading"):
+        await forwarding
+    assert await anext(other.deltas) == WORD
+
+
+async def test_nothing_reaches_a_sink_after_its_task_is_cancelled(inbox):
+    (mailbox, _), taken = await opened(inbox, Outboxes()), []
+    forwarding = asyncio.create_task(mailbox.forward(taken.append))
+    await asyncio.sleep(0)
+    inbox._deliver([(mailbox.address.reply, WORD)], mailbox.socket)
+    forwarding.cancel()
+    inbox._deliver([(mailbox.address.reply, END)], mailbox.socket)
+    assert taken == [WORD]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The inbox's time, which passes only when a test adds to `seconds`."""
+    clock = SimpleNamespace(seconds=0.0)
+    clock.monotonic = clock.thread_time = lambda: clock.seconds
+    monkeypatch.setattr(inbox_module, "time", clock)
+    return clock
+
+
+async def test_a_backlog_is_flushed_in_short_steps_and_comes_before_an_error(inbox, clock):
+    outboxes, taken = Outboxes(), []
+    mailboxes = [(await opened(inbox, outboxes))[0] for _ in range(8)]
+
+    def write(delta):
+        clock.seconds += 0.0002 * len(delta.token_ids)
+        taken.extend(delta.token_ids)
+
+    ends = asyncio.gather(*(m.forward(write) for m in mailboxes), return_exceptions=True)
+    await asyncio.sleep(0)
+    inbox._deliver([(m.address.reply, WORD) for m in mailboxes] * 1000, mailboxes[0].socket)
+    mailboxes[0].fail(lost := ConnectionError())
+    inbox._deliver([(m.address.reply, END) for m in mailboxes[1:]], mailboxes[0].socket)
+    times = [0, clock.seconds]
+    while not ends.done():
+        await asyncio.sleep(0)
+        times.append(clock.seconds)
+    assert (await ends, len(taken)) == ([lost] + [None] * 7, 8000)
+    assert max(after - before for before, after in itertools.pairwise(times)) < 0.25
+
+
+async def test_a_busy_ingress_merges_tokens_but_never_holds_a_first_or_last_one(
+    inbox, clock, monkeypatch
+):
+    monkeypatch.setattr(inbox_module, "LONGEST_REST_S", 10**6)
+    outboxes, written, costs = Outboxes(), asyncio.Queue(), [0, 0, 10, 0, 10, 10]
     (busy, send), (fresh, send_fresh) = await opened(inbox, outboxes), await opened(inbox, outboxes)
+
+    def write(delta):
+        clock.seconds += costs.pop(0) if costs else 0
+        written.put_nowait(delta)
+
+    forwarding = asyncio.create_task(busy.forward(write))
     # One slow write earns no rest. Two in a row earn one of hours.
-    for write_s in (0, 0, 10, 0, 10, 10):
+    while costs:
         send(WORD)
-        assert await asyncio.wait_for(write(busy, cpu, write_s), 30) == WORD
-    held = asyncio.create_task(busy.take())
+        assert await asyncio.wait_for(written.get(), 30) == WORD
     for _ in range(3):
         send(WORD)
         await asyncio.sleep(0.02)
-    assert not held.done()
+    assert written.empty()
     send_fresh(WORD)
-    assert await fresh.take() == WORD
+    assert await anext(fresh.deltas) == WORD
     send(END)
-    assert await held == Delta(" a a a", (1, 1, 1), finish_reason="stop")
+    await forwarding
+    assert written.get_nowait() == Delta(" a a a", (1, 1, 1), finish_reason="stop")
