@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -42,7 +42,10 @@ class Benchmark:
             models = list(dict.fromkeys(workload.model for workload in workloads))
             in_turn = any(workload.name == "start-up" for workload in workloads)
             logs, replicas = self.flags.out / "logs", workloads[0].replicas
-            with running(names, models, replicas, logs, in_turn=in_turn) as up:
+            with (
+                self._recording_failure(f"the start of {', '.join(names)}"),
+                running(names, models, replicas, logs, in_turn=in_turn) as up,
+            ):
                 for contender in up if "text" in models else ():
                     timed(streams.warm(Trial(contender, random.Random("warm"), 0)))
                 self.run(workloads, up)
@@ -81,13 +84,9 @@ class Benchmark:
             f"{workload.name}, {contender.name}",
         )
         profiles = self.flags.out / "profiles" if self.flags.profile and contender.is_ours else None
-        try:
-            with flames.sampled(workload.name, contender, profiles):
-                figures = await workload.run(trial)
-        except Exception:
-            print(f"{label} failed:\n{traceback.format_exc()[-2000:]}", flush=True)
-            self.failures.append(label)
-            return
+        figures = {}
+        with self._recording_failure(label), flames.sampled(workload.name, contender, profiles):
+            figures = await workload.run(trial)
         for kind, values in (("", figures), (CPU, trial.cpu)):
             for figure, value in values.items():
                 self.samples[workload.name][kind + figure][contender.name].append(
@@ -96,6 +95,15 @@ class Benchmark:
             if values:
                 listed = "; ".join(f"{name} {format_number(v)}" for name, v in values.items())
                 print(f"{time.strftime('%X')} {label}: {kind}{listed}", flush=True)
+
+    @contextmanager
+    def _recording_failure(self, label: str) -> Iterator[None]:
+        """Lets the rest of a long run go on."""
+        try:
+            yield
+        except Exception:
+            print(f"{label} failed:\n{traceback.format_exc()[-4000:]}", flush=True)
+            self.failures.append(label)
 
     def _save(self) -> None:
         result = {

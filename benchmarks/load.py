@@ -121,11 +121,11 @@ class Connection(asyncio.Protocol):
         if self._transport:
             self._transport.close()
 
-    async def ask(self, body: bytes, path: str = CHAT, *, retries: bool = False) -> Reply:
-        """With `retries`, a 429 is sent again after a second, which counts as waiting."""
+    async def ask(self, body: bytes, path: str = CHAT) -> Reply:
+        """A 429 is sent again after a second, which counts as waiting."""
         asked = time.perf_counter()
         reply = await self._send(body, path, asked)
-        while retries and reply.status == 429:
+        while reply.status == 429 and time.perf_counter() < asked + PATIENCE_S:
             await asyncio.sleep(1)
             reply = await self._send(body, path, asked)
         if reply.status != 200:
@@ -173,16 +173,14 @@ async def connected(url: str) -> AsyncIterator[Connection]:
         connection.close()
 
 
-async def in_turn(
-    url: str, bodies: Sequence[bytes], clients: int, path: str = CHAT, *, retries: bool = False
-) -> Run:
+async def in_turn(url: str, bodies: Sequence[bytes], clients: int, path: str = CHAT) -> Run:
     """The clients start together, and each sends the next request as its last one ends."""
     waiting, replies = iter(bodies), []
 
     async def send() -> None:
         async with connected(url) as connection:
             for body in waiting:
-                replies.append(await connection.ask(body, path, retries=retries))
+                replies.append(await connection.ask(body, path))
 
     async with asyncio.TaskGroup() as group:
         for _ in range(clients):

@@ -1,7 +1,6 @@
 """Fleets of agents, whose rate depends on how much of their context stays in the KV cache."""
 
 import asyncio
-import itertools
 import random
 import statistics
 import time
@@ -55,7 +54,7 @@ class Fleet:
             try:
                 async with connected(url) as connection:
                     body = chat(trial.model, messages, REPLY_TOKENS)
-                    return await connection.ask(body, retries=True)
+                    return await connection.ask(body)
             finally:
                 # A turn that is still open at the end counts with the time that it has waited.
                 waits.append(time.perf_counter() - asked)
@@ -73,7 +72,7 @@ class Fleet:
 
         async def work(number: int, chance: random.Random) -> None:
             await asyncio.sleep(chance.uniform(0, ARRIVAL_S))
-            for _ in itertools.count():
+            while True:
                 await run_session(trial.contender.url(client=number), chance)
 
         with suppress(TimeoutError):
@@ -94,7 +93,7 @@ class Fleet:
 async def _hang_up(url: str, body: bytes) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(HANG_UP_AFTER_S), connected(url) as connection:
-            await connection.ask(body, retries=True)
+            await connection.ask(body)
 
 
 def _crowd(name: str, fleet: Fleet, gain: float, *others: str, replicas: int = 1) -> Workload:

@@ -16,7 +16,7 @@ PROBES = 20
 
 async def work_in_bulk(trial: Trial) -> Figures:
     bodies = _write_bulk(trial, 400, 150, (100, 300))
-    run = await in_turn(trial.contender.url(), bodies, BULK_CLIENTS, retries=True)
+    run = await in_turn(trial.contender.url(), bodies, BULK_CLIENTS)
     return {"tokens/s": run.tokens_per_s}
 
 
@@ -26,7 +26,7 @@ async def ask_beside_bulk(trial: Trial) -> Figures:
     bodies = _write_bulk(trial, 4 * BULK_CLIENTS, 400, (500, 1500))
     async with asyncio.TaskGroup() as group:
         url = trial.contender.url()
-        bulk = group.create_task(in_turn(url, bodies, BULK_CLIENTS, retries=True))
+        bulk = group.create_task(in_turn(url, bodies, BULK_CLIENTS))
         await asyncio.sleep(FILL_S)
         busy = await _probe(trial, pause_s=0.5)
         bulk.cancel()
@@ -47,7 +47,7 @@ async def _probe(trial: Trial, pause_s: float) -> Run:
 
     async def ask_later(delay_s: float, body: bytes) -> Run:
         await asyncio.sleep(delay_s)
-        return await in_turn(trial.contender.url(), [body], 1, retries=True)
+        return await in_turn(trial.contender.url(), [body], 1)
 
     delays = (pause_s * (n + trial.chance.random()) for n in range(PROBES))
     runs = await asyncio.gather(*map(ask_later, delays, bodies))

@@ -14,7 +14,7 @@ from tests.pictures import asking, image_part, scene
 
 EMBEDDINGS = "/v1/embeddings"
 PHOTO_CLIENTS = 8
-PHOTOS = 32
+PHOTOS = 24
 SENTENCE_PARTS = (
     ("The pilot", "Our new tenant", "A tired baker", "The night nurse", "Her older brother"),
     ("found", "sold", "forgot to lock", "quietly repaired", "asked about"),
