@@ -20,7 +20,7 @@ from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.serve_mode import find_serve_mode, log_serve_mode
 from deployments.cluster.snapshot import Snapshot
 from deployments.cluster.states import Liveness
-from deployments.cluster.store import SharedActors
+from deployments.cluster.store import ActorVersion1, SharedActors
 from deployments.cluster.view import ClusterView
 from deployments.internals.controller import read_http_options
 from deployments.internals.grpc import keep_grpc_flowing
@@ -77,6 +77,7 @@ class IngressReplica:
         from beamsplit.admission.teams.access import NO_KEYS, decide_access
         from beamsplit.api.app import create_app
         from beamsplit.pipeline.gateway import Gateway
+        from beamsplit.store.store import StoreIdentity
 
         keep_grpc_flowing()
         http = await asyncio.to_thread(read_http_options)
@@ -86,7 +87,8 @@ class IngressReplica:
         if note:
             logging.getLogger(__name__).error(note)
         log_serve_mode()
-        shared = SharedActors(self._cluster.application, self._cluster.replica_id)
+        application = self._cluster.application
+        shared = SharedActors(application, self._cluster.replica_id)
         gateway = Gateway(
             self._settings,
             self._backend,
@@ -95,11 +97,13 @@ class IngressReplica:
             shared,
             self._queue_of,
             pin_revisions,
+            StoreIdentity(application, http.port, ActorVersion1(application)),
         )
         ready_line = ReadyLine(http, self._cluster.replica_id, gateway.states, note)
 
         async def on_snapshot(snapshot: Snapshot) -> None:
             gateway.catalogue.learn_contexts(self._cluster.states)
+            gateway.store.sweep_if_due()
             await ready_line.print_when_ready(snapshot)
             await shared.stop_other_versions(snapshot)
 

@@ -43,6 +43,7 @@ def quiet_environment(home, **extra):
         "XDG_CACHE_HOME": str(cache),
         **os.environ,
         "HOME": str(home),
+        "BEAMSPLIT_STORE_FOLDER": str(Path(home) / "store"),
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "PYTHONUNBUFFERED": "1",

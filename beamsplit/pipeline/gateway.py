@@ -22,10 +22,10 @@ from beamsplit.pipeline.resolution.resolver import Resolver
 from beamsplit.pipeline.retrieval import vectors
 from beamsplit.pipeline.retrieval.request import EmbedRequest, RerankRequest
 from beamsplit.pipeline.runner import Runner
+from beamsplit.runtime.memory import MemoryPool
 from beamsplit.settings import Settings
-from beamsplit.store.memory import MemoryBackend
-from beamsplit.store.responses import ResponseStore
-from beamsplit.store.shared import Shared, SharedObjects, proxy
+from beamsplit.store.shared import Shared, SharedObjects
+from beamsplit.store.store import Store, StoreIdentity
 from beamsplit.telemetry.observer import Observer
 from beamsplit.telemetry.recorder import Recorder
 
@@ -40,11 +40,14 @@ class Gateway:
         shared: Shared | None = None,
         queue_of: QueueOf = lambda model: None,
         pin_revisions: Pin | None = None,
+        identity: StoreIdentity | None = None,
     ) -> None:
         self.settings, self.serve_mode, self._backend = settings, serve_mode, backend
         self.shared = shared = shared or SharedObjects()
         self.catalogue = Catalogue(settings, pin_revisions)
-        self.store = ResponseStore(settings.store, proxy(shared, MemoryBackend))
+        self.store = Store(settings.store, shared, identity or StoreIdentity())
+        self.memory = MemoryPool(settings.ingress.body_memory_bytes)
+        """For the bodies of the requests in flight, and for what they read from the store."""
         self.teams = Directory(settings.ingress, shared, metrics)
         self.admission = Admission(settings, self.teams, shared, metrics, queue_of, self.states)
         self.resolver = Resolver(self.catalogue, self.teams, self.admission, self.states, metrics)

@@ -10,6 +10,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from beamsplit.settings.section import MIB, Resources, Section
 
 PASSWORD_VARIABLE = "BEAMSPLIT_STORE_PASSWORD"
+SQLITE_URL = r"sqlite:///+(?P<path>[^/?][^?]*(?<!/))"
+FILES_URL = r"~?/(?!.*://).*|(s3|gs)://[\w.-]+(/[^?#]*)?"
 REDIS_URL = r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?"
 
 
@@ -93,18 +95,47 @@ class IngressSettings(Section):
 
 
 class StoreSettings(Section):
-    """Where stored responses live. With either limit at 0, nothing is kept."""
+    """Where responses, files, batches and usage are kept."""
 
     url: str | None = Field(default=None, repr=False)
+    files_url: str | None = Field(default=None, repr=False)
     ttl_s: float = Field(default=24 * 3600, ge=0, le=10**9)
-    max_bytes: int = Field(default=512 * MIB, ge=0)
+    max_bytes: int = Field(default=4096 * MIB, ge=0)
+    max_files_bytes: int = Field(default=16384 * MIB, ge=0)
+
+    @property
+    def is_on(self) -> bool:
+        """Whether anything that users send is kept. Usage is counted either way."""
+        return bool(self.ttl_s and self.max_bytes)
+
+    @property
+    def sqlite_path(self) -> str:
+        """Empty unless `url` names an SQLite file."""
+        if not (match := re.fullmatch(SQLITE_URL, self.url or "")):
+            return ""
+        return match["path"] if match["path"].startswith("~/") else f"/{match['path']}"
+
+    @field_validator("files_url")
+    @classmethod
+    def _folder_or_bucket(cls, url: str) -> str:
+        if not re.fullmatch(FILES_URL, url := url.removeprefix("file://")):
+            raise ValueError(
+                "write it as the absolute path of a folder on the head node, s3://BUCKET/FOLDER or "
+                "gs://BUCKET/FOLDER. Credentials go in the environment of the ingress's nodes"
+            )
+        return url
 
     @field_validator("url")
     @classmethod
-    def _redis_url(cls, url: str) -> str:
+    def _sqlite_or_redis(cls, url: str) -> str:
+        if re.fullmatch(SQLITE_URL, url):
+            return url
         # The value is not quoted, because it may hold a password.
         if not re.fullmatch(REDIS_URL, url):
-            raise ValueError("write it as redis://HOST:PORT/DATABASE, or with rediss:// for TLS")
+            raise ValueError(
+                "write it as redis://HOST:PORT/DATABASE, with rediss:// for TLS, or as "
+                "sqlite:///FOLDER/FILE for an absolute path on the head node"
+            )
         parts = urlsplit(url)
         if parts.password or any("password" in name for name in parse_qs(parts.query)):
             raise ValueError(

@@ -1,19 +1,67 @@
-"""The format of a stored response, and who may read one. docs/responses.md describes both."""
+"""The format of a stored response, and who may read one. docs/store.md describes both."""
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from beamsplit.errors import NotFound, TooLarge, Unavailable, quote
-from beamsplit.settings import StoreSettings
-from beamsplit.store.backend import StoreBackend, StoreDown, size_of
+import msgspec
 
-KEY_PREFIX = "beamsplit:response:"
-VERSION = b"1"
-"""Later releases must go on reading this version. Adding a field does not need a new one."""
+from beamsplit.errors import NotFound, TooLarge, quote
+from beamsplit.runtime.offload import offload
+from beamsplit.settings import StoreSettings
+from beamsplit.store.fragments import Draft, FragmentLost, Fragments, Part, Parts, list_names
+from beamsplit.store.memory import MemoryBackend
+from beamsplit.store.space import Space
+from beamsplit.store.table import ROW_BYTES, Change, Table, Versioned, decode, make_key, split_key
+
+VERSION = 2
+VERSION_1_PREFIX = "beamsplit:response:"
+EXPIRY = "response-expiry"
+# A conversation's list of turns is folded into one fragment when it gets this long.
+MOST_TURNS = 32
+ERASED_AT_ONCE = 200
+SPLIT_BYTE_S = 1e-8
+
 Field = Literal["response", "input", "output"]
 """Each holds JSON: the response without its output, and the two lists of items."""
+Charge = Callable[[int], None]
+"""Is told how many bytes a read is about to hold. It raises to refuse them."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one response adds to the store, as JSON."""
+
+    response: bytes
+    """Without `tools` and `output`."""
+    tools: bytes
+    input: bytes
+    output: bytes
+    previous_id: str | None = None
+    encode_earlier: Callable[[], bytes] = lambda: b"[]"
+    """Gives the items of the earlier turns, in case the store cannot share them."""
+
+
+class _ResponseRow(Versioned):
+    created_at: float
+    expires_at: float
+    sizes: dict[Field, int]
+    response: Parts
+    input: list[str]
+    """Fragments that each hold some items of the list, without its brackets. So does `output`."""
+    output: list[str]
+
+    def list_parts(self, field: Field) -> Parts:
+        if field == "response":
+            return self.response
+        return [Part(b"["), *_separate(getattr(self, field)), Part(b"]")]
+
+    def list_held(self) -> set[str]:
+        return {*list_names(self.response), *self.input, *self.output}
 
 
 class ResponseStore:
@@ -22,77 +70,74 @@ class ResponseStore:
     More owners may follow on further lines. What those stored can be read too, so that a key keeps
     its responses when it joins a team."""
 
-    def __init__(self, settings: StoreSettings, memory: StoreBackend) -> None:
-        """`memory` is used unless the settings name a Redis."""
-        self._settings = settings
-        self._backend = memory
-        if settings.url:
-            # Imported here, so that an ingress with no Redis does not load its client.
-            from beamsplit.store.redis import RedisBackend
+    def __init__(
+        self, settings: StoreSettings, table: Table, space: Space, version_1: MemoryBackend | None
+    ) -> None:
+        self._settings, self._table, self._space = settings, table, space
+        self._version_1, self._reading_version_1 = version_1, asyncio.Lock()
+        space.evict = self._evict
 
-            self._backend = RedisBackend(settings.url)
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self._settings.ttl_s and self._settings.max_bytes)
-
-    async def write(self, response_id: str, owner: str, fields: Mapping[Field, bytes]) -> None:
-        record = {"version": VERSION, "owner": owner.encode().splitlines()[0]}
-        record.update(fields.items())
-        ttl_s, max_bytes = self._settings.ttl_s, self._settings.max_bytes
-        if (size := size_of(record)) > max_bytes:
-            raise TooLarge(
-                f"The response and its input take {size:,} bytes; the server's store.max_bytes is "
-                f"{max_bytes:,}. Send images by URL, or set store to false.",
-                "store",
-            )
-        with _report_outages():
-            await self._backend.put(KEY_PREFIX + response_id, record, ttl_s, max_bytes)
+    async def write(self, response_id: str, owner: str, turn: Turn) -> None:
+        """Stores a response, unless its id is taken."""
+        owner, previous_id = owner.splitlines()[0], turn.previous_id or ""
+        found = await self._find([previous_id], owner) if previous_id else {}
+        previous = found.get(previous_id)
+        try:
+            await self._write(response_id, owner, turn, previous)
+        except FragmentLost:
+            await self._write(response_id, owner, turn, None)
 
     async def read(
-        self, response_ids: Sequence[str], owner: str, fields: Sequence[Field]
+        self,
+        response_ids: Sequence[str],
+        owner: str,
+        fields: Sequence[Field],
+        charge: Charge = lambda size: None,
     ) -> dict[str, list[bytes]]:
         """Reads the fields of each of `owner`'s responses. Another owner's looks like a missing
         one."""
-        if not self.is_on:
+        if not self._settings.is_on:
             return {}
-        keys = [KEY_PREFIX + response_id for response_id in response_ids]
-        with _report_outages():
-            records = await self._backend.get(keys, ["version", "owner", *fields])
-        found = {}
-        for response_id, record in zip(response_ids, records, strict=True):
-            if record.get("owner") not in owner.encode().splitlines():
-                continue
-            if (version := record.get("version", b"")) != VERSION:
-                raise Unavailable(
-                    f"Response {response_id!r} is stored in version "
-                    f"{version.decode(errors='replace')} of the format, and this server reads "
-                    f"version {VERSION.decode()}. A newer release of Beamsplit can read it.",
-                    code="store_version",
-                )
-            found[response_id] = [record[field] for field in fields]
+        rows = await self._find(response_ids, owner)
+        charge(sum(row.sizes[field] for row in rows.values() for field in fields))
+        values = await asyncio.gather(*(self._join(row, fields) for row in rows.values()))
+        found = {key: value for key, value in zip(rows, values, strict=True) if value is not None}
+        for response_id in response_ids:
+            if response_id not in rows:
+                found |= await self._read_version_1(response_id, owner, fields, charge)
         return found
 
     async def read_one(
-        self, response_id: str, owner: str, fields: Sequence[Field], param: str | None = None
+        self,
+        response_id: str,
+        owner: str,
+        fields: Sequence[Field],
+        param: str | None = None,
+        charge: Charge = lambda size: None,
     ) -> list[bytes]:
-        found = await self.read([response_id], owner, fields)
+        found = await self.read([response_id], owner, fields, charge)
         if response_id not in found:
             raise self.not_found("response", response_id, param)
         return found[response_id]
 
     async def delete(self, response_id: str, owner: str) -> None:
         await self.read_one(response_id, owner, ())
-        with _report_outages():
-            await self._backend.delete(KEY_PREFIX + response_id)
+        if not await self._erase([response_id]) and self._version_1:
+            with self._table.report_outages():
+                await self._version_1.delete(VERSION_1_PREFIX + response_id)
+
+    async def sweep(self) -> None:
+        async for keys in self._table.walk_expired(EXPIRY):
+            for start in range(0, len(keys), ERASED_AT_ONCE):
+                await self._erase([split_key(k)[-1] for k in keys[start : start + ERASED_AT_ONCE]])
 
     def not_found(self, kind: str, missing_id: str, param: str | None) -> NotFound:
         settings = self._settings
-        limit = "Redis's maxmemory" if settings.url else f"store.max_bytes ({settings.max_bytes:,})"
         why = (
             "A response is kept, for the API key or team that made it, until it is older than the "
-            f"server's store.ttl_s ({settings.ttl_s:,.10g} s) or newer ones fill {limit}."
-            if self.is_on
+            f"server's store.ttl_s ({settings.ttl_s:,.10g} s), or the store is full "
+            f"(store.max_bytes is {settings.max_bytes:,}) and that key or team has over its share."
+            if settings.is_on
             else "Nothing is stored, because the server's store.ttl_s or store.max_bytes is 0."
         )
         previous = "previous_" if param == "previous_response_id" else ""
@@ -103,15 +148,139 @@ class ResponseStore:
             f"{previous}{kind}_not_found",
         )
 
+    async def _write(
+        self, response_id: str, owner: str, turn: Turn, previous: _ResponseRow | None
+    ) -> None:
+        size = sum(map(len, (turn.response, turn.tools, turn.input, turn.output)))
+        cost_s = SPLIT_BYTE_S * size if previous or not turn.previous_id else math.inf
+        row, draft = await offload(cost_s, self._make_row, owner, turn, previous)
+        if (size := sum(row.sizes.values())) > (max_bytes := self._settings.max_bytes):
+            raise TooLarge(
+                f"The response and its input take {size:,} bytes; the server's store.max_bytes is "
+                f"{max_bytes:,}. Send images by URL, or set store to false.",
+                "store",
+            )
+        key, data = make_key("response", response_id), msgspec.msgpack.encode(row)
+        while True:
+            change = Change()
+            size = await Fragments(self._table, owner).hold(change, row.list_held(), draft)
+            size += _measure(data)
+            change.replace(key, None, data)
+            change.put[_make_age_key(response_id, row)] = b"%d" % size
+            change.move_expiry(EXPIRY, [response_id], math.inf, row.expires_at)
+            self._space.charge(change, owner, size)
+            await self._space.require(owner, size, keep=turn.previous_id or "")
+            if await self._table.commit(change) or (await self._table.get([key]))[0]:
+                return
 
-@contextmanager
-def _report_outages() -> Iterator[None]:
-    try:
-        yield
-    except StoreDown as cause:
-        logging.getLogger(__name__).warning("The store of responses is down: %s", cause)
-        raise Unavailable(
-            "The store of responses is down; the server's log has the cause. A request with store "
-            "set to false and its whole conversation in input does not need it.",
-            code="store_unavailable",
-        ) from None
+    def _make_row(
+        self, owner: str, turn: Turn, previous: _ResponseRow | None
+    ) -> tuple[_ResponseRow, Draft]:
+        draft = Draft()
+
+        def bundle(items: bytes) -> list[str]:
+            return [draft.bundle(draft.split(items[1:-1]))] if items != b"[]" else []
+
+        if previous:
+            earlier = [*previous.input, *previous.output]
+            earlier_size = previous.sizes["input"] + previous.sizes["output"]
+        else:
+            earlier, earlier_size = bundle(text := turn.encode_earlier()), len(text)
+        if len(earlier) >= MOST_TURNS:
+            earlier = [draft.bundle(_separate(earlier))]
+        # An agent sends the same tools on every turn, and each response repeats them.
+        tools = [Part(b'{"tools":'), draft.share(turn.tools), Part(b",")]
+        sizes: dict[Field, int] = {
+            "response": len(turn.response) + len(turn.tools),
+            "input": earlier_size + len(turn.input),
+            "output": len(turn.output),
+        }
+        return _ResponseRow(
+            VERSION,
+            owner,
+            now := time.time(),
+            now + self._settings.ttl_s,
+            sizes,
+            [*tools, *draft.split(turn.response[1:])],
+            [*earlier, *bundle(turn.input)],
+            bundle(turn.output),
+        ), draft
+
+    async def _find(self, response_ids: Sequence[str], owner: str) -> dict[str, _ResponseRow]:
+        values = await self._table.get([make_key("response", each) for each in response_ids])
+        rows = {
+            key: _decode(key, data)
+            for key, data in zip(response_ids, values, strict=True)
+            if data and msgspec.msgpack.decode(data, type=Versioned).owner in owner.splitlines()
+        }
+        return {key: row for key, row in rows.items() if row.expires_at > time.time()}
+
+    async def _join(self, row: _ResponseRow, fields: Sequence[Field]) -> list[bytes] | None:
+        fragments = Fragments(self._table, row.owner)
+        try:
+            return [await fragments.join(row.list_parts(f), row.sizes[f]) for f in fields]
+        except FragmentLost:
+            return None
+
+    async def _read_version_1(
+        self, response_id: str, owner: str, fields: Sequence[Field], charge: Charge
+    ) -> dict[str, list[bytes]]:
+        if not self._version_1:
+            return {}
+        keys = [VERSION_1_PREFIX + response_id]
+        with self._table.report_outages():
+            (record,) = await self._version_1.get(keys, ["owner"])
+            if record.get("owner") not in owner.encode().splitlines():
+                return {}
+            # Such a record's size is known only once it is read, so only one is read at a time.
+            async with self._reading_version_1:
+                (record,) = await self._version_1.get(keys, ["owner", *fields])
+        charge(sum(map(len, record.values())))
+        return {response_id: [record[field] for field in fields]} if record else {}
+
+    async def _evict(self, owner: str, wanted: int, keep: str) -> bool:
+        keys = await self._table.scan(make_key("age", owner), ERASED_AT_ONCE)
+        oldest: dict[str, str] = {}
+        for key, size in zip(keys, await self._table.get(keys), strict=True):
+            if wanted > 0 and (response_id := split_key(key)[-1]) != keep:
+                oldest[key] = response_id
+                wanted -= int(size or 0)
+        if oldest and not await self._erase(list(oldest.values())):
+            await self._table.remove(list(oldest))  # A Redis that evicts keys has lost the rows.
+        return bool(oldest)
+
+    async def _erase(self, response_ids: Sequence[str]) -> bool:
+        """Erases responses, and every fragment that only they hold. Returns whether any existed."""
+        keys = [make_key("response", response_id) for response_id in response_ids]
+        while any(values := await self._table.get(keys)):
+            change, released = Change(), defaultdict[str, Counter[str]](Counter)
+            for response_id, key, data in zip(response_ids, keys, values, strict=True):
+                if data:
+                    row = _decode(response_id, data)
+                    change.replace(key, data, None)
+                    change.put[_make_age_key(response_id, row)] = None
+                    change.move_expiry(EXPIRY, [response_id], row.expires_at, math.inf)
+                    self._space.charge(change, row.owner, -_measure(data))
+                    released[row.owner].update(row.list_held())
+            for owner, names in released.items():
+                freed = await Fragments(self._table, owner).release(change, names)
+                self._space.charge(change, owner, -freed)
+            if await self._table.commit(change):
+                return True
+        return False
+
+
+def _decode(response_id: str, data: bytes) -> _ResponseRow:
+    return decode(data, _ResponseRow, VERSION, f"Response {response_id!r}")
+
+
+def _separate(names: Sequence[str]) -> Parts:
+    return [Part(b"," if position else b"", name) for position, name in enumerate(names)]
+
+
+def _make_age_key(response_id: str, row: _ResponseRow) -> str:
+    return make_key("age", row.owner, int(row.created_at * 1e6), response_id)
+
+
+def _measure(data: bytes) -> int:
+    return len(data) + 3 * ROW_BYTES

@@ -11,12 +11,11 @@ class Shared(Protocol):
         """Awaits `method` on the one object of class `kind`. It may raise `StoreDown`.
 
         The actor imports the class, so its module must be light. The object is made with no
-        arguments, and starts empty again if the actor dies or, stored responses apart, when the
-        code is upgraded."""
+        arguments, and is made anew if the actor dies or, `HeadDisk` apart, the code is upgraded."""
 
 
 class SharedObjects:
-    """Holds those objects in this process. Running actors know it by this module and name."""
+    """Holds those objects in this process."""
 
     def __init__(self) -> None:
         self._objects: dict[type, Any] = {}

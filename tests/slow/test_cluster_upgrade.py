@@ -3,7 +3,6 @@
 import itertools
 import re
 import shutil
-import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -12,10 +11,9 @@ from tests.cluster.clients import failures, request, scripted, steady_load
 from tests.cluster.nodes import local_cluster
 from tests.pictures import image_part, scene
 from tests.servers import KEY, ROOT, Endpoint, eventually
+from tests.support.release import FOLDERS, extract_release
 from tests.tiny import tiny_checkpoint
 
-RELEASE = "7f6a518"
-FOLDERS = ("beamsplit", "deployments", "graphs", "tests")
 TEAM_KEY = "a-key-of-the-only-team"
 TEAMS = f"teams: [{{name: only, keys: [{TEAM_KEY}], max_concurrent: 50}}]"
 # New code is deployed only when something under `args` changes.
@@ -24,10 +22,7 @@ _edits = itertools.count(1)
 
 @pytest.fixture(scope="module")
 def code(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("code")
-    archive = subprocess.check_output(["git", "archive", RELEASE, *FOLDERS], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
+    return extract_release(tmp_path_factory.mktemp("code"))
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +65,12 @@ def upgrade(cluster):
         assert (
             team.send(f"/v1/responses/{answer.json['id']}").json["output"] == answer.json["output"]
         )
+    body = {"model": "m", "input": "Go on.", "previous_response_id": earlier.json["id"]}
+    later = team.send("/v1/responses", body | {"max_output_tokens": 16}).json["id"]
+    team.client.responses.delete(earlier.json["id"])
+    assert team.send(f"/v1/responses/{earlier.json['id']}").status == 404
+    first, *_, last = team.client.responses.input_items.list(later, order="asc")
+    assert (first.content[0].text, last.content[0].text) == ("Hi.", "Go on.")
     assert "ledger is down (its actor" not in cluster.logs("ingress")
 
 

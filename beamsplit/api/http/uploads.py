@@ -32,12 +32,11 @@ class UploadMiddleware:
     def __init__(self, app: ASGIApp, settings: IngressSettings) -> None:
         self._app = app
         self._settings = settings
-        self._memory = MemoryPool(settings.body_memory_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
-        upload = Upload(receive, self._settings, self._memory)
+        upload = Upload(receive, self._settings, scope["context"].gateway.memory)
         try:
             scope["context"].parse_cost_s = await upload.read(Headers(scope=scope))
         except ApiError as error:

@@ -113,12 +113,13 @@ async def test_conversations_cross_ingress_replicas_with_nothing_set_up(clients,
         await take_turns(clients, server, CITIES)
         eventually(lambda: replicas_that_responded(server) == 2, what="both replicas' logs")
 
-        actors = [p for p in server.process.family() if "SharedObjects" in "".join(p.cmdline())]
+        family = server.process.family()
+        actors = [p for p in family if re.search("SharedObjects|HeadDisk", "".join(p.cmdline()))]
         assert len(actors) == 2
         for actor in actors:
             actor.kill()
         psutil.wait_procs(actors, 10)
-        assert server.send(f"/v1/responses/{clients[0].previous}").status == 404
+        assert server.send(f"/v1/responses/{clients[0].previous}").status == 200
         again = server.client.responses.create(model="forecaster", input="Hi", store=True)
         assert all(server.client.responses.retrieve(again.id) == again for _ in range(8))
 

@@ -10,16 +10,16 @@ from cachetools import LRUCache
 from beamsplit.admission.ledger import Ledger
 from beamsplit.generation import Document, Page
 from beamsplit.settings import ModelSettings
+from beamsplit.store.backends.disk import HeadDisk
 from beamsplit.store.memory import MemoryBackend
-from beamsplit.store.shared import SharedObjects
 from deployments.cluster import store
 from deployments.media import MediaReplica
 from tests.cluster.snapshots import model, replica, snapshot
 from tests.tiny import tiny_checkpoint
 
 
-async def test_only_stored_responses_reach_the_actor_that_the_release_made(monkeypatch):
-    async def say_name(actor, arguments):
+async def test_only_the_stores_actor_is_shared_by_two_versions_of_the_code(monkeypatch):
+    async def say_name(actor, *arguments):
         return actor.name
 
     async def find_actor(code, kind):
@@ -27,18 +27,17 @@ async def test_only_stored_responses_reach_the_actor_that_the_release_made(monke
         return await store.SharedActors("app", "r").call(kind, "method")
 
     monkeypatch.setattr(store.NamedActor, "call", say_name)
-    assert {await find_actor(code, MemoryBackend) for code in "12"} == {"state of app"}
-    assert len({"state of app", *[await find_actor(code, Ledger) for code in "12"]}) == 3
+    assert {await find_actor(code, HeadDisk) for code in "12"} == {"store of app"}
+    assert len({"store of app", *[await find_actor(code, Ledger) for code in "12"]}) == 3
 
 
-def test_the_classes_of_that_actor_keep_their_names():
-    names = [f"{kind.__module__}.{kind.__name__}" for kind in (MemoryBackend, SharedObjects)]
-    assert names == ["beamsplit.store.memory.MemoryBackend", "beamsplit.store.shared.SharedObjects"]
+def test_the_class_that_the_releases_actor_knows_keeps_its_name():
+    assert b"beamsplit.store.memory\nMemoryBackend" in pickle.dumps(MemoryBackend, protocol=0)
 
 
 @pytest.mark.parametrize("old_ingresses", [0, 1])
 async def test_an_old_actor_is_ended_only_after_its_last_ingress(monkeypatch, old_ingresses):
-    names = ["state of app", "counts of app@old", "counts of app@new", "counts of app2@old"]
+    names = ["store of app", "counts of app@old", "counts of app@new", "counts of app2@old"]
     ray = mock.Mock(get_actor=lambda name, namespace: name)
     ray.util.list_named_actors.return_value = [{"name": n, "namespace": "beamsplit"} for n in names]
     monkeypatch.setattr(store, "ray", ray)

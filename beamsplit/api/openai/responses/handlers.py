@@ -83,7 +83,7 @@ async def _translate(history: History, context: Context) -> tuple[ResponsesReque
     neutral = request.to_request(await context.translate(request.conversation))
     gateway, previous = context.gateway, request.previous_response_id
     if previous and gateway.resolver.is_route(request.model, context.caller):
-        found = await gateway.store.read([previous], context.caller.owner, ("response",))
+        found = await gateway.store.responses.read([previous], context.caller.owner, ("response",))
         if found:
             neutral = replace(neutral, last_model=orjson.loads(found[previous][0])["model"])
     return request, neutral

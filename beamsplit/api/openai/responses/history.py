@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import orjson
 from pydantic import TypeAdapter
@@ -14,10 +15,11 @@ from beamsplit.api.http.sse import Json
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX, Side, home_of, make_item_id
 from beamsplit.api.openai.responses.input.items import InputItem, ItemReference, MessageItem
 from beamsplit.api.openai.responses.request import ResponsesRequest
+from beamsplit.api.openai.responses.stored import charge_reads
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quote
 from beamsplit.pipeline.reply import make_id
 from beamsplit.runtime.offload import offload
-from beamsplit.store.responses import Field
+from beamsplit.store.responses import Turn
 
 ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 PREVIOUS = "previous_response_id"
@@ -28,16 +30,17 @@ READ_AT_ONCE: dict[Side, int] = {"input": 1, "output": 64}
 
 
 class History:
-    """Loads and stores the conversation behind a response.
+    """Loads and stores the conversation behind a response."""
 
-    Each record holds its whole conversation, so none depends on another's being kept."""
-
-    def __init__(self, request: ResponsesRequest, context: RequestContext) -> None:
-        self.response_id = make_id(RESPONSE_PREFIX)
+    def __init__(
+        self, request: ResponsesRequest, context: RequestContext, response_id: str | None = None
+    ) -> None:
+        self.response_id = response_id or make_id(RESPONSE_PREFIX)
         self.is_kept = context.gateway.store.is_on and request.store is not False
         self._request, self._context = request, context
-        self._store, self._owner = context.gateway.store, context.caller.owner
+        self._store, self._owner = context.gateway.store.responses, context.caller.owner
         self._limits = context.gateway.settings.ingress
+        self._charge = charge_reads(context)
         self._bytes_read = self._objects_read = 0
         self._earlier: list[Json] = []
         self._referred: dict[int, Json] = {}
@@ -48,7 +51,8 @@ class History:
         item."""
         previous, items = self._request.previous_response_id, self._request.input
         if previous is not None:
-            lists = await self._store.read_one(previous, self._owner, ("input", "output"), PREVIOUS)
+            sides: tuple[Side, ...] = ("input", "output")
+            lists = await self._store.read_one(previous, self._owner, sides, PREVIOUS, self._charge)
             for data in lists:
                 self._earlier += await self._parse(data, PREVIOUS)
         if not isinstance(items, str):
@@ -64,10 +68,10 @@ class History:
         """Whether it was stored. Only a request that said `store: true` fails if it cannot be."""
         if not self.is_kept:
             return False
-        fields = await offload(self._context.parse_cost_s, self._encode_fields, response)
-        fields["output"] = await join_pieces(encode_json(response["output"]))
+        output = await join_pieces(encode_json(response["output"]))
+        turn = await offload(self._context.parse_cost_s, self._encode_turn, response, output)
         try:
-            await self._store.write(self.response_id, self._owner, fields)
+            await self._store.write(self.response_id, self._owner, turn)
         except (Unavailable, TooLarge) as error:
             if self._request.store:
                 raise
@@ -83,7 +87,8 @@ class History:
         found: dict[str, Json] = {}
         for side, response_ids in homes.items():
             for batch in _split_batches(sorted(response_ids), READ_AT_ONCE[side]):
-                for (data,) in (await self._store.read(batch, self._owner, (side,))).values():
+                lists = await self._store.read(batch, self._owner, (side,), self._charge)
+                for (data,) in lists.values():
                     items = await self._parse(data, "input")
                     found |= {item["id"]: item for item in items if item["id"] in wanted}
         for index, reference in references.items():
@@ -124,12 +129,17 @@ class History:
         earlier = list(map(ITEM.validate_python, self._earlier))
         return self._request.model_copy(update={"input": items, "earlier": earlier})
 
-    def _encode_fields(self, response: Json) -> dict[Field, bytes]:
-        return {
-            "response": orjson.dumps({k: v for k, v in response.items() if k != "output"}),
-            # orjson refuses an integer of over 64 bits, which a tool's schema may hold.
-            "input": to_json([*self._earlier, *self._list_new_items()], inf_nan_mode="null"),
-        }
+    def _encode_turn(self, response: Json, output: bytes) -> Turn:
+        # orjson refuses an integer of over 64 bits, which a tool's schema may hold.
+        encode = partial(to_json, inf_nan_mode="null")
+        return Turn(
+            orjson.dumps({k: v for k, v in response.items() if k not in ("tools", "output")}),
+            orjson.dumps(response["tools"]),
+            encode(list(self._list_new_items())),
+            output,
+            self._request.previous_response_id,
+            partial(encode, self._earlier),
+        )
 
     def _list_new_items(self) -> Iterator[Json]:
         """Lists the request's own items as they are stored.

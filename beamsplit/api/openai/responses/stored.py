@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 import orjson
 from fastapi import APIRouter, Query, Response
 
-from beamsplit.api.http.context import Context
+from beamsplit.api.http.context import Context, RequestContext
 from beamsplit.api.http.sse import JsonReply
 from beamsplit.api.openai.responses import shapes
-from beamsplit.errors import InvalidRequest, quote
+from beamsplit.errors import InvalidRequest, Overloaded, quote
 from beamsplit.runtime.offload import offload
+from beamsplit.store.responses import Charge
 
 # About how long it takes to parse a byte of a stored list, and to write it again.
 LIST_BYTE_S = 1e-8
@@ -26,8 +27,8 @@ async def retrieve(
     """Get a stored response, as it was first sent."""
     if stream:
         raise InvalidRequest("A stored response is sent only whole; leave out stream.", "stream")
-    rest, output = await context.gateway.store.read_one(
-        response_id, context.caller.owner, ("response", "output")
+    rest, output = await context.gateway.store.responses.read_one(
+        response_id, context.caller.owner, ("response", "output"), charge=charge_reads(context)
     )
     body = rest.removesuffix(b"}") + b',"output":' + output + b"}"
     return Response(body, media_type=JsonReply.media_type)
@@ -35,8 +36,8 @@ async def retrieve(
 
 @router.delete("/v1/responses/{response_id}", response_model=shapes.DeletedResponse)
 async def delete(response_id: str, context: Context) -> Response:
-    """Delete a stored response. Later responses keep their own copies of its items."""
-    await context.gateway.store.delete(response_id, context.caller.owner)
+    """Delete a stored response. Later responses of its conversation keep its items."""
+    await context.gateway.store.responses.delete(response_id, context.caller.owner)
     return JsonReply({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -49,8 +50,29 @@ async def input_items(
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """List the items that a stored response answered, with those of its earlier turns."""
-    (data,) = await context.gateway.store.read_one(response_id, context.caller.owner, ("input",))
+    (data,) = await context.gateway.store.responses.read_one(
+        response_id, context.caller.owner, ("input",), charge=charge_reads(context)
+    )
     return await offload(LIST_BYTE_S * len(data), _write_page, data, after, limit, order)
+
+
+def charge_reads(context: RequestContext) -> Charge:
+    """Counts what a request reads from the store as a body is counted, until the request ends."""
+    memory, held = context.gateway.memory, 0
+
+    def charge(size: int) -> None:
+        nonlocal held
+        if not memory.fits(held + size, held):
+            raise Overloaded(
+                f"There is no room now to read {held + size:,} stored bytes: the requests in "
+                f"flight share {memory.total:,} (ingress.body_memory_bytes).",
+                code="overloaded",
+            )
+        memory.resize(held + size, held)
+        held += size
+
+    context.lifetime.held.callback(lambda: memory.release(held))
+    return charge
 
 
 def _write_page(data: bytes, after: str | None, limit: int, order: str) -> Response:

@@ -1,0 +1,161 @@
+"""Stores JSON as fragments that are named by their content, so that an owner keeps each once.
+
+A text is a list of parts, each either bytes or a fragment's name. A fragment is a long string, such
+as an image, or is itself a list of parts. Each counts its holders, and goes with the last."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+from blake3 import blake3
+
+from beamsplit.runtime.offload import offload
+from beamsplit.store.table import ROW_BYTES, Change, Table, make_key
+
+# A shorter string costs less to repeat than to share.
+SHORTEST_SHARED = 512
+# It may miss a quote, which only makes a longer fragment: parts are joined again byte for byte.
+QUOTE = re.compile(rb'"(?<!\\")')
+STRING, LIST = "s", "l"
+JOIN_BYTE_S = 2e-9
+
+
+class Part(msgspec.Struct, array_like=True):
+    """Bytes, and then the fragment that follows them, if there is one."""
+
+    data: bytes
+    name: str = ""
+
+
+Parts = list[Part]
+
+
+class Draft:
+    """The fragments of a write. The store may hold some of them already."""
+
+    def __init__(self) -> None:
+        self.fragments: dict[str, bytes] = {}
+
+    def split(self, text: bytes) -> Parts:
+        """Takes the long strings out of a JSON text."""
+        parts, done, start = [], 0, 0
+        for quote in QUOTE.finditer(text):
+            if quote.start() - start >= SHORTEST_SHARED:
+                parts.append(Part(text[done:start], self._add(STRING, text[start : quote.start()])))
+                done = quote.start()
+            start = quote.end()
+        return [*parts, Part(text[done:])]
+
+    def share(self, text: bytes) -> Part:
+        """Keeps a whole text as one fragment, if it is long."""
+        return Part(text) if len(text) < SHORTEST_SHARED else Part(b"", self._add(STRING, text))
+
+    def bundle(self, parts: Parts) -> str:
+        return self._add(LIST, msgspec.msgpack.encode(parts))
+
+    def _add(self, kind: str, data: bytes) -> str:
+        name = f"{kind}{len(data)}-{blake3(data).hexdigest(16)}"
+        self.fragments[name] = data
+        return name
+
+
+class FragmentLost(Exception):
+    """Its last holder has been erased since it was named."""
+
+
+class Fragments:
+    """One owner's fragments. Owners share none, so none can learn what another holds."""
+
+    def __init__(self, table: Table, owner: str) -> None:
+        self._table = table
+        self._data, self._holders = make_key("fragment", owner), make_key("holders", owner)
+
+    async def hold(self, change: Change, names: Iterable[str], draft: Draft) -> int:
+        """Adds a holder of these fragments to `change`. Returns how many new bytes it stores."""
+        wanted, size = set(names), 0
+        listed = list(wanted | draft.fragments.keys())
+        counts = dict(zip(listed, await self._read_counts(listed), strict=True))
+        pending, seen = list(wanted), set()
+        while pending:
+            change.add[key := f"{self._holders}/{(name := pending.pop())}"] += 1
+            if name in seen:
+                continue
+            seen.add(name)
+            if name not in counts:
+                (counts[name],) = await self._read_counts([name])
+            if counts[name]:
+                change.at_least[key] = 1
+            elif name in draft.fragments:
+                change.expect[key] = None
+                change.put[f"{self._data}/{name}"] = data = draft.fragments[name]
+                pending += _list_children(name, data)
+                size += _measure(name)
+            else:
+                raise FragmentLost
+        return size
+
+    async def release(self, change: Change, released: Counter[str]) -> int:
+        """Takes holders away in `change`. Returns how many bytes that erases."""
+        counts: dict[str, int] = {}
+        losses, size = Counter[str](), 0
+        while released:
+            unread = [name for name in released if name not in counts]
+            counts.update(zip(unread, await self._read_counts(unread), strict=True))
+            losses += released
+            freed = [name for name in released if losses[name] == counts[name]]
+            lists = await self._read([name for name in freed if name.startswith(LIST)])
+            released = Counter(c for item in lists.items() for c in _list_children(*item))
+        for name, loss in losses.items():
+            key = f"{self._holders}/{name}"
+            if loss < counts[name]:
+                change.at_least[key] = loss + 1
+                change.add[key] -= loss
+            elif counts[name]:
+                change.replace(key, b"%d" % counts[name], None)
+                change.put[f"{self._data}/{name}"] = None
+                size += _measure(name)
+        return size
+
+    async def join(self, parts: Parts, size: int) -> bytes:
+        """Puts a text of about `size` bytes together again."""
+        found: dict[str, bytes] = {}
+        wanted = list_names(parts)
+        while wanted:
+            read = await self._read(list(wanted))
+            if len(read) < len(wanted):
+                raise FragmentLost
+            found |= read
+            wanted = {c for item in read.items() for c in _list_children(*item)} - found.keys()
+        return await offload(JOIN_BYTE_S * size, lambda: b"".join(_expand(parts, found)))
+
+    async def _read(self, names: Sequence[str]) -> dict[str, bytes]:
+        values = await self._table.get([f"{self._data}/{name}" for name in names])
+        return {name: data for name, data in zip(names, values, strict=True) if data is not None}
+
+    async def _read_counts(self, names: Sequence[str]) -> list[int]:
+        values = await self._table.get([f"{self._holders}/{name}" for name in names])
+        return [int(value or 0) for value in values]
+
+
+def list_names(parts: Parts) -> set[str]:
+    return {part.name for part in parts if part.name}
+
+
+def _list_children(name: str, data: bytes) -> set[str]:
+    return list_names(msgspec.msgpack.decode(data, type=Parts)) if name.startswith(LIST) else set()
+
+
+def _measure(name: str) -> int:
+    return int(name[1:].partition("-")[0]) + 2 * ROW_BYTES
+
+
+def _expand(parts: Parts, found: Mapping[str, bytes]) -> Iterator[bytes]:
+    """Uses no recursion, since the lists of a long conversation nest deeply."""
+    pending = parts[::-1]
+    while pending:
+        yield (part := pending.pop()).data
+        if part.name.startswith(LIST):
+            pending += msgspec.msgpack.decode(found[part.name], type=Parts)[::-1]
+        elif part.name:
+            yield found[part.name]
