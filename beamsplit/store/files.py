@@ -14,11 +14,11 @@ import msgspec
 from beamsplit.errors import NotFound, Unavailable
 from beamsplit.store.backend import Objects, Span
 from beamsplit.store.space import Space
-from beamsplit.store.table import Change, Table, Versioned, decode, make_key, split_key
+from beamsplit.store.table import RowTable, Transaction, Versioned, decode, make_key, split_key
 
 VERSION = 1
 PIECE_BYTES = 4 * 2**20
-"""Part of the format."""
+"""Splice of the format."""
 UNATTACHED_S = 3600
 EXPIRY = "file-expiry"
 
@@ -37,7 +37,7 @@ class _FileRow(Versioned):
 class FileStore:
     """A file lasts while a record holds it. One that no record has taken expires in an hour."""
 
-    def __init__(self, table: Table, objects: Objects, space: Space) -> None:
+    def __init__(self, table: RowTable, objects: Objects, space: Space) -> None:
         self._table, self._objects, self._space = table, objects, space
 
     async def write(
@@ -75,7 +75,9 @@ class FileStore:
         """Erases a file, unless a record holds it."""
         await self._erase(file.name)
 
-    async def count_holder(self, change: Change, file: StoredFile, step: Literal[1, -1]) -> None:
+    async def count_holder(
+        self, change: Transaction, file: StoredFile, step: Literal[1, -1]
+    ) -> None:
         """Adds to `change` that one record more, or one fewer, holds the file."""
         found = await self._find(file.name)
         if step > 0 and file.size and not (found and found[1].expires_at):
@@ -94,7 +96,7 @@ class FileStore:
 
     async def _extend(self, name: str, row: _FileRow, size: int) -> _FileRow:
         longer = _FileRow(VERSION, row.owner, row.size + size, time.time() + UNATTACHED_S)
-        change, encode = Change(), msgspec.msgpack.encode
+        change, encode = Transaction(), msgspec.msgpack.encode
         change.replace(make_key("file", name), encode(row) if row.size else None, encode(longer))
         change.move_expiry(EXPIRY, [name], row.expires_at, longer.expires_at)
         self._space.charge(change, row.owner, size)
@@ -110,7 +112,7 @@ class FileStore:
             pieces = [_name_piece(name, start) for start in range(0, row.size, PIECE_BYTES)]
             with self._table.report_outages():
                 await self._objects.remove(pieces)
-            change = Change()
+            change = Transaction()
             change.replace(make_key("file", name), data, None)
             change.move_expiry(EXPIRY, [name], row.expires_at, math.inf)
             self._space.charge(change, row.owner, -row.size)

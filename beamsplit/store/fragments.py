@@ -11,7 +11,7 @@ import msgspec
 from blake3 import blake3
 
 from beamsplit.runtime.offload import offload
-from beamsplit.store.table import ROW_BYTES, Change, Table, make_key
+from beamsplit.store.table import ROW_BYTES, RowTable, Transaction, make_key
 
 # A shorter string costs less to repeat than to share.
 SHORTEST_SHARED = 512
@@ -21,14 +21,14 @@ STRING, LIST = "s", "l"
 JOIN_BYTE_S = 2e-9
 
 
-class Part(msgspec.Struct, array_like=True):
+class Splice(msgspec.Struct, array_like=True):
     """Bytes, and then the fragment that follows them, if there is one."""
 
     data: bytes
     name: str = ""
 
 
-Parts = list[Part]
+Splices = list[Splice]
 
 
 class Draft:
@@ -37,21 +37,23 @@ class Draft:
     def __init__(self) -> None:
         self.fragments: dict[str, bytes] = {}
 
-    def split(self, text: bytes) -> Parts:
+    def split(self, text: bytes) -> Splices:
         """Takes the long strings out of a JSON text."""
         parts, done, start = [], 0, 0
         for quote in QUOTE.finditer(text):
             if quote.start() - start >= SHORTEST_SHARED:
-                parts.append(Part(text[done:start], self._add(STRING, text[start : quote.start()])))
+                parts.append(
+                    Splice(text[done:start], self._add(STRING, text[start : quote.start()]))
+                )
                 done = quote.start()
             start = quote.end()
-        return [*parts, Part(text[done:])]
+        return [*parts, Splice(text[done:])]
 
-    def share(self, text: bytes) -> Part:
+    def share(self, text: bytes) -> Splice:
         """Keeps a whole text as one fragment, if it is long."""
-        return Part(text) if len(text) < SHORTEST_SHARED else Part(b"", self._add(STRING, text))
+        return Splice(text) if len(text) < SHORTEST_SHARED else Splice(b"", self._add(STRING, text))
 
-    def bundle(self, parts: Parts) -> str:
+    def bundle(self, parts: Splices) -> str:
         return self._add(LIST, msgspec.msgpack.encode(parts))
 
     def _add(self, kind: str, data: bytes) -> str:
@@ -67,11 +69,11 @@ class FragmentLost(Exception):
 class Fragments:
     """One owner's fragments. Owners share none, so none can learn what another holds."""
 
-    def __init__(self, table: Table, owner: str) -> None:
+    def __init__(self, table: RowTable, owner: str) -> None:
         self._table = table
         self._data, self._holders = make_key("fragment", owner), make_key("holders", owner)
 
-    async def hold(self, change: Change, names: Iterable[str], draft: Draft) -> int:
+    async def hold(self, change: Transaction, names: Iterable[str], draft: Draft) -> int:
         """Adds a holder of these fragments to `change`. Returns how many new bytes it stores."""
         wanted, size = set(names), 0
         listed = list(wanted | draft.fragments.keys())
@@ -95,7 +97,7 @@ class Fragments:
                 raise FragmentLost
         return size
 
-    async def release(self, change: Change, released: Counter[str]) -> int:
+    async def release(self, change: Transaction, released: Counter[str]) -> int:
         """Takes holders away in `change`. Returns how many bytes that erases."""
         counts: dict[str, int] = {}
         losses, size = Counter[str](), 0
@@ -117,7 +119,7 @@ class Fragments:
                 size += _measure(name)
         return size
 
-    async def join(self, parts: Parts, size: int) -> bytes:
+    async def join(self, parts: Splices, size: int) -> bytes:
         """Puts a text of about `size` bytes together again."""
         found: dict[str, bytes] = {}
         wanted = list_names(parts)
@@ -138,24 +140,26 @@ class Fragments:
         return [int(value or 0) for value in values]
 
 
-def list_names(parts: Parts) -> set[str]:
+def list_names(parts: Splices) -> set[str]:
     return {part.name for part in parts if part.name}
 
 
 def _list_children(name: str, data: bytes) -> set[str]:
-    return list_names(msgspec.msgpack.decode(data, type=Parts)) if name.startswith(LIST) else set()
+    return (
+        list_names(msgspec.msgpack.decode(data, type=Splices)) if name.startswith(LIST) else set()
+    )
 
 
 def _measure(name: str) -> int:
     return int(name[1:].partition("-")[0]) + 2 * ROW_BYTES
 
 
-def _expand(parts: Parts, found: Mapping[str, bytes]) -> Iterator[bytes]:
+def _expand(parts: Splices, found: Mapping[str, bytes]) -> Iterator[bytes]:
     """Uses no recursion, since the lists of a long conversation nest deeply."""
     pending = parts[::-1]
     while pending:
         yield (part := pending.pop()).data
         if part.name.startswith(LIST):
-            pending += msgspec.msgpack.decode(found[part.name], type=Parts)[::-1]
+            pending += msgspec.msgpack.decode(found[part.name], type=Splices)[::-1]
         elif part.name:
             yield found[part.name]

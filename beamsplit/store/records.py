@@ -20,8 +20,8 @@ from beamsplit.store.space import Space
 from beamsplit.store.table import (
     LAST,
     ROW_BYTES,
-    Change,
-    Table,
+    RowTable,
+    Transaction,
     Versioned,
     decode,
     make_key,
@@ -72,7 +72,7 @@ def make_record_id(prefix: str) -> str:
 class RecordEraser:
     """Erases records of any kind and version. Crashing midway leaves the rest to `sweep`."""
 
-    def __init__(self, table: Table, space: Space, files: FileStore) -> None:
+    def __init__(self, table: RowTable, space: Space, files: FileStore) -> None:
         self._table, self._space, self._files = table, space, files
 
     async def sweep(self) -> None:
@@ -84,7 +84,7 @@ class RecordEraser:
     async def erase(self, kind: str, record_id: str, if_expired: bool = False) -> None:
         key, size_key = make_key("record", kind, record_id), make_key("size", kind, record_id)
         while (found := await self._table.get([key, size_key]))[0]:
-            row, change = msgspec.msgpack.decode(found[0], type=_RecordRow), Change()
+            row, change = msgspec.msgpack.decode(found[0], type=_RecordRow), Transaction()
             if if_expired and row.expires_at > time.time():
                 return
             if row.expires_at:
@@ -107,13 +107,19 @@ class RecordEraser:
             await self._table.commit(change)
 
 
-class Records(Generic[T]):
+class RecordStore(Generic[T]):
     """An owner is as `ResponseStore` describes. `shape` is any type that msgspec can decode.
 
     A record of an older version is decoded as `shape` too, and a newer one is refused."""
 
     def __init__(
-        self, table: Table, space: Space, files: FileStore, kind: str, shape: type[T], version: int
+        self,
+        table: RowTable,
+        space: Space,
+        files: FileStore,
+        kind: str,
+        shape: type[T],
+        version: int,
     ) -> None:
         self._table, self._space, self._files = table, space, files
         self._kind, self._shape, self._version = kind, shape, version
@@ -131,7 +137,7 @@ class Records(Generic[T]):
 
         With `lease_s` it is a job, which the caller holds for that long. `file` may be another
         record's, and then lasts as long as either does."""
-        owner, change, lease = owner.splitlines()[0], Change(), None
+        owner, change, lease = owner.splitlines()[0], Transaction(), None
         row = _RecordRow(self._version, owner, time.time() + ttl_s, file, _encode(data))
         key, encoded = self._key("record", record_id), msgspec.msgpack.encode(row)
         change.replace(key, None, encoded)
@@ -191,7 +197,7 @@ class Records(Generic[T]):
         `finish` ends its job and lets go of its file, and with `drop_logs` erases its logs too.
         `ttl_s` gives it a new lifetime from now."""
         while True:
-            writes = Change()
+            writes = Transaction()
             if not (record := await self._edit(writes, record_id, change, lease, ttl_s, finish)):
                 return None
             if await self._table.commit(writes):
@@ -215,7 +221,7 @@ class Records(Generic[T]):
         for key, data in (await self._table.read_all(self._key("job"))).items():
             claim = msgspec.msgpack.decode(data, type=_Claim)
             if len(leases) < most and claim.until <= time.time():
-                change = Change(expect={key: data})
+                change = Transaction(expect={key: data})
                 lease = self._grant(change, split_key(key)[-1], claim.owner, lease_s)
                 if await self._table.commit(change):
                     leases.append(lease)
@@ -223,7 +229,7 @@ class Records(Generic[T]):
 
     async def renew(self, lease: Lease, lease_s: float) -> Record[T]:
         """Extends a lease, or with 0 hands the job back. Returns the record as it now is."""
-        change = Change(expect={self._key("token", lease.id): lease.token})
+        change = Transaction(expect={self._key("token", lease.id): lease.token})
         change.put[self._key("job", lease.id)] = _encode_claim(lease.owner, lease_s)
         if await self._table.commit(change) and (record := await self.get(lease.id, None)):
             return record
@@ -243,7 +249,7 @@ class Records(Generic[T]):
         new = {self._key("log", lease.id, log, index): data for index, data in entries.items()}
         await self._space.make_room(lease.owner, sum(map(len, new.values())))
         while True:
-            writes = Change(dict.fromkeys(new), put=dict(new))
+            writes = Transaction(dict.fromkeys(new), put=dict(new))
             writes.expect[token_key := self._key("token", lease.id)] = lease.token
             size = sum(len(data) + ROW_BYTES for data in new.values())
             self._charge(writes, lease.id, lease.owner, size)
@@ -272,7 +278,7 @@ class Records(Generic[T]):
 
     async def _edit(
         self,
-        writes: Change,
+        writes: Transaction,
         record_id: str,
         change: Callable[[T], T],
         lease: Lease | None,
@@ -307,7 +313,7 @@ class Records(Generic[T]):
         keys = [self._key("record", record.id), self._key("size", record.id)]
         data, size = values = await self._table.get(keys)
         if data and size:
-            change = Change(expect=dict(zip(keys, values, strict=True)))
+            change = Transaction(expect=dict(zip(keys, values, strict=True)))
             self._charge(change, record.id, record.owner, len(data) + ROW_BYTES - int(size))
             await self._table.commit(change)
 
@@ -323,13 +329,13 @@ class Records(Generic[T]):
         data = msgspec.msgpack.decode(row.data, type=self._shape)
         return Record(record_id, row.owner, data, row.file, row.expires_at)
 
-    def _grant(self, change: Change, record_id: str, owner: str, lease_s: float) -> Lease:
+    def _grant(self, change: Transaction, record_id: str, owner: str, lease_s: float) -> Lease:
         lease = Lease(record_id, owner, secrets.token_bytes(16))
         change.put[self._key("token", record_id)] = lease.token
         change.put[self._key("job", record_id)] = _encode_claim(owner, lease_s)
         return lease
 
-    def _charge(self, change: Change, record_id: str, owner: str, size: int) -> None:
+    def _charge(self, change: Transaction, record_id: str, owner: str, size: int) -> None:
         change.add[self._key("size", record_id)] += size
         self._space.charge(change, owner, size)
 
@@ -337,12 +343,12 @@ class Records(Generic[T]):
         return make_key(role, self._kind, *parts)
 
 
-async def _remove_logs(table: Table, kind: str, record_id: str) -> None:
+async def _remove_logs(table: RowTable, kind: str, record_id: str) -> None:
     async for entries in table.walk(make_key("log", kind, record_id)):
         await table.remove(entries)
 
 
-def _end_job(change: Change, kind: str, record_id: str) -> None:
+def _end_job(change: Transaction, kind: str, record_id: str) -> None:
     for role in ("job", "token"):
         change.put[make_key(role, kind, record_id)] = None
 

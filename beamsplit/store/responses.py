@@ -13,10 +13,18 @@ import msgspec
 from beamsplit.errors import NotFound, TooLarge, quote
 from beamsplit.runtime.offload import offload
 from beamsplit.settings import StoreSettings
-from beamsplit.store.fragments import Draft, FragmentLost, Fragments, Part, Parts, list_names
+from beamsplit.store.fragments import Draft, FragmentLost, Fragments, Splice, Splices, list_names
 from beamsplit.store.memory import MemoryBackend
 from beamsplit.store.space import Space
-from beamsplit.store.table import ROW_BYTES, Change, Table, Versioned, decode, make_key, split_key
+from beamsplit.store.table import (
+    ROW_BYTES,
+    RowTable,
+    Transaction,
+    Versioned,
+    decode,
+    make_key,
+    split_key,
+)
 
 VERSION = 2
 VERSION_1_PREFIX = "beamsplit:response:"
@@ -50,15 +58,15 @@ class _ResponseRow(Versioned):
     created_at: float
     expires_at: float
     sizes: dict[Field, int]
-    response: Parts
+    response: Splices
     input: list[str]
     """Fragments that each hold some items of the list, without its brackets. So does `output`."""
     output: list[str]
 
-    def list_parts(self, field: Field) -> Parts:
+    def list_parts(self, field: Field) -> Splices:
         if field == "response":
             return self.response
-        return [Part(b"["), *_separate(getattr(self, field)), Part(b"]")]
+        return [Splice(b"["), *_separate(getattr(self, field)), Splice(b"]")]
 
     def list_held(self) -> set[str]:
         return {*list_names(self.response), *self.input, *self.output}
@@ -71,7 +79,11 @@ class ResponseStore:
     its responses when it joins a team."""
 
     def __init__(
-        self, settings: StoreSettings, table: Table, space: Space, version_1: MemoryBackend | None
+        self,
+        settings: StoreSettings,
+        table: RowTable,
+        space: Space,
+        version_1: MemoryBackend | None,
     ) -> None:
         self._settings, self._table, self._space = settings, table, space
         self._version_1, self._reading_version_1 = version_1, asyncio.Lock()
@@ -162,7 +174,7 @@ class ResponseStore:
             )
         key, data = make_key("response", response_id), msgspec.msgpack.encode(row)
         while True:
-            change = Change()
+            change = Transaction()
             size = await Fragments(self._table, owner).hold(change, row.list_held(), draft)
             size += _measure(data)
             change.replace(key, None, data)
@@ -189,7 +201,7 @@ class ResponseStore:
         if len(earlier) >= MOST_TURNS:
             earlier = [draft.bundle(_separate(earlier))]
         # An agent sends the same tools on every turn, and each response repeats them.
-        tools = [Part(b'{"tools":'), draft.share(turn.tools), Part(b",")]
+        tools = [Splice(b'{"tools":'), draft.share(turn.tools), Splice(b",")]
         sizes: dict[Field, int] = {
             "response": len(turn.response) + len(turn.tools),
             "input": earlier_size + len(turn.input),
@@ -253,7 +265,7 @@ class ResponseStore:
         """Erases responses, and every fragment that only they hold. Returns whether any existed."""
         keys = [make_key("response", response_id) for response_id in response_ids]
         while any(values := await self._table.get(keys)):
-            change, released = Change(), defaultdict[str, Counter[str]](Counter)
+            change, released = Transaction(), defaultdict[str, Counter[str]](Counter)
             for response_id, key, data in zip(response_ids, keys, values, strict=True):
                 if data:
                     row = _decode(response_id, data)
@@ -274,8 +286,8 @@ def _decode(response_id: str, data: bytes) -> _ResponseRow:
     return decode(data, _ResponseRow, VERSION, f"Response {response_id!r}")
 
 
-def _separate(names: Sequence[str]) -> Parts:
-    return [Part(b"," if position else b"", name) for position, name in enumerate(names)]
+def _separate(names: Sequence[str]) -> Splices:
+    return [Splice(b"," if position else b"", name) for position, name in enumerate(names)]
 
 
 def _make_age_key(response_id: str, row: _ResponseRow) -> str:

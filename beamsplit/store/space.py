@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from beamsplit.errors import TooLarge
-from beamsplit.store.table import Change, Table, make_key, split_key
+from beamsplit.store.table import RowTable, Transaction, make_key, split_key
 
 CAPACITY_S = 60
 
@@ -17,13 +17,13 @@ owner's oldest responses, and returns whether there were any."""
 class Space:
     """Counts each owner's bytes under one setting of the store."""
 
-    def __init__(self, table: Table, setting: str, limit: int, has_rows: bool) -> None:
+    def __init__(self, table: RowTable, setting: str, limit: int, has_rows: bool) -> None:
         self._table, self._setting, self._limit, self._has_rows = table, setting, limit, has_rows
         self._total, self._owners = make_key("total", setting), make_key("held", setting)
         self._capacity, self._capacity_at = math.inf, -math.inf
         self.evict: Evict | None = None
 
-    def charge(self, change: Change, owner: str, size: int) -> None:
+    def charge(self, change: Transaction, owner: str, size: int) -> None:
         change.add[self._total] += size
         change.add[f"{self._owners}/{make_key(owner)}"] += size
 

@@ -13,11 +13,11 @@ from beamsplit.store.backend import Objects, Rows
 from beamsplit.store.backends.disk import DiskClient
 from beamsplit.store.files import FileStore
 from beamsplit.store.memory import MemoryBackend
-from beamsplit.store.records import RecordEraser, Records
+from beamsplit.store.records import RecordEraser, RecordStore
 from beamsplit.store.responses import ResponseStore
 from beamsplit.store.shared import Shared
 from beamsplit.store.space import Space
-from beamsplit.store.table import Table
+from beamsplit.store.table import RowTable
 
 T = TypeVar("T")
 
@@ -38,15 +38,15 @@ class Store:
     def __init__(self, settings: StoreSettings, shared: Shared, identity: StoreIdentity) -> None:
         self.is_on = settings.is_on
         rows, version_1 = _open_rows(settings, shared, identity)
-        self.table = table = Table(rows)
+        self.table = table = RowTable(rows)
         self._space = Space(table, "max_bytes", settings.max_bytes, has_rows=True)
         file_space = Space(table, "max_files_bytes", settings.max_files_bytes, has_rows=False)
         self.files = FileStore(table, _open_objects(settings, shared, identity), file_space)
         self.responses = ResponseStore(settings, table, self._space, version_1)
         self._sweeping, self._swept_at = Loop(self.sweep), -math.inf
 
-    def records(self, kind: str, shape: type[T], version: int = 1) -> Records[T]:
-        return Records(self.table, self._space, self.files, kind, shape, version)
+    def records(self, kind: str, shape: type[T], version: int = 1) -> RecordStore[T]:
+        return RecordStore(self.table, self._space, self.files, kind, shape, version)
 
     def sweep_if_due(self) -> None:
         if time.monotonic() > self._swept_at + SWEEP_S:

@@ -32,7 +32,7 @@ class Versioned(msgspec.Struct):
 
 
 @dataclass
-class Change:
+class Transaction:
     """Writes that are made together, and only if the checks hold. `Rows.commit` describes them."""
 
     expect: dict[str, bytes | None] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Change:
                 self.put[make_key(index, math.ceil(when * 1000), *parts)] = value
 
 
-class Table:
+class RowTable:
     """Each call raises `Unavailable` if the backend is down."""
 
     def __init__(self, rows: Rows) -> None:
@@ -93,13 +93,13 @@ class Table:
     def walk_expired(self, index: str) -> AsyncIterator[list[str]]:
         return self.walk(index, before=make_key(index, int(time.time() * 1000)))
 
-    async def commit(self, change: Change) -> bool:
+    async def commit(self, change: Transaction) -> bool:
         add = {key: amount for key, amount in change.add.items() if amount}
         with self.report_outages():
             return await self._rows.commit(change.expect, change.at_least, change.put, add)
 
     async def remove(self, keys: Sequence[str]) -> None:
-        await self.commit(Change(put=dict.fromkeys(keys)))
+        await self.commit(Transaction(put=dict.fromkeys(keys)))
 
     async def read_capacity(self) -> float:
         with self.report_outages():

@@ -16,7 +16,7 @@ from beamsplit.settings import StoreSettings, parse_settings
 from beamsplit.store.backends.disk import FOLDER_VARIABLE
 from beamsplit.store.shared import SharedObjects
 from beamsplit.store.store import Store, StoreIdentity
-from beamsplit.store.table import Change
+from beamsplit.store.table import Transaction
 from tests.scripted import scripted_model
 from tests.servers import ROOT
 from tests.suites.records import RecordsContract, read_whole, recall, say, stream
@@ -132,7 +132,7 @@ def test_a_database_that_cannot_be_opened_fails_only_what_needs_it(tmp_path, cap
 
 async def test_a_response_of_a_later_version_is_reported():
     store, row = open_server(port=None), msgspec.msgpack.encode({"version": 3, "owner": "a"})
-    await store.table.commit(Change(put={"response/r": row}))
+    await store.table.commit(Transaction(put={"response/r": row}))
     assert await recall(store, "r", "b") is None
     with pytest.raises(Unavailable, match="version 3"):
         await recall(store, "r")
