@@ -1,5 +1,6 @@
 """Decodes generated tokens into text that holds whole characters and no stop strings."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from beamsplit.generation import Delta, FinishReason, Generation, Logprob, Pream
 
 # This many tokens of the prompt tell the decoder whether the next token starts a word.
 PRIMER_TOKENS = 4
+# With these decoders, a token between whole characters has the same text wherever it stands,
+# except at the very start.
+PLAIN_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
 
 class StopStrings:
@@ -96,24 +100,79 @@ class Detokenizer:
         self.backend = tokenizer.backend_tokenizer
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.pieces: dict[int, str] = {}
+        """The text of each token that has been seen between whole characters."""
+        self._kinds = _list_decoders(self.backend)
+
+    def remember(self, token_id: int, piece: str) -> None:
+        # A run of byte tokens is decoded as one, so each depends on the others.
+        is_byte = "ByteFallback" in self._kinds and self.backend.id_to_token(token_id)[:3] == "<0x"
+        if self._kinds <= PLAIN_DECODERS and not is_byte:
+            self.pieces[token_id] = piece
 
     def start(self, generation: Generation) -> "ReplyText":
         return ReplyText(self, generation)
+
+
+def _list_decoders(backend: Any) -> set[str]:
+    try:
+        decoder = json.loads(backend.decoder.__getstate__())
+    except Exception:
+        # There is none, or it is written in Python, for which tokenizers raises an untyped error.
+        return {"unknown"}
+    steps = decoder.get("decoders", [decoder])
+    return {"unknown" if step.get("stop") else step["type"] for step in steps}
+
+
+class TokenDecoder:
+    """Decodes one reply's tokens. It looks most up, since tokenizers decodes thrice for each."""
+
+    def __init__(self, vocabulary: Detokenizer, hidden: frozenset[int]) -> None:
+        self._vocabulary, self._pieces, self._hidden = vocabulary, vocabulary.pieces, hidden
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._is_between_characters = False
+        self._skipped: int | None = None
+        """The last token, if the stream has not seen it."""
+
+    def decode(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
+        if self._is_between_characters and (piece := self._pieces.get(token_id)):
+            self._skipped = token_id
+            return piece
+        if self._skipped is not None:
+            self._step(self._skipped)
+            self._skipped = None
+        piece = self._step(token_id)
+        if piece and self._is_between_characters:
+            self._vocabulary.remember(token_id, piece)
+        self._is_between_characters = bool(piece)
+        return piece
+
+    def _step(self, token_id: int) -> str:
+        try:
+            return self._stream.step(self._vocabulary.backend, token_id) or ""
+        except Exception:
+            # tokenizers gives up, untyped, when stray bytes change text it has already returned.
+            self._stream, self._is_between_characters = (
+                DecodeStream(skip_special_tokens=False),
+                False,
+            )
+            return self._stream.step(self._vocabulary.backend, token_id) or ""
 
 
 class ReplyText:
     """Turns one reply's tokens into `Delta`s, and decides when the reply has ended."""
 
     def __init__(self, vocabulary: Detokenizer, generation: Generation) -> None:
-        self._backend = vocabulary.backend
-        self._hidden = vocabulary.special_ids - generation.visible_token_ids
+        hidden = vocabulary.special_ids - generation.visible_token_ids
+        self._decode = TokenDecoder(vocabulary, hidden).decode
         self._sampling = generation.sampling
         self._stops = StopStrings(generation.sampling.stop)
         preamble = generation.preamble if generation.sampling.stop else None
         self._answer = AnswerFinder(preamble) if preamble else None
         rule = generation.sampling.repetition
         self._repetition = RepetitionFinder(rule) if rule else None
-        self._stream = DecodeStream(skip_special_tokens=False)
         self._count = 0
         if generation.continues_prompt:
             for token_id in generation.token_ids[-PRIMER_TOKENS:]:
@@ -139,7 +198,8 @@ class ReplyText:
             if self._answer:
                 before_answer, piece = self._answer.feed(piece)
                 text += before_answer
-            text += self._stops.feed(piece) if self._count > self._sampling.min_tokens else piece
+            may_stop = self._sampling.stop and self._count > self._sampling.min_tokens
+            text += self._stops.feed(piece) if may_stop else piece
             if self._stops.found or self._count >= self._sampling.max_tokens:
                 finish = "stop" if self._stops.found else "length"
                 break
@@ -164,13 +224,3 @@ class ReplyText:
     def _held_text(self) -> str:
         undecided = self._stops.feed(self._answer.finish()) if self._answer else ""
         return undecided + self._stops.finish()
-
-    def _decode(self, token_id: int) -> str:
-        if token_id in self._hidden:
-            return ""
-        try:
-            return self._stream.step(self._backend, token_id) or ""
-        except Exception:
-            # tokenizers gives up, untyped, when stray bytes change text it has already returned.
-            self._stream = DecodeStream(skip_special_tokens=False)
-            return self._stream.step(self._backend, token_id) or ""

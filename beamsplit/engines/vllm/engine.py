@@ -1,11 +1,11 @@
 """The vLLM engine, through `AsyncLLM` alone. vLLM makes tokens; the text is made here."""
 
 import asyncio
-import dataclasses
 import logging
-import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 
 from vllm.outputs import RequestOutput
 
@@ -13,9 +13,10 @@ from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX
-from beamsplit.engines.text import Detokenizer
+from beamsplit.engines.text import Detokenizer, ReplyText
 from beamsplit.engines.vllm.base import VllmBase
-from beamsplit.engines.vllm.internals import keeps_logprobs_apart
+from beamsplit.engines.vllm.calls import OnIds, OnOutput, VllmCall
+from beamsplit.engines.vllm.internals import keeps_logprobs_apart, tap_batches
 from beamsplit.engines.vllm.lora.requests import LoraRequests, build_lora_arguments
 from beamsplit.engines.vllm.prompt import build_tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, generate_in_runs
@@ -25,7 +26,8 @@ from beamsplit.engines.vllm.sampling import (
     read_reply_logprobs,
 )
 from beamsplit.errors import ApiError, InvalidRequest, context_overflow
-from beamsplit.generation import Delta, Generation
+from beamsplit.generation import Delta, Generation, Logprob, Sink
+from beamsplit.runtime.streams import iterate
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class VllmEngine(VllmBase):
         super().__init__(
             checkpoint, **build_lora_arguments(adapters, checkpoint.settings.engine_args)
         )
+        tap_batches(self._llm)
         self._loras = LoraRequests(self._llm, adapters)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
@@ -48,7 +51,10 @@ class VllmEngine(VllmBase):
                 *(self._name, self.max_model_len, checkpoint.max_model_len),
             )
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
+    def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
+        return iterate(partial(self.write_reply, generation))
+
+    async def write_reply(self, generation: Generation, sink: Sink) -> None:
         # The ingress checks this too, but learns a fitted length only after the replica starts.
         tokens = generation.prompt_tokens
         if tokens >= self.max_model_len:
@@ -61,54 +67,106 @@ class VllmEngine(VllmBase):
             )
         text = self._detokenizer.start(generation)
         if tokens + len(generation.progress.token_ids) >= self.max_model_len:
-            yield text.finish("length")
-            return
-        source = self._resume if generation.progress.token_ids else self._stream_outputs
+            return sink(text.finish("length"))
         with self._track_call(tokens) as dequeue:
-            async with aclosing(source(generation)) as outputs:
-                made = None
-                async for output in outputs:
-                    is_first, made = made is None, output.outputs[0]
-                    dequeue()
-                    delta = text.feed(made.token_ids, read_reply_logprobs(made, generation))
-                    if is_first and output.num_cached_tokens:
-                        delta = dataclasses.replace(delta, cached_tokens=output.num_cached_tokens)
-                    if is_first and generation.scores_prompt:
-                        scores = await asyncio.to_thread(read_prompt_logprobs, output, generation)
-                        delta = dataclasses.replace(delta, prompt_logprobs=scores)
-                    yield delta
-                    if delta.finish_reason:
-                        return
-            yield text.finish("length" if made and made.finish_reason == "length" else "stop")
+            writer = DeltaWriter(generation, text, sink, dequeue)
+            if generation.progress.token_ids:
+                await self._resume(generation, writer)
+            elif generation.scores_prompt:
+                await self._write_slowly(self._stream_outputs(generation), writer)
+            else:
+                await self._call(generation, writer.put, writer.on_ids)
+            return writer.finish()
 
-    async def _resume(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
-        matcher = await asyncio.to_thread(self._matchers.start, generation)
+    async def _resume(self, generation: Generation, writer: "DeltaWriter") -> None:
+        matcher = None
+        if generation.grammar:
+            matcher = await asyncio.to_thread(self._matchers.start, generation)
         reply = ResumedReply(generation, matcher, self._checkpoint.vocab_size)
-        async with aclosing(generate_in_runs(reply, self._stream_outputs)) as outputs:
-            async for output in outputs:
-                yield output
+        if reply.needs_checks:
+            await self._write_slowly(generate_in_runs(reply, self._stream_outputs), writer)
+        else:
+            await self._call(reply.plan_next_run(), writer.put, writer.on_ids)
 
-    async def _stream_outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+    async def _write_slowly(
+        self, outputs: AsyncGenerator[RequestOutput], writer: "DeltaWriter"
+    ) -> None:
+        """For outputs that need work in a thread before they are written."""
+        async with aclosing(outputs):
+            async for output in outputs:
+                await writer.read_prompt_scores(output)
+                if writer.put(output):
+                    return
+
+    def _stream_outputs(self, generation: Generation) -> AsyncGenerator[RequestOutput]:
+        return iterate(partial(self._call, generation))
+
+    async def _call(
+        self, generation: Generation, on_output: OnOutput, on_ids: OnIds | None = None
+    ) -> None:
         lora = await self._loras.load(generation.adapter) if generation.adapter else None
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
-            begun = False
-            unrendered = build_tokens_prompt(self._checkpoint, generation)
-            (prompt,) = await self._llm.renderer.render_cmpl_async([unrendered])
-            outputs = self._llm.generate(
-                prompt, build_sampling_params(generation), uuid.uuid4().hex, lora_request=lora
+            unrendered, renderer = (
+                build_tokens_prompt(self._checkpoint, generation),
+                self._llm.renderer,
             )
-            async with aclosing(outputs):
-                async for output in outputs:
-                    made = output.outputs[0]
-                    begun = begun or bool(made.token_ids)
-                    if made.finish_reason in (None, "stop", "length"):
-                        yield output
-            if made.finish_reason in ("stop", "length"):
+            if generation.media:
+                (prompt,) = await renderer.render_cmpl_async([unrendered])
+            else:
+                # Nothing here waits, and the async form would start three tasks.
+                (prompt,) = renderer.render_cmpl([unrendered])
+            call = VllmCall(on_output, on_ids)
+            await call.run(self._llm, prompt, build_sampling_params(generation), lora)
+            if not call.failure:
                 return
-            if begun:
+            if call.has_begun:
                 break
-        if begun and generation.grammar:
+        if call.has_begun and generation.grammar:
             raise InvalidRequest(TOO_COMPLEX)
-        raise ApiError(f"vLLM ended the reply early ({made.finish_reason}).")
+        raise ApiError(f"vLLM ended the reply early ({call.failure}).")
+
+
+class DeltaWriter:
+    """Turns one reply's outputs into deltas. Each `put` returns whether the reply has ended."""
+
+    def __init__(
+        self, generation: Generation, text: ReplyText, sink: Sink, on_first: Callable[[], object]
+    ) -> None:
+        self._generation, self._text, self._sink, self._on_first = generation, text, sink, on_first
+        self._prompt_scores: tuple[Logprob, ...] = ()
+        self._is_first, self._is_finished, self._is_full = True, False, False
+
+    @property
+    def on_ids(self) -> OnIds | None:
+        """Logprobs come only with vLLM's own outputs."""
+        return self._put_ids if self._generation.sampling.logprobs is None else None
+
+    async def read_prompt_scores(self, output: RequestOutput) -> None:
+        if self._is_first and self._generation.scores_prompt:
+            read = partial(read_prompt_logprobs, output, self._generation)
+            self._prompt_scores = await asyncio.to_thread(read)
+
+    def put(self, output: RequestOutput) -> bool:
+        made = output.outputs[0]
+        delta = self._text.feed(made.token_ids, read_reply_logprobs(made, self._generation))
+        if self._is_first:
+            self._is_first, cached = False, output.num_cached_tokens or 0
+            self._on_first()
+            delta = replace(delta, cached_tokens=cached, prompt_logprobs=self._prompt_scores)
+        self._is_full = made.finish_reason == "length"
+        self._is_finished = delta.finish_reason is not None
+        self._sink(delta)
+        return self._is_finished
+
+    def _put_ids(self, token_ids: list[int]) -> bool:
+        delta = self._text.feed(token_ids)
+        self._is_finished = delta.finish_reason is not None
+        self._sink(delta)
+        return self._is_finished
+
+    def finish(self) -> None:
+        """Ends a reply that vLLM ended for a reason of its own."""
+        if not self._is_finished:
+            self._sink(self._text.finish("length" if self._is_full else "stop"))

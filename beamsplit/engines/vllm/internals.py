@@ -3,13 +3,83 @@
 A test in tests/simgpu fails when an upgrade of vLLM removes one.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol
 
 from vllm.config import VllmConfig
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+# vLLM skips the output of a request that it does not know. This keeps the others' positions.
+TAKEN = EngineCoreOutput("", [])
+
+
+class OutputTaker(Protocol):
+    takes_ids: bool
+    """Whether bare token ids will do, for a step that has nothing else to report."""
+
+    def put(self, output: Any) -> None:
+        """Takes a `RequestOutput`, or the exception that ends the request."""
+
+    def put_ids(self, token_ids: list[int]) -> None: ...
+
+
+def redirect_outputs(llm: AsyncLLM, queue: RequestOutputCollector, taker: OutputTaker) -> None:
+    """Has vLLM call `taker` with a request's outputs, where it would wake a task for each."""
+    if state := llm.output_processor.request_states.get(queue.request_id):
+        state.queue = taker  # type: ignore[assignment]
+        # With an interval, vLLM holds some outputs back, and bare ids would overtake them.
+        taker.takes_ids &= state.stream_interval == 1
+    if (early := queue.get_nowait()) is not None:
+        taker.put(early)
+
+
+def tap_batches(llm: AsyncLLM) -> None:
+    """Takes the tokens in the middle of each reply straight from the engine's batch.
+
+    vLLM builds three objects for each, which costs more than all the rest of a replica's work.
+    It also records each token's gap, which Ray's agent replays one by one. This keeps one a step:
+    the mean."""
+    # vLLM yields to the loop after this many outputs, which would split a step into several frames.
+    os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "1024")
+    states, process = llm.output_processor.request_states, llm.output_processor.process_outputs
+
+    def process_outputs(
+        outputs: list[EngineCoreOutput], now: float, step: Any = None, **options: Any
+    ) -> Any:
+        rest, gaps, tokens = [], [], 0
+        for output in outputs:
+            state: Any = states.get(output.request_id)
+            token_ids = output.new_token_ids
+            if (
+                output.finish_reason is None
+                and token_ids
+                and not (output.events or output.num_nans_in_logits)
+                and state
+                and not state.is_prefilling
+                and getattr(state.queue, "takes_ids", False)
+            ):
+                state.queue.put_ids(token_ids)
+                if stats := state.stats:
+                    tokens += len(token_ids)
+                    stats.num_generation_tokens += len(token_ids)
+                    gaps.append(now - stats.last_token_ts)
+                    stats.last_token_ts = now
+                output = TAKEN
+            rest.append(output)
+        processed = process(rest, now, step, **options)
+        if step:
+            step.num_generation_tokens += tokens
+            if gaps := gaps + step.inter_token_latencies_iter:
+                step.inter_token_latencies_iter = [sum(gaps) / len(gaps)]
+        return processed
+
+    llm.output_processor.process_outputs = process_outputs  # type: ignore[method-assign,assignment]
 
 
 def grow_encoder_cache(config: VllmConfig, tokens: int) -> None:

@@ -63,6 +63,11 @@ class ResumedReply:
         self._run_start = len(self._made)
         self.has_grammar = matcher is not None
         self.needs_new_run = True
+        sampling = self._sampling
+        self.needs_checks = bool(
+            self.has_grammar or sampling.presence_penalty or sampling.bad_words
+        )
+        """If not, the first run makes the whole reply, and every token is accepted."""
 
     def plan_next_run(self) -> Generation:
         self._run_start, self.needs_new_run = len(self._made), False

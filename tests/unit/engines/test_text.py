@@ -1,6 +1,10 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from beamsplit.engines.text import Detokenizer, StopStrings
@@ -47,3 +51,37 @@ def test_the_stop_string_that_ended_the_reply_is_named(tokenizer):
 
 def test_stop_strings_wait_for_min_tokens(tokenizer):
     assert reply(tokenizer, "one. two. three.", stop=(".",), min_tokens=3).text == "one. two"
+
+
+BYTES = [f"<0x{byte:02X}>" for byte in "\né🌊".encode()]
+WORDS = ["▁", "▁a", "b", "▁▁", "##c", ".", "d</w>", "Ġe", "Ã", "©", "©f", "ĠÃ"]
+FALLBACK = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "is_looked_up"),
+    [
+        (decoders.ByteLevel(), True),
+        (decoders.Metaspace(), True),
+        (decoders.Sequence(FALLBACK), True),
+        (decoders.Sequence([*FALLBACK, decoders.Strip(" ", 1)]), True),
+        (decoders.WordPiece(), False),
+        (decoders.BPEDecoder(), False),
+        (None, False),
+    ],
+)
+def test_text_that_is_looked_up_equals_text_that_is_decoded(decoder, is_looked_up):
+    tokens = [*WORDS, *BYTES]
+    backend = Tokenizer(models.WordLevel({token: n for n, token in enumerate(tokens)}))
+    backend.decoder = decoder
+    warm, cold = (Detokenizer(SimpleNamespace(backend_tokenizer=backend)) for _ in range(2))
+    cold.remember = lambda *_: None
+    generation, choose = Generation("id", (1,), Sampling(99)), random.Random(0).choices
+    for _ in range(1000):
+        ids, texts = (
+            choose(range(len(tokens)), k=16),
+            (warm.start(generation), cold.start(generation)),
+        )
+        looked_up, decoded = ([text.feed([n]).text for n in ids] for text in texts)
+        assert looked_up == decoded, [tokens[n] for n in ids]
+    assert bool(warm.pieces) == is_looked_up
