@@ -29,13 +29,17 @@ class StreamedItem(ABC):
         self.id = make_item_id(self.id_prefix, response_id, "output", index)
         self.index = index
         self.status = "in_progress"
-        self.text = ""
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
 
     def open(self) -> Iterator[ResponseEvent]:
         yield "response.output_item.added", {"output_index": self.index, "item": self.snapshot()}
 
     def add(self, text: str, **fields: Any) -> ResponseEvent:
-        self.text += text
+        self._pieces.append(text)
         return self._make_event(f"{self.topic}.delta", delta=text, **fields)
 
     def close(self, status: str) -> Iterator[ResponseEvent]:
