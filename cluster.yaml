@@ -1,7 +1,7 @@
 # A Ray cluster on AWS for serve_config.yaml. docs/deployment.md has the steps.
 # Set the region and the ImageId, then run `ray up cluster.yaml` from this folder.
 cluster_name: beamsplit
-max_workers: 17
+max_workers: 21
 idle_timeout_minutes: 5
 
 provider:
@@ -48,11 +48,25 @@ available_node_types:
           Ebs: {VolumeSize: 300, VolumeType: gp3, Throughput: 500}
     # An old driver fails the node here, before the long install. Do not give a node type its own
     # worker_setup_commands: they would replace setup_commands instead of adding to them.
-    initialization_commands:
+    initialization_commands: &check-driver
       - >-
         driver=$(nvidia-smi --id=0 --query-gpu=driver_version --format=csv,noheader);
         test "${driver%%.*}" -ge 580 ||
         { echo "CUDA 13 needs NVIDIA driver 580 or later; found: ${driver:-none}"; exit 1; }
+  # For a large model, with `accelerator_type: H100`. Raise max_workers to use it: these machines
+  # are costly, and Ray would also start one for a small model once the type above has run out.
+  gpu-8:
+    min_workers: 0
+    max_workers: 0
+    resources: {CPU: 192, GPU: 8, "accelerator_type:H100": 1}
+    labels: {beamsplit/node: gpu}
+    node_config:
+      InstanceType: p5.48xlarge # eight 80 GB H100s
+      ImageId: *image
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 1500, VolumeType: gp3, Throughput: 1000, Iops: 4000}
+    initialization_commands: *check-driver
 
 file_mounts:
   ~/beamsplit/LICENSE: LICENSE
@@ -78,7 +92,7 @@ setup_commands:
     RAY_SERVE_THROUGHPUT_OPTIMIZED=1
     RAY_SERVE_ENABLE_HA_PROXY=1
     RAY_SERVE_HAPROXY_BINARY_PATH=$HOME/beamsplit/deployments/haproxy.py
-    RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=600
+    RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=4200
     RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=600
     RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
     RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE=1

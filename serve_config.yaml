@@ -14,7 +14,7 @@ controller_options:
     env_vars:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "4200"
       # Serve writes this into HAProxy's config. With splicing on, hang-ups go unnoticed.
       RAY_SERVE_HAPROXY_RETRY_ON: |
         conn-failure

@@ -52,6 +52,8 @@ class EngineSpec:
     """Whether the model's processor sees a prompt's images together, rather than one by one."""
     reserves_gpus: bool = False
     """Whether a replica takes a GPU for each shard when the config does not say."""
+    spans_nodes: bool = False
+    """Whether it takes vLLM's `nnodes` and `node_rank`. On a later node, its constructor blocks."""
     picks_capacity: bool = False
     """Whether, with no `max_num_seqs`, it chooses how many replies to make at once."""
     sets_threads: bool = False

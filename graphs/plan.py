@@ -44,13 +44,17 @@ def plan(config: Config) -> list[Tier]:
         Tier(
             name,
             runs.get(name, ""),
-            options["ray_actor_options"].get("num_cpus", 1),
-            options["ray_actor_options"].get("num_gpus", 0),
+            options["ray_actor_options"].get("num_cpus", 1) * _count_nodes(options),
+            options["ray_actor_options"].get("num_gpus", 0) * _count_nodes(options),
             options["max_ongoing_requests"],
             AutoscalingConfig(**options["autoscaling_config"] or {}),
         )
         for name, options in serve_options(config).items()
     ]
+
+
+def _count_nodes(options: dict[str, Any]) -> int:
+    return len(options.get("placement_group_bundles") or [{}])
 
 
 def sum_needs(tiers: list[Tier], resource: str, bound: str = "min_replicas") -> float:

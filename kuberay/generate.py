@@ -1,78 +1,97 @@
-"""Brings the cluster files into line with serve_config.yaml. `make manifests` runs it."""
+"""Writes the chart's schema, and the drain time that some files repeat: `make manifests`."""
 
+import json
 import math
 import re
 from pathlib import Path
-from textwrap import indent
+from typing import Any, get_args, get_origin
 
-import yaml
+from pydantic import BaseModel
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import (
+    DeploymentSchema,
+    HTTPOptionsSchema,
+    ServeApplicationSchema,
+    ServeDeploySchema,
+)
 
+from beamsplit.settings import Settings
 from graphs.config import parse_config, read_yaml
 
 ROOT = Path(__file__).parent.parent
-RAY_CLUSTER = "kuberay/raycluster/raycluster.yaml"
-RAY_SERVICE = "kuberay/rayservice/rayservice.yaml"
-REDIS_PATCH = "kuberay/redis-store/serve-config.yaml"
-REDIS_URL = "redis://beamsplit-store:6379"
-# Ray needs a moment to stop after its drain, before Kubernetes kills the pod.
-EXIT_S = 30
-# The cluster autoscales, so a changed model waits for a new GPU pod, and perhaps a new node.
-SPARE_GPU_WAIT_S = 600
+SCHEMA = "kuberay/values.schema.json"
+# An old ingress cannot hand a connection over, so it and HAProxy keep streams this much longer.
+EXTRA_DRAIN_S = 3600
+TYPES = {bool: "boolean", int: "number", str: "string", list: "array", dict: "object"}
 
-SERVICE = """\
-# Written by `make manifests`. Edit serve_config.yaml or ../raycluster/raycluster.yaml instead.
-apiVersion: ray.io/v1
-kind: RayService
-metadata:
-  name: beamsplit
-spec:
-  # After an upgrade, the old cluster stays until its last stream has ended.
-  rayClusterDeletionDelaySeconds: {drain_s}
-  excludeHeadPodFromServeSvc: true
-
-  serveConfigV2: |
-{serve_config}
-  rayClusterConfig:
-{cluster}"""
-# Kustomize cannot edit inside a string, so the overlay replaces the whole config.
-PATCH = """\
-# Written by `make manifests`: serve_config.yaml, with args.store.url set.
-- op: replace
-  path: /spec/serveConfigV2
-  value: |
-{serve_config}"""
+Schema = dict[str, Any]
 
 
-def generated(root: Path = ROOT) -> dict[str, str]:
-    """What each file should hold, by its path from `root`."""
-    source = root / "serve_config.yaml"
-    drain_s = math.ceil(parse_config(read_yaml(source)).settings.longest_stream_s)
+def generate_files(root: Path = ROOT) -> dict[str, str]:
+    """Returns what each file should hold, by its path from `root`."""
+    drain_s = parse_config(read_yaml(root / "serve_config.yaml")).settings.longest_stream_s
+    times = {"DRAIN_TIMEOUT_S": drain_s, "HARD_STOP_AFTER_S": drain_s + EXTRA_DRAIN_S}
     files = {
-        name: _with_drain((root / name).read_text("utf-8"), drain_s)
-        for name in (source.name, "Dockerfile", "cluster.yaml", RAY_CLUSTER)
+        name: re.sub(
+            rf"""({"|".join(times)})(=|: ["']?)\d+""",
+            lambda found: f"{found[1]}{found[2]}{math.ceil(times[found[1]])}",
+            (root / name).read_text("utf-8"),
+        )
+        for name in ("serve_config.yaml", "Dockerfile", "cluster.yaml")
     }
-    config = re.sub(r"(spare_gpu_wait_s): 20\b", rf"\1: {SPARE_GPU_WAIT_S}", files[source.name])
-    files[RAY_SERVICE] = SERVICE.format(
-        drain_s=drain_s,
-        serve_config=indent(config, "    "),
-        cluster=indent(files[RAY_CLUSTER].partition("\nspec:\n")[2], "  "),
-    )
-    files[REDIS_PATCH] = PATCH.format(serve_config=indent(_with_redis(config), "    "))
-    return files
+    return files | {SCHEMA: json.dumps(build_schema(root), indent=1) + "\n"}
 
 
-def _with_redis(serve_config: str) -> str:
-    config = yaml.safe_load(serve_config)
-    args = config["applications"][0]["args"]
-    args["store"] = {**(args.get("store") or {}), "url": REDIS_URL}
-    return yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=96)
+def build_schema(root: Path) -> Schema:
+    """Describes the values: those in values.yaml, and the keys of a Serve config."""
+    args, scaling = _describe_keys(Settings), _describe_keys(AutoscalingConfig)
+    deployment = _describe_keys(DeploymentSchema, autoscaling_config=scaling)
+    application = _describe_keys(
+        ServeApplicationSchema, args={}, deployments={"items": deployment}
+    ) | {
+        "if": {"properties": {"import_path": {"const": "graphs.app:build"}}},
+        "then": {"properties": {"args": {"$ref": "#/properties/args"}}},
+    }
+    values = _describe_default(read_yaml(root / "kuberay/values.yaml"))["properties"]
+    values["image"]["properties"]["tag"] = {"type": ["string", "integer"]}
+    values |= {key: {} for key in ServeDeploySchema.model_fields} | {
+        "applications": {"type": "array", "items": application},
+        "http_options": _describe_keys(HTTPOptionsSchema),
+        "kind": {"enum": ["RayService", "RayCluster"]},
+        "args": args,
+        "scaling": {"additionalProperties": scaling},
+        "global": {},  # Helm gives this to a chart that another depends on.
+    }
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **_close(values)}
 
 
-def _with_drain(text: str, drain_s: int) -> str:
-    text = re.sub(r'(HARD_STOP_AFTER_S|DRAIN_TIMEOUT_S)(=|: ["\']?)\d+', rf"\1\g<2>{drain_s}", text)
-    return re.sub(r"(terminationGracePeriodSeconds): \d+", rf"\1: {drain_s + EXIT_S}", text)
+def _describe_default(value: object) -> Schema:
+    """A value must have its default's type, and a block that has keys takes no others."""
+    if isinstance(value, dict) and value:
+        return _close({key: _describe_default(item) for key, item in value.items()})
+    return {"type": TYPES[type(value)]}
+
+
+def _describe_keys(model: type[BaseModel], **overrides: Schema) -> Schema:
+    """Lists a model's keys, at every depth. `beamsplit check` judges their values."""
+    fields = model.model_fields.items()
+    return _close({name: _describe_field(field.annotation) for name, field in fields} | overrides)
+
+
+def _describe_field(annotation: Any) -> Schema:
+    origin = get_origin(annotation)
+    if origin is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return _describe_keys(annotation)
+    inner = next(filter(None, map(_describe_field, get_args(annotation))), {})
+    if inner and origin in (tuple, list, dict):
+        return {"additionalProperties" if origin is dict else "items": inner}
+    return inner
+
+
+def _close(properties: Schema) -> Schema:
+    return {"additionalProperties": False, "properties": properties}
 
 
 if __name__ == "__main__":
-    for path, content in generated().items():
+    for path, content in generate_files().items():
         (ROOT / path).write_text(content, "utf-8")

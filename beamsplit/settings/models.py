@@ -50,6 +50,8 @@ ToolFormat = Literal[
 class ModelResources(Resources):
     gpus: float | None = Field(default=None, ge=0)
     accelerator_type: str | None = None
+    nodes: PositiveInt = 1
+    """How many nodes one replica spans. `gpus` is for all of them, and the rest for each."""
 
 
 class ImageHistory(Section):
@@ -191,6 +193,13 @@ class ModelSettings(Section):
             raise ValueError(
                 f"resources.gpus is {self.gpus:g} but {sizes} is {self.shards}; "
                 "remove resources.gpus"
+            )
+        if (nodes := self.resources.nodes) > 1 and not self.spec.spans_nodes:
+            raise ValueError(f"engine {self.engine!r} cannot span nodes; remove resources.nodes")
+        if self.shards % nodes:
+            raise ValueError(
+                f"resources.nodes is {nodes}, which does not divide its {self.shards} ranks; set "
+                "engine_args.tensor_parallel_size, pipeline_parallel_size or data_parallel_size"
             )
         return self
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
 
 from deployments.cluster.placement import explain_unmet_need
 from deployments.cluster.snapshot import Deployment, Snapshot
@@ -10,22 +9,24 @@ from deployments.cluster.snapshot import Deployment, Snapshot
 ROUNDING = 1e-6
 
 
-class Place(NamedTuple):
-    node: str
-    gpus: tuple[str, ...]
+Place = dict[str, list[str]]
+"""The GPUs of one replica, by node."""
 
 
 class GpuMap:
-    """Ray fits a fraction into one GPU, and takes several GPUs whole and from one node."""
+    """Ray fits a fraction into one GPU, and takes several whole, as many from each node."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._nodes = {node["NodeID"]: node for node in snapshot.nodes}
         self._shares: dict[str, dict[str, dict[str, float]]] = {node: {} for node in self._nodes}
         """By node, then GPU, then holder."""
         for replica in snapshot.replicas:
-            for gpu, share in replica.report.gpus.items():
-                if replica.node in self._shares:
-                    self._shares[replica.node].setdefault(gpu, {})[replica.id] = share
+            held = {
+                node: dict.fromkeys(ids, 1.0) for node, ids in replica.report.follower_gpus.items()
+            }
+            for node, shares in (held | {replica.node or "": replica.report.gpus}).items():
+                for gpu, share in shares.items() if node in self._shares else ():
+                    self._shares[node].setdefault(gpu, {})[replica.id] = share
         for node, gpus in self._shares.items():
             unused = int(self._nodes[node]["Resources"].get("GPU", 0)) - len(gpus)
             gpus |= {f"unused {number}": {} for number in range(unused)}
@@ -36,6 +37,7 @@ class GpuMap:
     def find_place(self, deployment: Deployment, without: Collection[str] = ()) -> Place | None:
         """Returns where one more replica fits, if the holders in `without` have gone."""
         count, share = math.ceil(deployment.gpus), min(deployment.gpus, 1)
+        place: Place = {}
         for node, gpus in self._shares.items():
             used = {
                 gpu: sum(held for holder, held in holders.items() if holder not in without)
@@ -47,15 +49,20 @@ class GpuMap:
                 key=lambda gpu: sum(gpus[gpu].values()) - used[gpu],
             )
             if len(fitting) >= count and self.suits(node, deployment):
-                return Place(node, tuple(fitting[:count]))
+                place[node] = fitting[:count]
+            if len(place) == deployment.nodes:
+                return place
         return None
 
     def find_holders(self, place: Place) -> set[str]:
-        return {holder for gpu in place.gpus for holder in self._shares[place.node][gpu]}
+        return {holder for holders in self._list_shares(place) for holder in holders}
 
     def reserve(self, place: Place, deployment: Deployment) -> None:
-        for gpu in place.gpus:
-            self._shares[place.node][gpu][f"for {deployment.name}"] = min(deployment.gpus, 1)
+        for holders in self._list_shares(place):
+            holders[f"for {deployment.name}"] = min(deployment.gpus, 1)
+
+    def _list_shares(self, place: Place) -> list[dict[str, float]]:
+        return [self._shares[node][gpu] for node, gpus in place.items() for gpu in gpus]
 
     def fill(self) -> None:
         """Marks every free share as held by a job outside the application."""

@@ -78,7 +78,7 @@ def find_replicas_to_dismiss(snapshot: Snapshot, now: float, wait_s: float) -> I
                 deployment, snapshot.leaving | {replica.id for replica in going}
             )
             if place and (near := [r for r in going if gpus.suits(r.node, deployment)]):
-                yield next((r for r in near if r.node == place.node), near[0])
+                yield next((r for r in near if r.node in place), near[0])
                 break
 
 

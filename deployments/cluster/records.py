@@ -33,6 +33,8 @@ class ReplicaReport(ClusterRecord):
     interface: str | None = None
     gpus: dict[str, float] = {}
     """Its share of each GPU that it holds, by the GPU's id on its node."""
+    follower_gpus: dict[str, list[str]] = {}
+    """The GPUs that it holds on its other nodes, by node."""
     ready_at: float | None = None
     is_dismissed: bool = False
     """An ingress sets this, to have the replica make way for its replacement."""

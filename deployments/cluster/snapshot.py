@@ -61,6 +61,8 @@ class Deployment:
     has_had_replicas: bool = False
     has_lost_new_replica: bool = False
     drain_s: float = 0
+    nodes: int = 1
+    """How many nodes a replica spans. It has the resources in `actor` on each."""
 
     @property
     def gpus(self) -> float:
@@ -163,16 +165,18 @@ def _parse_deployment(
     replaced = [*dead, *(r for r in details["replicas"] if r.get("version") != version)]
     latest = max(replaced, key=lambda replica: replica["start_time_s"], default=None)
     target, scaling = details["target_num_replicas"], config.get("autoscaling_config")
+    facts = config["request_router_config"].get("request_router_kwargs", {})
     return Deployment(
         details["name"],
         replicas,
         target,
         scaling["min_replicas"] if scaling else target,
         config["ray_actor_options"],
-        config["request_router_config"].get("request_router_kwargs", {}).get("interface"),
+        facts.get("interface"),
         details["status"],
         details["message"],
         has_had_replicas=bool(dead),
         has_lost_new_replica=latest is not None and latest.get("version") == version,
         drain_s=config["graceful_shutdown_timeout_s"],
+        nodes=facts.get("nodes", 1),
     )

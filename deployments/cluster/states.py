@@ -119,5 +119,5 @@ def _count_needed_and_present(
     snapshot: Snapshot, resource: Literal["CPU", "GPU"]
 ) -> tuple[float, float]:
     wanted = [snapshot[r.deployment] for r in snapshot.replicas if r.state != "STOPPING"]
-    needed = sum(each.cpus if resource == "CPU" else each.gpus for each in wanted)
+    needed = sum(each.nodes * (each.cpus if resource == "CPU" else each.gpus) for each in wanted)
     return needed, sum(node["Resources"].get(resource, 0) for node in snapshot.nodes)

@@ -11,6 +11,7 @@ from deployments.cluster.versions import hash_interface
 from deployments.internals.grpc import keep_grpc_flowing
 from deployments.internals.replicas import limit_this_replica
 from deployments.replica.departure import Departure
+from deployments.replica.followers import build_group_options
 from deployments.replica.load_average import LoadAverage
 from deployments.replica.options import MODEL_ROUTER, build_worker_options
 from deployments.replica.process import collect_garbage_seldom, set_up_process
@@ -51,6 +52,10 @@ class ModelReplica:
         # Ray cannot tell whether there is memory for a second copy of a model that has no GPU.
         options["max_surge_percent"] = SURGE_PERCENT if model.gpus else 0
         options["ray_actor_options"] |= _build_gpu_options(model)
+        if (nodes := model.resources.nodes) > 1:
+            options |= build_group_options(options["ray_actor_options"], nodes)
+            # Serve shows the router's arguments in its status, but not the group.
+            options["request_router_config"]["request_router_kwargs"]["nodes"] = nodes
         return options | {"name": model.name}
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
@@ -87,14 +92,16 @@ class ModelReplica:
 
 
 def _build_gpu_options(model: ModelSettings) -> dict[str, Any]:
-    actor: dict[str, Any] = {"num_gpus": model.gpus}
+    """Returns what the replica needs on each of its nodes."""
+    nodes = model.resources.nodes
+    actor: dict[str, Any] = {"num_gpus": model.gpus / nodes}
     if accelerator := model.resources.accelerator_type:
         actor["accelerator_type"] = accelerator
     if model.gpus and model.spec.sets_threads:
         # Otherwise Ray sets OMP_NUM_THREADS, which the engine takes for the operator's wish.
         actor["runtime_env"] = {"env_vars": {"RAY_NUM_THREADS_ENV_VARS": ""}}
     if model.gpus and model.shards > 1 and "cpus" not in model.resources.model_fields_set:
-        actor["num_cpus"] = model.shards + CPUS_BESIDE_WORKERS
+        actor["num_cpus"] = model.shards // nodes + CPUS_BESIDE_WORKERS
     return actor
 
 

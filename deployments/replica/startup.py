@@ -1,7 +1,9 @@
 """Takes a model replica from nothing to a loaded engine, and reports each phase to the ingress."""
 
 import logging
+import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from beamsplit.settings import ModelSettings
 from deployments.cluster.records import LastFailure, Records, ReplicaReport
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.versions import hash_interface
+from deployments.replica.followers import Followers
 from deployments.replica.process import keep_serve_log
 
 logger = logging.getLogger(__name__)
@@ -46,8 +49,10 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
         model = model.model_copy(update={"engine_args": args})
     try:
         require_installed(model.engine)
+        followers = Followers(model, download := partial(_download, model, failure))
+        report = partial(report, follower_gpus=followers.gpus)
         report(phase="downloading")
-        checkpoint = _download(model, failure)
+        checkpoint = followers.lead(download(), partial(_exit_for_follower, model, failure))
         report(phase="loading")
         with keep_serve_log():
             engine = load_engine(checkpoint)
@@ -62,6 +67,13 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
     report(max_model_len=length, failed_adapters=failed, ready_at=time.time())
     failure.write("")
     return engine
+
+
+def _exit_for_follower(model: ModelSettings, failure: LastFailure, cause: str) -> None:
+    """Ends the replica, whose own ranks would wait for the lost ones for ever."""
+    logger.critical("Model %r: %s This replica is exiting.", model.name, cause)
+    failure.write(cause)
+    os._exit(1)
 
 
 def _download(model: ModelSettings, failure: LastFailure) -> Checkpoint:

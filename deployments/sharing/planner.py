@@ -159,7 +159,11 @@ class Round:
                 yield Offer((1, last_used) if is_idle else (2, -spare), due, (replica,))
 
     def _find_rivals(self, model: Deployment) -> list[str]:
-        return [name for name, at in self._reserved.items() if self.gpus.suits(at.node, model)]
+        return [
+            name
+            for name, place in self._reserved.items()
+            if any(self.gpus.suits(node, model) for node in place)
+        ]
 
     def _explain(self, model: Deployment, place: Place, offers: list[Offer]) -> None:
         if self.gpus.find_place(model):

@@ -1,7 +1,9 @@
 """Reads the files that describe a cluster."""
 
 import json
+import os
 import re
+from string import Template
 
 import yaml
 
@@ -19,6 +21,14 @@ def dockerfile(*instructions):
     lines = (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
     steps = [line.partition(" ")[::2] for line in lines]
     return [step for step in steps if step[0] in instructions]
+
+
+def image_environment():
+    variables = {"PATH": os.defpath}
+    for _, settings in dockerfile("ENV"):
+        for name, _, value in (setting.partition("=") for setting in settings.split()):
+            variables[name] = Template(value).substitute(variables)
+    return variables
 
 
 def ray_flags(text):

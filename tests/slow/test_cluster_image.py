@@ -48,7 +48,9 @@ def test_the_install_steps_give_a_node_all_that_it_imports():
             return subprocess.check_output(command, shell=True, **options)
 
         for instruction, arguments in dockerfile("COPY", "RUN"):
-            if instruction == "COPY":
+            if "download-kernels" in arguments:
+                assert "flashinfer" in run(f"{arguments} --dry-run", work)
+            elif instruction == "COPY" and "--from" not in arguments:
                 for source in arguments.split()[:-1]:
                     copy(context / source, work / Path(source).name)
             elif "pip install" in arguments:

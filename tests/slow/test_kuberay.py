@@ -1,36 +1,20 @@
-"""The KubeRay manifests, put to a real kube-apiserver that holds the real RayService CRD."""
+"""A real Kubernetes API server, with no kubelet, judges what the Helm chart renders."""
 
+import json
 import os
 import secrets
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
-from beamsplit.settings.tiers import PASSWORD_VARIABLE
-from graphs.config import parse_config
-from tests.servers import ROOT, free_port, started
+from tests.cluster.chart import EXAMPLES, PAIRS, Release, combine
+from tests.servers import free_port, started
+from tests.support.programs import find_program
 
 PROGRAMS = ("etcd", "kube-apiserver", "kubectl")
 PACKAGES = ("etcd", "kubernetes-server", "kubernetes-client")
-PREFIX = ROOT / ".venv-kubernetes"
-
-
-@pytest.fixture(scope="module")
-def programs():
-    def find():
-        path = f"{PREFIX / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        return {name: shutil.which(name, path=path) for name in PROGRAMS}
-
-    if not all(find().values()) and shutil.which("micromamba"):
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", PREFIX, "-c", "conda-forge", *PACKAGES]
-        )
-    if not all(find().values()):
-        pytest.skip(f"needs {', '.join(PROGRAMS)}, or a micromamba that can install them")
-    return find()
 
 
 def etcd_command(program, folder, url):
@@ -57,8 +41,43 @@ def apiserver_command(program, folder, store, port, token):
     ]
 
 
+def make_crd(kind, api_version, spec):
+    group, version = api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{kind.lower()}s.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved, for a test"},
+        },
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def list_crds(path):
+    """KubeRay's RayService, which holds a RayCluster's schema. The others take any spec."""
+    service = yaml.load(path.read_bytes(), yaml.CSafeLoader)
+    (version,) = (each for each in service["spec"]["versions"] if each["name"] == "v1")
+    spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    return [
+        service,
+        make_crd("RayCluster", "ray.io/v1", spec["properties"]["rayClusterConfig"]),
+        make_crd("HTTPRoute", "gateway.networking.k8s.io/v1", anything),
+        make_crd("PodMonitor", "monitoring.coreos.com/v1", anything),
+        make_crd("PrometheusRule", "monitoring.coreos.com/v1", anything),
+    ]
+
+
 @pytest.fixture(scope="module")
-def kubectl(public_data, programs, tmp_path_factory):
+def kubectl(public_data, tmp_path_factory):
+    programs = {name: find_program(name, "kubernetes", *PACKAGES) for name in PROGRAMS}
     folder = tmp_path_factory.mktemp("kubernetes")
     store, port, token = f"http://127.0.0.1:{free_port()}", free_port(), secrets.token_hex(16)
     connection = [
@@ -75,64 +94,46 @@ def kubectl(public_data, programs, tmp_path_factory):
         started(apiserver_command(programs["kube-apiserver"], folder, store, port, token)) as api,
     ):
         api.wait_until(lambda: kubectl("get", "namespace", "default").returncode == 0, 180)
-        crd = Path(public_data, "specs", "ray.io_rayservices.yaml")
-        kubectl("create", "-f", crd).check_returncode()
-        api.wait_until(lambda: kubectl("get", "rayservices").returncode == 0, 60)
+        crds = list_crds(Path(public_data, "specs", "ray.io_rayservices.yaml"))
+        kubectl(
+            "create", "-f", "-", text=yaml.dump_all(crds, Dumper=yaml.CSafeDumper)
+        ).check_returncode()
+        kubectl("wait", "--for=condition=Established", "crd", "--all").check_returncode()
         yield kubectl
 
 
-def rendered(kubectl, folder):
-    built = kubectl("kustomize", ROOT / "kuberay" / folder)
-    assert built.returncode == 0, built.stderr
-    return {document["kind"]: document for document in yaml.safe_load_all(built.stdout)}
+@pytest.fixture(scope="module")
+def releases():
+    return [*map(Release, EXAMPLES), *(Release(combine(*pair)) for pair in PAIRS)]
 
 
-def complaints(kubectl, *documents):
-    text = yaml.safe_dump_all(documents)
-    return kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", text=text).stderr
+def complaints(kubectl, documents):
+    """Most releases share most of their documents, and each is sent once."""
+    text = "\n".join({json.dumps(document, sort_keys=True) for document in documents})
+    return kubectl("create", "--dry-run=server", "--validate=strict", "-f", "-", text=text).stderr
 
 
-@pytest.mark.parametrize("folder", ["rayservice", "fault-tolerant"])
-def test_the_api_server_accepts_the_rayservice(kubectl, folder):
-    documents = rendered(kubectl, folder)
-    assert set(documents) == {"PersistentVolumeClaim", "RayService"}
-    assert complaints(kubectl, *documents.values()) == ""
-    cluster = documents["RayService"]["spec"]["rayClusterConfig"]
-    assert ("gcsFaultToleranceOptions" in cluster) == (folder == "fault-tolerant")
+def test_the_api_server_accepts_every_example_and_every_pair_of_options(kubectl, releases):
+    assert complaints(kubectl, [d for release in releases for d in release.documents]) == ""
+    for release in releases:
+        assert list(release.config.traps()) == []
 
 
-def test_the_api_server_accepts_the_overlay_with_a_store(kubectl):
-    documents = rendered(kubectl, "redis-store")
-    assert complaints(kubectl, *documents.values()) == ""
-    spec, service = documents["RayService"]["spec"], documents["Service"]
-    address = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
-    assert parse_config(yaml.safe_load(spec["serveConfigV2"])).settings.store.url == (
-        f"redis://{address}"
-    )
-    ingress = spec["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]
-    (redis,) = documents["StatefulSet"]["spec"]["template"]["spec"]["containers"]
-    assert {"name": PASSWORD_VARIABLE, "valueFrom": redis["env"][0]["valueFrom"]} in ingress["env"]
-
-
-def test_the_raycluster_is_the_one_that_the_rayservice_embeds(kubectl):
-    embedded = rendered(kubectl, "rayservice")["RayService"]["spec"]["rayClusterConfig"]
-    assert rendered(kubectl, "raycluster")["RayCluster"]["spec"] == embedded
-
-
-def test_each_group_makes_a_pod_from_the_sites_image_that_baseline_security_admits(kubectl):
+def test_each_group_makes_a_pod_that_baseline_security_admits(kubectl, releases):
     kubectl("create", "namespace", "baseline").check_returncode()
     policy = "pod-security.kubernetes.io/enforce=baseline"
     kubectl("label", "namespace", "baseline", policy).check_returncode()
-    cluster = rendered(kubectl, "raycluster")["RayCluster"]["spec"]
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", **group["template"]}
-        pod["metadata"] = {"name": "ray", "namespace": "baseline", **pod.get("metadata", {})}
-        assert complaints(kubectl, pod) == ""
-        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
-            assert container["image"] != "beamsplit"
+    name = {"name": "ray", "namespace": "baseline"}
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": pod["metadata"] | name}
+        for release in releases
+        for pod in release.pods
+    ]
+    assert complaints(kubectl, pods) == ""
 
 
-def test_a_misspelt_field_would_be_named(kubectl):
-    service = rendered(kubectl, "rayservice")["RayService"]
-    service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["maxReplica"] = 1
-    assert "maxReplica" in complaints(kubectl, service)
+@pytest.mark.parametrize("kind", ["RayService", "RayCluster"])
+def test_a_misspelt_field_would_be_named(kubectl, kind):
+    release = Release({"kind": kind})
+    release.groups["cpu"]["maxReplica"] = 1
+    assert "maxReplica" in complaints(kubectl, [release.find(kind)])

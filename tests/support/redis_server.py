@@ -1,31 +1,17 @@
-"""A real redis-server on loopback, with the arguments that the KubeRay overlay gives it."""
+"""A real redis-server on loopback, with the arguments that the Helm chart gives it."""
 
 import os
-import shutil
-import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import pytest
 import redis
-import yaml
 
-from tests.servers import ROOT, free_port, started
+from tests.cluster.files import shipped
+from tests.servers import free_port, started
+from tests.support.programs import find_program
 
 PASSWORD = "test-password"
-PREFIX = ROOT / ".venv-redis"
-
-
-def _program():
-    def find():
-        return shutil.which("redis-server", path=f"{os.environ['PATH']}{os.pathsep}{PREFIX}/bin")
-
-    if not find() and shutil.which("micromamba"):
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", PREFIX, "-c", "conda-forge", "redis-server"]
-        )
-    return find() or pytest.skip("needs redis-server, or a micromamba that can install it")
 
 
 class RedisServer:
@@ -35,10 +21,15 @@ class RedisServer:
         self.client = redis.Redis.from_url(self.url, password=PASSWORD)
 
     def start(self):
-        _, manifest = yaml.safe_load_all((ROOT / "kuberay/redis-store/redis.yaml").read_text())
-        (container,) = manifest["spec"]["template"]["spec"]["containers"]
-        arguments = [word.replace("$(PASSWORD)", PASSWORD) for word in container["args"]]
-        command = [_program(), *arguments, "--bind", "127.0.0.1", "--port", self._port]
+        arguments = ["--requirepass", PASSWORD, *shipped("kuberay/values.yaml")["redis"]["args"]]
+        command = [
+            find_program("redis-server", "redis"),
+            *arguments,
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            self._port,
+        ]
         self.process = self._running.enter_context(started(command, cwd=self._folder))
         self.process.wait_until(lambda: "Ready to accept" in self.process.output, 60)
 

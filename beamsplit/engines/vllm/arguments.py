@@ -2,11 +2,12 @@
 
 import os
 import tempfile
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from huggingface_hub import constants
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.vllm.checks import REASONING_KEYS, find_wrong_arguments
@@ -18,6 +19,13 @@ from beamsplit.processing import build_processor_kwargs, limit_mm_per_prompt
 USABLE_MEMORY = 0.9
 # vLLM's value of max_model_len for the longest context that fits in memory.
 FIT_TO_MEMORY = -1
+# torch's and DeepGEMM's caches lie inside vLLM's.
+COMPILE_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "TILELANG_CACHE_DIR": "tilelang",
+}
 
 
 def build_engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str, Any]:
@@ -67,6 +75,16 @@ def _avoid_mistral_formats(checkpoint: Checkpoint, weights: Path) -> dict[str, s
     if not any(weights.glob("model*.safetensors")):
         return {"tokenizer_mode": "hf"}
     return {"tokenizer_mode": "hf", "config_format": "hf", "load_format": "hf"}
+
+
+def share_compile_caches() -> None:
+    """Keeps compiled graphs and kernels beside the weights, where other replicas find them."""
+    with suppress(OSError):
+        (root := Path(constants.HF_HOME, "compiled")).mkdir(parents=True, exist_ok=True)
+    # With a model cache that is read-only, each library uses the home folder.
+    if os.access(root, os.W_OK):
+        for variable, folder in COMPILE_CACHES.items():
+            os.environ.setdefault(variable, str(root / folder))
 
 
 def lock_gpu_start(share: float) -> AbstractContextManager[object]:

@@ -16,8 +16,12 @@ from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import EngineLoad
 from beamsplit.engines.vllm import plugin
-from beamsplit.engines.vllm.arguments import build_engine_arguments, lock_gpu_start
-from beamsplit.engines.vllm.internals import grow_encoder_cache
+from beamsplit.engines.vllm.arguments import (
+    build_engine_arguments,
+    lock_gpu_start,
+    share_compile_caches,
+)
+from beamsplit.engines.vllm.internals import grow_encoder_cache, run_headless
 from beamsplit.engines.vllm.load import LoadMeter
 from beamsplit.engines.vllm.root_cause import raise_root_cause
 from beamsplit.errors import InvalidRequest, Overloaded, ReplicaLost
@@ -71,6 +75,9 @@ def _start(checkpoint: Checkpoint, meter: LoadMeter, **defaults: Any) -> AsyncLL
     arguments = defaults | build_engine_arguments(checkpoint, known)
     grammars = StructuredOutputsConfig(**arguments.pop("structured_outputs_config"))
     args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
+    share_compile_caches()
+    if args.node_rank:
+        run_headless(args, count_encoder_tokens(checkpoint))
     # As a server, vLLM picks batch sizes to suit the GPU.
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     grow_encoder_cache(config, count_encoder_tokens(checkpoint))

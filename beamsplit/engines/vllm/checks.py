@@ -35,6 +35,11 @@ MODEL_KEYS = {
     **dict.fromkeys(("tool_call_parser", "enable_auto_tool_choice"), "tool_format"),
     **dict.fromkeys(("lora_modules", "default_mm_loras"), "adapters"),
 }
+# These tell a rank where the others are.
+NODE_KEYS = (
+    *("nnodes", "node_rank", "master_addr", "data_parallel_address", "data_parallel_rank"),
+    *("data_parallel_start_rank", "data_parallel_external_lb", "data_parallel_hybrid_lb"),
+)
 # With these, `hf_overrides` makes a reranker of a model that the ingress takes to generate.
 RERANKER_OVERRIDES = ("classifier_from_token", "is_original_qwen3_reranker")
 # With a reasoning parser, vLLM holds a grammar back until the reasoning ends, or for good if the
@@ -87,11 +92,14 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
             f"engine_args.gpu_memory_utilization is {memory:g}, but resources.gpus reserves only "
             f"{gpus:g} of the GPU; lower it, or remove it"
         )
-    if gpus and args.get("distributed_executor_backend") == "ray":
-        yield (
-            "engine_args.distributed_executor_backend is 'ray', so vLLM would ask for more GPUs "
-            f"beside the {gpus:g} that the replica holds; remove it"
-        )
+    for key in ("distributed_executor_backend", "data_parallel_backend"):
+        if gpus and args.get(key) == "ray":
+            yield (
+                f"engine_args.{key} is 'ray', so vLLM would ask for more GPUs "
+                f"beside the {gpus:g} that the replica holds; remove it"
+            )
+    for key in filter(args.__contains__, NODE_KEYS):
+        yield f"engine_args.{key} cannot be set, since Ray chooses the nodes; use resources.nodes"
 
 
 def find_wrong_arguments(args: Mapping[str, Any], known: list[str]) -> Iterator[str]:

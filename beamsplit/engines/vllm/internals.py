@@ -6,11 +6,13 @@ A test in tests/simgpu fails when an upgrade of vLLM removes one.
 import os
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.sampling_params import SamplingParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -89,6 +91,20 @@ def grow_encoder_cache(config: VllmConfig, tokens: int) -> None:
     scheduler = config.scheduler_config
     scheduler.encoder_cache_size = max(scheduler.encoder_cache_size or 0, tokens)
     scheduler.max_num_encoder_input_tokens = max(scheduler.max_num_encoder_input_tokens, tokens)
+
+
+def run_headless(args: AsyncEngineArgs, encoder_tokens: int) -> NoReturn:
+    """Runs one node's ranks for a leader on another, as `vllm serve --headless` does."""
+    # Imported here, because it loads all of vLLM's server.
+    from vllm.entrypoints.cli import serve
+
+    parser = FlexibleArgumentParser()
+    flags = serve.ServeSubcommand().subparser_init(parser.add_subparsers()).parse_args([])
+    vars(flags).update(vars(args), api_server_count=0)
+    if encoder_tokens > (args.max_num_batched_tokens or 0):
+        flags.encoder_cache_size = encoder_tokens
+    serve.run_headless(flags)
+    raise RuntimeError("vLLM's ranks stopped")
 
 
 def ban_token_runs(params: SamplingParams, runs: Iterable[Sequence[int]]) -> None:

@@ -12,6 +12,7 @@ SPEC = EngineSpec(
     takes_adapters=True,
     batches_images=False,
     reserves_gpus=True,
+    spans_nodes=True,
     picks_capacity=True,
     sets_threads=True,
     check="beamsplit.engines.vllm.checks:mistakes",
