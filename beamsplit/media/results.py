@@ -1,10 +1,10 @@
 """The two outcomes of preparing a part: a `Media`, or an error that says where the part is."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from blake3 import blake3
 
 from beamsplit.errors import InvalidRequest, TooLarge
 from beamsplit.generation import Media, MediaKind
@@ -16,8 +16,8 @@ def finish(pixels: Pixels, plan: Plan, fps: float | None = None) -> Media:
     """Wraps pixels as `Media`. Only a clip has an `fps`."""
     if plan.repeats:
         pixels = np.concatenate([pixels, pixels[-1:].repeat(plan.repeats, axis=0)])
-    digest = hashlib.sha256(repr((pixels.shape, plan.tokens, fps)).encode())
-    digest.update(pixels.data)
+    digest = blake3(repr((pixels.shape, plan.tokens, fps)).encode())
+    digest.update(pixels.data.cast("B"))
     kind: MediaKind = "image" if fps is None else "video"
     return Media(kind, pixels, digest.hexdigest(), plan.tokens, plan.expansion, fps)
 

@@ -34,7 +34,12 @@ class VllmPoolingEngine(VllmBase):
         return vector
 
     async def _encode(self, item: PoolingInput) -> PoolingRequestOutput[Any]:
-        (prompt,) = await self._llm.renderer.render_cmpl_async([_make_prompt(self._unpad(item))])
+        renderer, unrendered = self._llm.renderer, [_make_prompt(self._unpad(item))]
+        if item.image:
+            (prompt,) = await renderer.render_cmpl_async(unrendered)
+        else:
+            # Nothing here waits, and the async form would start three tasks.
+            (prompt,) = renderer.render_cmpl(unrendered)
         params = PoolingParams(
             task="classify" if self._checkpoint.task == "rerank" else "embed",
             # The ingress normalises, or takes the sigmoid, in one way for every engine.
