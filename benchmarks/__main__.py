@@ -12,7 +12,8 @@ from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.gpu import agents, flames, flex, media, streams
+from benchmarks.gpu import flames, streams
+from benchmarks.gpu.catalogue import WORKLOADS
 from benchmarks.gpu.contenders import BEAMSPLIT, GPU, NAMES, RAY, Contender, alone, running
 from benchmarks.gpu.report import CPU, Samples, format_number, format_table
 from benchmarks.gpu.trial import Trial, Workload
@@ -20,14 +21,6 @@ from benchmarks.load import timed
 from benchmarks.results import describe_machine, merged_into
 from benchmarks.servers import Server
 from tests.servers import ROOT
-
-WORKLOADS = {
-    workload.name: workload
-    for module in (streams, flex, agents, media)
-    for workload in module.WORKLOADS
-}
-# After a long workload, for its cancelled requests to leave the server.
-SETTLE_S = 3
 
 
 class Benchmark:
@@ -53,13 +46,13 @@ class Benchmark:
     def run(self, workloads: Sequence[Workload], up: Sequence[Contender]) -> None:
         for workload in workloads:
             able = [contender for contender in up if workload.takes(contender.name)]
-            for repeat in range(1 if workload.is_long else self.flags.repeats):
+            for repeat in range(self.flags.repeats if workload.repeats else 1):
                 # A different contender goes first each time.
                 order = able[repeat % len(able) :] + able[: repeat % len(able)]
                 for group in [order] if workload.is_gpu_bound else [[one] for one in order]:
                     with nullcontext() if workload.is_gpu_bound else alone(group[0], up):
                         timed(self._measure_together(workload, group, repeat))
-                        time.sleep(SETTLE_S * workload.is_long)
+                        time.sleep(workload.settle_s)
             self._save()
 
     def _plan_starts(self) -> Iterator[tuple[list[Workload], list[str]]]:
@@ -148,7 +141,7 @@ def _parse_flags() -> argparse.Namespace:
         default=list(NAMES),
         help=f"default: {','.join(NAMES)}; {BEAMSPLIT}@FOLDER is another checkout",
     )
-    add("--repeats", type=int, default=3, help="of each short workload; default: 3")
+    add("--repeats", type=int, default=3, help="of the workloads that repeat; default: 3")
     add("--seconds", type=float, default=120, help="how long agents work; default: 120")
     add("--seed", type=int, default=0, help="default: 0")
     add("--profile", action="store_true", help="sample Beamsplit's replicas with py-spy")

@@ -102,6 +102,12 @@ class Run:
         return 1000 * float(np.percentile(gaps, percentile))
 
 
+def share_cached(usages: Sequence[Json]) -> float:
+    """The percentage of the prompts' tokens that came from the prefix cache."""
+    cached = sum((u.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for u in usages)
+    return 100 * cached / sum(usage["prompt_tokens"] for usage in usages)
+
+
 class Connection(asyncio.Protocol):
     """One request at a time on a raw socket. An HTTP client would cost as much as a server."""
 

@@ -66,11 +66,6 @@ def merged_into(path: Path, name: str, result: Json) -> Json:
     return results
 
 
-def with_table(page: str, checks: list[Json]) -> str:
-    """The page, with its table of figures brought up to date."""
-    return re.sub(rf"{re.escape(HEADINGS)}(\n\|.*)*", lambda _: table(checks), page)
-
-
 def table(checks: list[Json]) -> str:
     lines = [HEADINGS, "|---|---|---|---|---|"]
     for check in checks:

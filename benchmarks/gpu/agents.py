@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from benchmarks.gpu.contenders import BEAMSPLIT, PYTHON, RUST
+from benchmarks.gpu.contenders import BEAMSPLIT, RUST
 from benchmarks.gpu.requests import prose, user
 from benchmarks.gpu.trial import Figures, Trial, Workload
-from benchmarks.load import Json, Reply, connected
+from benchmarks.load import Json, Reply, connected, share_cached
 from benchmarks.workloads import chat
 
 SHARED_TOKENS = 2000
@@ -79,11 +79,9 @@ class Fleet:
             async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
                 for number in range(self.agents):
                     group.create_task(work(number, random.Random(trial.chance.random())))
-        usages = [reply.usage for reply in replies]
-        cached = sum((u.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for u in usages)
         return {
             "turns/s": len(replies) / seconds,
-            "cached, %": 100 * cached / sum(usage["prompt_tokens"] for usage in usages),
+            "cached, %": share_cached([reply.usage for reply in replies]),
             "median turn, s": statistics.median(waits),
             "mean turn, s": statistics.fmean(waits),
             "slowest turn, s": max(waits),
@@ -96,14 +94,14 @@ async def _hang_up(url: str, body: bytes) -> None:
             await connection.ask(body)
 
 
-def _crowd(name: str, fleet: Fleet, gain: float, *others: str, replicas: int = 1) -> Workload:
+def _crowd(name: str, fleet: Fleet, gain: float, replicas: int = 1) -> Workload:
     return Workload(
         name,
         fleet,
         {"turns/s": f"≥ {gain}"},
-        contenders=(BEAMSPLIT, RUST, *others),
+        contenders=(BEAMSPLIT, RUST),
         replicas=replicas,
-        is_long=True,
+        settle_s=2,
         is_gpu_bound=True,
     )
 
@@ -114,12 +112,12 @@ WORKLOADS = (
         Fleet(10, time_share=0.25),
         {"turns/s": "≥ 0.97"},
         contenders=(BEAMSPLIT, RUST),
-        is_long=True,
+        settle_s=2,
     ),
-    _crowd("agents", Fleet(40), 3, PYTHON),
+    _crowd("agents", Fleet(40), 3),
     # The workload's name seeds it, so this one differs from the last only in its seed.
-    _crowd("agents-reseeded", Fleet(40), 2),
+    _crowd("agents-reseeded", Fleet(40, time_share=0.625), 2),
     _crowd("agents-slow-tools", Fleet(40, draw_slow_tool_s), 2),
-    _crowd("agents-leaving", Fleet(40, leaving=0.1), 2),
-    _crowd("agents-two-replicas", Fleet(80), 2, replicas=2),
+    _crowd("agents-leaving", Fleet(40, leaving=0.1, time_share=0.625), 2),
+    _crowd("agents-two-replicas", Fleet(80, time_share=0.625), 2, replicas=2),
 )

@@ -1,32 +1,40 @@
 """Bulk work in the spare tier, alone and beside live requests. vLLM gets it at a low priority."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 
-from benchmarks.gpu.contenders import BEAMSPLIT, PYTHON, RUST
+from benchmarks.gpu.contenders import BEAMSPLIT, RUST
 from benchmarks.gpu.requests import chats, question
 from benchmarks.gpu.trial import Figures, Trial, Workload
-from benchmarks.load import Run, in_turn
+from benchmarks.load import Json, Run
 from benchmarks.workloads import chat
 
 # A quarter more than the model's slots.
 BULK_CLIENTS = 320
 FILL_S = 8
 PROBES = 20
+WHOLE = {"stream": False, "stream_options": None}
 
 
 async def work_in_bulk(trial: Trial) -> Figures:
-    bodies = _write_bulk(trial, 400, 150, (100, 300))
-    run = await in_turn(trial.contender.url(), bodies, BULK_CLIENTS)
-    return {"tokens/s": run.tokens_per_s}
+    bodies = _write_bulk(trial, 400, 150, (100, 300), _choose_tier(trial))
+    return {"tokens/s": (await trial.send(bodies, BULK_CLIENTS)).tokens_per_s}
 
 
 async def ask_beside_bulk(trial: Trial) -> Figures:
+    return await probe_beside(trial, partial(trial.send, clients=BULK_CLIENTS), _choose_tier(trial))
+
+
+async def probe_beside(
+    trial: Trial, fill: Callable[[list[bytes]], Coroutine[Any, Any, object]], tier: Json
+) -> Figures:
     """The bulk work fills the slots and then the KV cache. It is cancelled at the end."""
     idle = await _probe(trial, pause_s=0)
-    bodies = _write_bulk(trial, 4 * BULK_CLIENTS, 400, (500, 1500))
+    bodies = _write_bulk(trial, 4 * BULK_CLIENTS, 400, (500, 1500), tier)
     async with asyncio.TaskGroup() as group:
-        url = trial.contender.url()
-        bulk = group.create_task(in_turn(url, bodies, BULK_CLIENTS))
+        bulk = group.create_task(fill(bodies))
         await asyncio.sleep(FILL_S)
         busy = await _probe(trial, pause_s=0.5)
         bulk.cancel()
@@ -47,24 +55,28 @@ async def _probe(trial: Trial, pause_s: float) -> Run:
 
     async def ask_later(delay_s: float, body: bytes) -> Run:
         await asyncio.sleep(delay_s)
-        return await in_turn(trial.contender.url(), [body], 1)
+        return await trial.send([body], 1)
 
     delays = (pause_s * (n + trial.chance.random()) for n in range(PROBES))
     runs = await asyncio.gather(*map(ask_later, delays, bodies))
     return Run([run.replies[0] for run in runs])
 
 
-def _write_bulk(trial: Trial, count: int, words: int, tokens: tuple[int, int]) -> list[bytes]:
-    tier = {"service_tier": "flex"} if trial.contender.is_ours else {"priority": 1}
-    whole, chance = {"stream": False, "stream_options": None, **tier}, trial.chance
+def _choose_tier(trial: Trial) -> Json:
+    return {"service_tier": "flex"} if trial.contender.is_ours else {"priority": 1}
+
+
+def _write_bulk(
+    trial: Trial, count: int, words: int, tokens: tuple[int, int], tier: Json
+) -> list[bytes]:
+    chance = trial.chance
     return [
-        chat(trial.model, [question(chance, words)], chance.randint(*tokens), **whole)
+        chat(trial.model, [question(chance, words)], chance.randint(*tokens), **WHOLE, **tier)
         for _ in range(count)
     ]
 
 
-WITH_PRIORITIES = (BEAMSPLIT, RUST, PYTHON)
 WORKLOADS = (
-    Workload("flex", work_in_bulk, {"tokens/s": "≥ 0.95"}, contenders=WITH_PRIORITIES),
-    Workload("live", ask_beside_bulk, contenders=(BEAMSPLIT, RUST), is_long=True),
+    Workload("flex", work_in_bulk, {"tokens/s": "≥ 0.95"}, contenders=(BEAMSPLIT, RUST)),
+    Workload("live", ask_beside_bulk, contenders=(BEAMSPLIT, RUST), settle_s=2),
 )

@@ -74,11 +74,17 @@ WORKLOADS = (
             partial(show_photos, model),
             {"12 MP, requests/s": f"≥ {gain}"},
             model=model,
+            repeats=True,
             **BESIDE_PYTHON,
         )
         for model, gain in (("llava", 3), ("qwen2-vl", 2))
     ),
     Workload(
-        "embeddings", embed, {"one sentence, requests/s": "≥ 1"}, model="embed", **BESIDE_PYTHON
+        "embeddings",
+        embed,
+        {"one sentence, requests/s": "≥ 1"},
+        model="embed",
+        repeats=True,
+        **BESIDE_PYTHON,
     ),
 )

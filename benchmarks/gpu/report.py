@@ -22,6 +22,20 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def is_met(ratios: list[float], target: str) -> bool:
+    bound, limit = target.split()
+    return BOUNDS[bound](statistics.median(ratios), float(limit))
+
+
+def format_ratio(ratios: list[float], target: str) -> str:
+    """The median and its range. A miss is never rounded onto its target."""
+    middle = statistics.median(ratios)
+    text = f"{round(middle, 2) or middle:.3g}"
+    if target and is_met([float(text)], target) != is_met(ratios, target):
+        text = f"{middle:.4g}"
+    return f"{text} ({min(ratios):.2g} to {max(ratios):.2g})" if len(ratios) > 1 else text
+
+
 def format_table(samples: Samples, workloads: Sequence[Workload], names: Sequence[str]) -> str:
     headings = ["Workload", "Figure", *names, "Ratio (range)", "Target"]
     rows = [headings, ["---"] * len(headings)]
@@ -41,9 +55,7 @@ def _list_rows(
         ]
         ratio, target = "", workload.targets.get(figure, "")
         if ratios := compare(values, workload.peer):
-            middle = statistics.median(ratios)
-            ratio = f"{middle:.3g} ({min(ratios):.3g} to {max(ratios):.3g}) of {workload.peer}"
+            ratio = f"{format_ratio(ratios, target)} of {workload.peer}"
             if target:
-                bound, limit = target.split()
-                target += ", met" if BOUNDS[bound](middle, float(limit)) else ", MISSED"
+                target += ", met" if is_met(ratios, target) else ", MISSED"
         yield [workload.name, figure, *medians, ratio, target]

@@ -123,20 +123,21 @@ def _read_resident_mib(contender: Contender) -> Counter[str]:
 
 BESIDE_PYTHON = {"peer": PYTHON, "contenders": (BEAMSPLIT, PYTHON)}
 WORKLOADS = (
-    Workload("start-up", report_start, is_long=True),
+    Workload("start-up", report_start),
     Workload(
         "streams",
         stream,
         {"tokens/s": "≥ 0.97", "median gap, ms": "≤ 1.2", "serving CPU, µs a token": "≤ 2"},
+        repeats=True,
     ),
-    Workload("short", reply_briefly, {"requests/s": "≥ 0.85"}),
-    Workload("first-token", ask_alone, {"first token, ms": "≤ 1.3"}),
-    Workload("long-turn", take_long_turns, {"first token, ms": "≤ 0.9"}),
+    Workload("short", reply_briefly, {"requests/s": "≥ 0.85"}, repeats=True),
+    Workload("first-token", ask_alone, {"first token, ms": "≤ 1.3"}, repeats=True),
+    Workload("long-turn", take_long_turns, {"first token, ms": "≤ 0.9"}, repeats=True),
     Workload("tools", stream_calls, contenders=(BEAMSPLIT, RUST, PYTHON)),
     Workload(
         "responses", partial(use_protocol, "/v1/responses", requests.respond), **BESIDE_PYTHON
     ),
     Workload("messages", partial(use_protocol, "/v1/messages", requests.message), **BESIDE_PYTHON),
-    Workload("pdfs", read_pdfs, contenders=(BEAMSPLIT,), is_long=True),
-    Workload("memory", watch_memory, contenders=(BEAMSPLIT,), is_long=True),
+    Workload("pdfs", read_pdfs, contenders=(BEAMSPLIT,)),
+    Workload("memory", watch_memory, contenders=(BEAMSPLIT,)),
 )

@@ -58,8 +58,10 @@ class Workload:
     contenders: tuple[str, ...] = NAMES
     model: str = "text"
     replicas: int = 1
-    is_long: bool = False
-    """It runs once, whatever the number of repeats."""
+    repeats: bool = False
+    """It is short, and so noisy enough to run several times."""
+    settle_s: float = 0
+    """For the requests that it cancels to leave the server."""
     is_gpu_bound: bool = False
     """The contenders run at the same time, each on its own simulated GPU."""
 

@@ -2,20 +2,21 @@
 
 import json
 
-from benchmarks.results import Row, median, table, with_table
-from tests.servers import ROOT
+from benchmarks.gpu.publish import DOCS, fill_tables
+
+PAGE = (DOCS / "performance.md").read_text()
 
 
-def test_the_docs_table_is_the_results_file():
-    results = json.loads((ROOT / "docs/performance.json").read_text())
-    checks = [check for name, row in results.items() if name != "bfcl" for check in row["checks"]]
-    page = (ROOT / "docs/performance.md").read_text()
-    assert table(checks) in with_table(page, checks)
-    assert sorted(with_table(page, checks).splitlines()) == sorted(page.splitlines())
+def test_the_docs_tables_are_the_results_file():
+    samples = json.loads((DOCS / "performance.json").read_text())["gpu"]["samples"]
+    assert fill_tables(PAGE, samples) == PAGE
 
 
 def test_a_miss_is_never_rounded_onto_its_target():
-    row = Row(3)
-    row.check("close", [2.5, 2.999, 3.5], "x", "≥ 3")
-    assert median(row.checks[0]) == "2.999x"
-    assert "**no**" in table(row.checks)
+    samples = {"short": {"requests/s": {"beamsplit": [849.9], "vllm-rust": [1000]}}}
+    assert "| 850 | 1,000 |  |  | 0.8499 | ≥ 0.85, **missed** |" in fill_tables(PAGE, samples)
+
+
+def test_a_ratio_is_taken_within_each_repeat():
+    samples = {"short": {"requests/s": {"beamsplit": [90, 100, 400], "vllm-rust": [100, 50, 200]}}}
+    assert "| 2 (0.9 to 2) | ≥ 0.85 |" in fill_tables(PAGE, samples)
