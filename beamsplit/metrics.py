@@ -44,6 +44,10 @@ class Metrics:
             "Readings of a key file or a teams file that is refused.",
             tag_keys=("file",),
         )
+        self.batches = counter("beamsplit_batches", "Batches that ended.", tag_keys=("status",))
+        self.batch_lines = counter(
+            "beamsplit_batch_lines", "Lines of batches, by outcome.", tag_keys=("team", "outcome")
+        )
         self.route_requests = count("route_requests", "Replies through a route.", "route", "role")
         self.team_requests = count("team_requests", "Requests by HTTP status.", "team", "status")
         self.team_prompt_tokens = count("team_prompt_tokens", "Tokens read.", "team")

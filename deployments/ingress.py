@@ -104,11 +104,13 @@ class IngressReplica:
         async def on_snapshot(snapshot: Snapshot) -> None:
             gateway.catalogue.learn_contexts(self._cluster.states)
             gateway.store.sweep_if_due()
+            await self._jobs.take_over()
             await ready_line.print_when_ready(snapshot)
             await shared.stop_other_versions(snapshot)
 
         app = create_app(gateway, host=host)
         self._requests: Cutoff = app.state.requests
+        self._jobs = app.state.jobs
         call_at_last_moment(partial(self._requests.cut, STOPPING))
         await gateway.warm()
         start_loop(gateway.teams.follow)
@@ -125,4 +127,4 @@ class IngressReplica:
         self._requests.refuse(STOPPING)
         await self._requests.wait_until_idle(wait_s)
         self._requests.cut(STOPPING)
-        await self._requests.wait_until_idle(LAST_WRITE_S)
+        await asyncio.gather(self._jobs.hand_back(), self._requests.wait_until_idle(LAST_WRITE_S))

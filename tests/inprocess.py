@@ -108,22 +108,37 @@ def cancelled_on_hang_up(app):
 
 
 @contextmanager
-def serving(args, backend=LocalBackend, hang_ups=False, host="127.0.0.1", **wiring):
+def serving(
+    args, backend=LocalBackend, hang_ups=False, host="127.0.0.1", takes_over=False, **wiring
+):
     """Yields an `Endpoint` that also has `backend`, `metrics` and `settings`, given config `args`.
 
     `wiring` goes to the gateway, as `shared` and `queue_of` do from an ingress replica.
-    `host` is where the application is told that it listens. It really listens on loopback."""
+    `host` is where the application is told that it listens. It really listens on loopback.
+    With `takes_over` it looks for jobs that no ingress runs, as an ingress replica does."""
     settings, port = parse_settings(args), free_port()
     endpoint = Endpoint(f"http://127.0.0.1:{port}")
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
     endpoint.settings = settings
     metrics = recording_metrics(endpoint.metrics)
     app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring), host=host)
+    endpoint.app = app
     app = cancelled_on_hang_up(app) if hang_ups else app
     server = uvicorn.Server(
         uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)
     )
-    thread = threading.Thread(target=server.run, daemon=True)
+
+    async def run():
+        endpoint.loop, running = asyncio.get_running_loop(), asyncio.create_task(server.serve())
+        while takes_over and not (await asyncio.wait([running], timeout=0.1))[0]:
+            await endpoint.app.state.jobs.take_over()
+        await running
+
+    def run_loop():
+        with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+            runner.run(run())
+
+    thread = threading.Thread(target=run_loop, daemon=True)
     thread.start()
     eventually(lambda: server.started)
     try:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beamsplit.admission.teams.access import NO_KEYS, decide_access
 from beamsplit.api.anthropic.handlers import ANTHROPIC
+from beamsplit.api.batches.protocol import FILES_AND_BATCHES
 from beamsplit.api.http import errors
 from beamsplit.api.http.context import RATE_HEADERS, ApiProtocol, ContextMiddleware
 from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, LocalHostMiddleware
@@ -19,6 +20,7 @@ from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
 from beamsplit.api.web import console, pages, reference
+from beamsplit.jobs.worker import Jobs
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.runtime.cutoff import Cutoff
 
@@ -38,7 +40,7 @@ class StoppingMiddleware:
 
 def create_app(
     gateway: Gateway,
-    protocols: Sequence[ApiProtocol] = (OPENAI, ANTHROPIC),
+    protocols: Sequence[ApiProtocol] = (OPENAI, ANTHROPIC, FILES_AND_BATCHES),
     host: str = "127.0.0.1",
 ) -> FastAPI:
     """Builds the HTTP application. `host` is the address that the server listens on."""
@@ -81,5 +83,6 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after", *RATE_HEADERS],
         )
-    app.add_middleware(ContextMiddleware, gateway=gateway, protocols=protocols)
+    app.state.jobs = Jobs(gateway, [kind for protocol in protocols for kind in protocol.jobs])
+    app.add_middleware(ContextMiddleware, jobs=app.state.jobs, protocols=protocols)
     return app

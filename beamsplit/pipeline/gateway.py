@@ -18,6 +18,7 @@ from beamsplit.pipeline.models import Model, PoolingModel
 from beamsplit.pipeline.preparation.preparer import Preparer
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Request
+from beamsplit.pipeline.resolution.files import Uploads
 from beamsplit.pipeline.resolution.resolver import Resolver
 from beamsplit.pipeline.retrieval import vectors
 from beamsplit.pipeline.retrieval.request import EmbedRequest, RerankRequest
@@ -48,6 +49,7 @@ class Gateway:
         self.store = Store(settings.store, shared, identity or StoreIdentity())
         self.memory = MemoryPool(settings.ingress.body_memory_bytes)
         """For the bodies of the requests in flight, and for what they read from the store."""
+        self.uploads, self.metrics = Uploads(self.store, settings.ingress, self.memory), metrics
         self.teams = Directory(settings.ingress, shared, metrics)
         self.admission = Admission(settings, self.teams, shared, metrics, queue_of, self.states)
         self.resolver = Resolver(self.catalogue, self.teams, self.admission, self.states, metrics)
@@ -64,7 +66,7 @@ class Gateway:
 
     async def answer(self, request: Request, lifetime: Lifetime) -> Reply:
         """Makes every check, and gives a reply that asks the model when it is first read."""
-        usage = lifetime.usage
+        usage, request = lifetime.usage, await self.uploads.insert(request, lifetime)
         # Resolve: a model's name gives one candidate. A route, or `auto`, gives several.
         candidates = await self.resolver.resolve(request, lifetime)
         for name in candidates:
@@ -99,7 +101,7 @@ class Gateway:
         self, request: EmbedRequest | RerankRequest, lifetime: Lifetime
     ) -> vectors.PoolingResult:
         """Embeds or reranks, by the same steps as `answer`."""
-        usage = lifetime.usage
+        usage, request = lifetime.usage, await self.uploads.insert(request, lifetime)
         candidates = await self.resolver.resolve(request, lifetime)
         for name in candidates:
             async with candidates.attempt(name) as held:
@@ -113,6 +115,7 @@ class Gateway:
 
     async def preview(self, request: Request, lifetime: Lifetime) -> tuple[Model, Input]:
         """Gives what the model would read, without waking it."""
+        request = await self.uploads.insert(request, lifetime)
         candidates = await self.resolver.resolve(request, lifetime, needs_replica=False)
         for name in candidates:
             async with candidates.attempt(name) as held:

@@ -132,8 +132,9 @@ class RecordStore(Generic[T]):
         ttl_s: float,
         file: StoredFile | None = None,
         lease_s: float | None = None,
+        must_fit: bool = True,
     ) -> Lease | None:
-        """Stores a record, unless its id is taken. Raises `TooLarge` if there is no room.
+        """Stores a record, unless its id is taken. Raises `TooLarge` if it must fit, and cannot.
 
         With `lease_s` it is a job, which the caller holds for that long. `file` may be another
         record's, and then lasts as long as either does."""
@@ -146,7 +147,8 @@ class RecordStore(Generic[T]):
         self._charge(change, record_id, owner, size := len(encoded) + ROW_BYTES)
         if lease_s is not None:
             lease = self._grant(change, record_id, owner, lease_s)
-        await self._space.require(owner, size)
+        if must_fit:
+            await self._space.require(owner, size)
         while True:
             if file:
                 await self._files.count_holder(change, file, 1)

@@ -1,7 +1,6 @@
 """Sends requests through OpenAI's SDK, and turns all that can go wrong into a `CheckFailed`."""
 
 import asyncio
-import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 import httpx2
 import openai
 
+from graphs.remote import KEY_VARIABLE, forget_openai_variables
 from graphs.verify.replies import (
     Card,
     Cards,
@@ -25,7 +25,6 @@ from graphs.verify.replies import (
     parse,
 )
 
-KEY_VARIABLE = "BEAMSPLIT_API_KEY"
 CHAT = "/v1/chat/completions"
 CONNECT_S = 10
 LOOKUP_S = 60
@@ -39,9 +38,7 @@ class Client:
     def __init__(self, url: str, key: str, timeout_s: float) -> None:
         self.url = url
         self.timeout_s = timeout_s
-        # The SDK would send what is meant for OpenAI, such as OPENAI_CUSTOM_HEADERS, to this URL.
-        for name in [name for name in os.environ if name.startswith("OPENAI_")]:
-            del os.environ[name]
+        forget_openai_variables()
         self.sdk = openai.AsyncOpenAI(
             base_url=url,
             api_key=key or "unsent",

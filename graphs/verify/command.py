@@ -3,14 +3,13 @@
 import argparse
 import asyncio
 import math
-import os
 import sys
 from collections.abc import AsyncIterator
-from urllib.parse import urlsplit
 
+from graphs.remote import add_server_flags
 from graphs.verify import retrieval
 from graphs.verify.checks import Skipped, ask, checks_for
-from graphs.verify.client import KEY_VARIABLE, Busy, Client
+from graphs.verify.client import Busy, Client
 from graphs.verify.replies import Card, CheckFailed
 from graphs.verify.report import Report, Result, Table, make_inert
 
@@ -18,13 +17,7 @@ RETRY_S = 1
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", type=_parse_base_url, metavar="URL", help="with or without /v1")
-    parser.add_argument(
-        "--key",
-        type=_parse_key,
-        default=os.environ.get(KEY_VARIABLE, ""),
-        help=f"an API key; default: the variable {KEY_VARIABLE}",
-    )
+    add_server_flags(parser, "url")
     parser.add_argument(
         "--model",
         action="append",
@@ -135,26 +128,6 @@ async def _greet(client: Client, card: Card) -> None:
         await retrieval.fetch_scores(client, card, ["Hello"])
     else:
         await ask(client, card, "Hello", max_tokens=1, stream=False)
-
-
-def _parse_base_url(text: str) -> str:
-    try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        (url.hostname or "").encode("idna")
-    except ValueError:
-        valid = False
-    if not valid:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
-    if "@" in url.netloc:
-        raise argparse.ArgumentTypeError("give the key with --key, not in the URL")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
-
-
-def _parse_key(text: str) -> str:
-    if not (key := text.strip()).isprintable() or not key.isascii():
-        raise argparse.ArgumentTypeError("a key is one line of ASCII text")
-    return key
 
 
 def _parse_seconds(text: str) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from beamsplit.api.anthropic.tools import MessagesTool, ToolTracker
-from beamsplit.api.http.foreign import OR_FOREIGN, Foreign, as_text, mark_stored_elsewhere
+from beamsplit.api.http.foreign import OR_FOREIGN, Foreign, as_text, name_stored_file
 from beamsplit.conversation import Message, ToolCall
 from beamsplit.generation import MediaPart
 from beamsplit.pipeline.preparation.documents import frame_document
@@ -26,8 +26,10 @@ class ForeignBlock(Foreign):
 
 
 class ForeignSource(Foreign):
-    def parts(self, param: str, name: str | None = None) -> Parts:
-        return [mark_stored_elsewhere(name, f"{param}.source", "send a base64 or url source")]
+    """An uploaded file, or a kind of source that only another provider knows."""
+
+    def parts(self, part: MediaPart) -> Parts:
+        return [name_stored_file(self.fields.get("file_id"), part, f"{part.param}.source")]
 
 
 class TextBlock(BaseModel):
@@ -65,7 +67,7 @@ class ImageBlock(BaseModel):
 
     def parts(self, param: str, toolbox: ToolTracker) -> Parts:
         if isinstance(self.source, ForeignSource):
-            return self.source.parts(param)
+            return self.source.parts(MediaPart("image", "", param))
         return [MediaPart("image", self.source.url, param)]
 
 
@@ -100,7 +102,7 @@ class DocumentBlock(BaseModel):
         if self.context:
             parts.append(f"{self.context}\n")
         if isinstance(source, ForeignSource):
-            return parts + source.parts(param, self.title)
+            return parts + source.parts(MediaPart("document", "", param, name=self.title))
         if isinstance(source, FileSource | UrlSource):
             return [*parts, MediaPart("document", source.url, param, name=self.title)]
         content = source.data if isinstance(source, TextSource) else source.content

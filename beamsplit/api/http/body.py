@@ -31,9 +31,20 @@ def parse_json(body: bytes) -> Any:
     except ValueError as error:
         if "hex escape" not in str(error):
             raise
+    return from_json(mend_surrogates(body), allow_inf_nan=False, cache_strings=False)
+
+
+def mend_surrogates(body: bytes) -> bytes:
     # With escaped backslashes respelt, every backslash that is left starts an escape.
-    mended = LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"), concurrent=True)
-    return from_json(mended, allow_inf_nan=False, cache_strings=False)
+    return LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"), concurrent=True)
+
+
+def validate_body(value: Any, body_type: Any) -> Any:
+    try:
+        # Python code runs for each nested model, which lets go of the GIL now and then.
+        return _build_validator(body_type).validate_python(value, from_attributes=True)
+    except ValidationError as error:
+        raise explain_invalid_body(error.errors(include_url=False), value) from None
 
 
 class BoundedRequest(Request):
@@ -60,11 +71,7 @@ class BoundedRequest(Request):
             raise InvalidRequest(f"The body is not JSON: {error}.") from None
         if self.body_type is None:
             return value
-        try:
-            # Python code runs for each nested model, which lets go of the GIL now and then.
-            valid = _build_validator(self.body_type).validate_python(value, from_attributes=True)
-        except ValidationError as error:
-            raise explain_invalid_body(error.errors(include_url=False), value) from None
+        valid = validate_body(value, self.body_type)
         return valid if isinstance(valid, BaseModel) else value
 
 

@@ -10,8 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from beamsplit.admission.messages import RateLimitStatus
 from beamsplit.admission.usage import HUNG_UP, Caller
+from beamsplit.api.http.errors import fault_for
 from beamsplit.api.http.keys import identify_caller
 from beamsplit.errors import ApiError
+from beamsplit.jobs.worker import JobKind, Jobs
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.lifetime import Lifetime
 from beamsplit.runtime.offload import offload
@@ -33,6 +35,8 @@ class ApiProtocol:
     envelope: Callable[[ApiError], dict[str, Any]]
     uncounted: Collection[str] = ()
     """The paths that take a POST but run no model, and so are not counted as requests."""
+    jobs: Sequence[JobKind[Any]] = ()
+    """The kinds of job that its handlers start, and that any ingress may have to take over."""
 
 
 @dataclass(slots=True)
@@ -41,6 +45,7 @@ class RequestContext:
 
     gateway: Gateway
     lifetime: Lifetime
+    jobs: Jobs
     parse_cost_s: float = 0
     """About how long Python takes to go through the body's values."""
     param_names: dict[str, str] = field(default_factory=dict)
@@ -54,6 +59,12 @@ class RequestContext:
         """Runs work that grows with the body, off the event loop if the body is large."""
         return await offload(self.parse_cost_s, work)
 
+    def explain(self, error: Exception) -> ApiError:
+        """Gives the error as its handler's client would be told it, for a request with none."""
+        fault = fault_for(error, {"context": self})
+        fault.param = fault.param and self.name_param(fault.param)
+        return fault
+
     def name_param(self, param: str) -> str:
         return ".".join(self.param_names.get(step, step) for step in param.split("."))
 
@@ -66,8 +77,8 @@ Context = Annotated[RequestContext, Depends(_from_scope)]
 
 
 class ContextMiddleware:
-    def __init__(self, app: ASGIApp, gateway: Gateway, protocols: Sequence[ApiProtocol]) -> None:
-        self._app, self._gateway = app, gateway
+    def __init__(self, app: ASGIApp, jobs: Jobs, protocols: Sequence[ApiProtocol]) -> None:
+        self._app, self._gateway, self._jobs = app, jobs.gateway, jobs
         self._protocols = sorted(protocols, key=lambda protocol: len(protocol.prefix))
         self._uncounted = {path for protocol in protocols for path in protocol.uncounted}
 
@@ -79,9 +90,9 @@ class ContextMiddleware:
             if path.startswith(protocol.prefix):
                 scope["envelope"] = protocol.envelope
         caller = await identify_caller(scope, self._gateway.teams)
-        is_counted = method == "POST" and path not in self._uncounted
+        is_counted = method == "POST" and path not in self._uncounted and path[-7:] != "/cancel"
         with self._gateway.open(caller, f"{method} {path}", is_counted) as lifetime:
-            scope["context"] = RequestContext(self._gateway, lifetime)
+            scope["context"] = RequestContext(self._gateway, lifetime, self._jobs)
             usage, status = lifetime.usage, HUNG_UP
 
             async def watch(message: Message) -> None:

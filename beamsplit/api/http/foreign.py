@@ -6,6 +6,7 @@ A client sends its whole history on every turn, so to refuse one item would end 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Annotated, Any, get_args
@@ -15,6 +16,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from beamsplit.conversation import Message, find_first_unanswered
 from beamsplit.errors import InvalidRequest, quote
+from beamsplit.generation import MediaPart
+from beamsplit.pipeline.resolution.files import make_file_source, write_missing_note
 
 OPAQUE_KEYS = frozenset(
     {
@@ -40,9 +43,12 @@ def mark_unreadable(note: str, message: str, param: str) -> Unreadable:
     return part
 
 
-def mark_stored_elsewhere(name: str | None, param: str, advice: str) -> Unreadable:
-    note = f"[{f'The file {name}' if name else 'A file'} was here, but you cannot open it.]"
-    return mark_unreadable(note, f"{param}: no files are stored; {advice}.", param)
+def name_stored_file(file_id: object, part: MediaPart, field: str) -> MediaPart | Unreadable:
+    """Gives the part an uploaded file as its source. Another provider's id becomes a note."""
+    if source := make_file_source(file_id):
+        return replace(part, source=source)
+    message = f"{field}: {quote(file_id)} is no file of this server's. Upload it to /v1/files."
+    return mark_unreadable(write_missing_note(part.name), message, field)
 
 
 def refuse_unread(messages: Sequence[Message]) -> None:

@@ -1,16 +1,25 @@
 """Receives every request's body, within the limits on its size, structure, time and memory."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from starlette.datastructures import Headers
+from starlette.datastructures import FormData, Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from beamsplit.api.http.compression import Decompressor, is_compressed
 from beamsplit.api.http.errors import make_error_response
 from beamsplit.api.http.structure import check_structure
-from beamsplit.errors import ApiError, Overloaded, RequestTimeout, TooLarge
+from beamsplit.errors import (
+    ApiError,
+    InvalidRequest,
+    Overloaded,
+    RequestTimeout,
+    TooLarge,
+    Unavailable,
+)
 from beamsplit.runtime.memory import MemoryPool
 from beamsplit.runtime.offload import offload
 from beamsplit.settings import IngressSettings
@@ -21,6 +30,10 @@ SCAN_BYTE_S = 1e-8
 VALUE_S = 2e-7
 CONTAINER_S = 5e-6
 LINGER_S = 10
+FORM_PATH = "/v1/files"
+MAX_FORM_BYTES = 512 * 2**20 + 2**16
+BATCH_PATH = "/v1/messages/batches"
+"""Its body holds many requests, each of which has its structure checked by itself."""
 
 
 class UploadMiddleware:
@@ -37,8 +50,14 @@ class UploadMiddleware:
         if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
         upload = Upload(receive, self._settings, scope["context"].gateway.memory)
+        headers, path = Headers(scope=scope), scope["path"]
         try:
-            scope["context"].parse_cost_s = await upload.read(Headers(scope=scope))
+            if path.endswith(FORM_PATH) and "multipart" in headers.get("content-type", "").lower():
+                scope["form"] = await upload.read_form(headers)
+            else:
+                scope["context"].parse_cost_s = await upload.read(
+                    headers, path.endswith(BATCH_PATH)
+                )
         except ApiError as error:
             upload.release()
             await _refuse(error, upload, scope, send)
@@ -48,6 +67,8 @@ class UploadMiddleware:
             await self._app(scope, upload.receive, send)
         finally:
             upload.release()
+            if "form" in scope:
+                await scope["form"].close()
 
 
 class Upload:
@@ -59,7 +80,7 @@ class Upload:
         self._size = 0
         self._has_more = True
 
-    async def read(self, headers: Headers) -> float:
+    async def read(self, headers: Headers, is_batch: bool = False) -> float:
         """Takes in the whole body. Returns about how long Python needs to go through its values."""
         self._check(int(headers.get("content-length", 0)))
         while self._has_more:
@@ -71,12 +92,37 @@ class Upload:
             while chunk := await asyncio.to_thread(decompressor.step):
                 self._add(chunk)
             body = await self._join()
-        if "json" not in headers.get("content-type", "").lower():
+        if is_batch or "json" not in headers.get("content-type", "").lower():
             return 0
         values, containers = await offload(
             SCAN_BYTE_S * len(body), check_structure, body, self._settings
         )
         return VALUE_S * values + CONTAINER_S * containers
+
+    async def read_form(self, headers: Headers) -> FormData:
+        """Takes in a form, whose file goes to a temporary file as it arrives."""
+
+        def check(size: int) -> None:
+            if size > MAX_FORM_BYTES:
+                limit = f"the limit is {MAX_FORM_BYTES:,}"
+                raise TooLarge(f"The form has {size:,} bytes or more; {limit}.", "file")
+            self._require_memory(size)
+
+        async def read_chunks() -> AsyncGenerator[bytes]:
+            while self._has_more:
+                check(size := self._size + len(chunk := await self._read_chunk()))
+                # It is counted as if it were in memory, which also bounds the temporary files.
+                self._memory.resize(size, self._size)
+                self._size = size
+                yield chunk
+
+        check(int(headers.get("content-length", 0)))
+        try:
+            return await MultiPartParser(headers, read_chunks(), max_files=1, max_fields=16).parse()
+        except MultiPartException as error:
+            raise InvalidRequest(f"The body is not a form with one file. {error.message}") from None
+        except OSError as error:
+            raise Unavailable(f"The server cannot hold the file: {error.strerror}.") from None
 
     async def receive(self) -> Message:
         """Gives the application the decoded body in one message, then whatever follows it."""
@@ -126,6 +172,9 @@ class Upload:
                 f"The body has {size:,} bytes or more; the limit is {limit:,} "
                 "(ingress.max_body_bytes). Send large images and video by URL."
             )
+        self._require_memory(size)
+
+    def _require_memory(self, size: int) -> None:
         if not self._memory.fits(size, self._size):
             raise Overloaded(
                 f"There is no room now for a body of {size:,} bytes or more: the requests in "

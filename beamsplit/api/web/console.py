@@ -6,13 +6,15 @@ from typing import Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
+from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
 from beamsplit.admission.states import ModelState, Phase, State
 from beamsplit.admission.usage import ANYONE, Caller
-from beamsplit.api.http.context import Context
+from beamsplit.api.http.context import Context, RequestContext
 from beamsplit.api.web.bundle import Bundle
-from beamsplit.errors import Overloaded, Unauthorized
+from beamsplit.errors import Overloaded, Unauthorized, Unavailable
+from beamsplit.jobs.batch import Batch
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.store.activity import STEPS_S, AccountUsage, Activity, ActivityReport, Figures
 from beamsplit.store.backend import StoreDown
@@ -26,6 +28,7 @@ CONSOLE = Bundle(
 )
 # The models' states matter most when the cluster is in trouble, so they wait no longer than this.
 REPORT_WAIT_S = 3
+BATCHES_READ, BATCHES_SHOWN = 50, 10
 SERVERS_REFUSALS = (Unauthorized.status, Overloaded.status)
 
 router = APIRouter()
@@ -54,6 +57,17 @@ class ErrorRow(BaseModel):
     message: str | None = Field(description="Null if it may quote someone else's request.")
 
 
+class BatchRow(BaseModel):
+    id: str
+    team: str
+    model: str | None
+    status: str
+    created_at: float
+    total: int
+    succeeded: int
+    failed: int
+
+
 class Limits(BaseModel):
     max_concurrent: int | None
     tokens_per_minute: int | None
@@ -67,6 +81,7 @@ class Overview(BaseModel):
     models: list[ModelRow]
     usage: list[AccountUsage]
     limits: dict[str, Limits] = Field(description="Those of each team in `usage`.")
+    batches: list[BatchRow]
     errors: list[ErrorRow]
     teams_problem: str | None = Field(description="Why the teams file's last edit was refused.")
     keys_problem: str | None = Field(description="Why the key file's last edit was refused.")
@@ -102,6 +117,7 @@ async def console_data(
         ],
         usage=usage,
         limits={row.team: Limits(**dict(gateway.teams.get(row.team))) for row in usage if row.team},
+        batches=await _list_batches(context),
         errors=[_describe_error(failure, caller, is_shared) for failure in report.failures]
         if report
         else [],
@@ -119,6 +135,21 @@ async def _report(
         async with asyncio.timeout(REPORT_WAIT_S):
             return await activity.report(span, reader.team or None, replicas, routes)
     return None
+
+
+async def _list_batches(context: RequestContext) -> list[BatchRow]:
+    """Lists the latest batches, those that have not ended first. An operator sees every team's."""
+    caller, found = context.caller, []
+    with suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(REPORT_WAIT_S):
+            for kind in (kind for kind in context.jobs.kinds if kind.data is Batch):
+                owner = caller.owner if caller.team else None
+                found += await kind.records(context.gateway).list(owner, BATCHES_READ)
+    found.sort(key=lambda record: (record.data.has_ended, -record.data.created_at))
+    return [
+        BatchRow(id=row.id, failed=row.data.errored + row.data.unfinished, **asdict(row.data))
+        for row in found[:BATCHES_SHOWN]
+    ]
 
 
 def _describe_model(

@@ -12,6 +12,7 @@ from beamsplit.hub import fetch_small_files
 from tests.scripted import say as saying
 from tests.scripted import scripted_model
 from tests.servers import KEY, Endpoint, beamsplit_serve, eventually, write_config
+from tests.support.batches import make_sayings, run_batch
 from tests.support.browser import HTML, card, expect, replies, say, sign_in, visiting
 from tests.support.downloads import SMOLLM
 from tests.support.monitoring import alert_rules, panel_queries, series_in
@@ -140,6 +141,7 @@ def test_a_team_sees_only_its_own_and_takes_its_key_to_the_playground(console, s
 
 def test_ray_exports_what_the_alerts_and_the_team_panels_query(server):
     """Ray exports a metric once it has a value, so this follows the tests that give them one."""
+    run_batch(Endpoint(server.url, "blue-key").client, make_sayings(1, model="chat"))
     # The engine's death makes a failover. The reply does not matter, so nothing waits for it.
     (pool := ThreadPoolExecutor()).submit(server.chat, model="chat", messages=saying("POISON"))
     pool.shutdown(wait=False)

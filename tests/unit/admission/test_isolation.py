@@ -1,4 +1,4 @@
-"""A team finds no trace of another's models, responses or usage, on any route."""
+"""A team finds no trace of another's models, responses, files, batches or usage, on any route."""
 
 import hashlib
 import re
@@ -13,6 +13,7 @@ from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import say, scripted_model
 from tests.servers import KEY, eventually
+from tests.support.batches import CHAT, make_line, run_batch
 from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 from tests.teams import SteeredBackend, with_key
 from tests.tiny import tiny_checkpoint
@@ -45,6 +46,8 @@ BODIES = {
         path: {"query": "a", "documents": ["b"]} for path in ("/rerank", "/v1/rerank", "/v2/rerank")
     },
 }
+STORING = ("/v1/files", "/v1/batches", "/v1/messages/batches")
+"""The paths whose POST names no model."""
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +111,12 @@ def test_every_route_shows_a_team_nothing_of_another(server):
     assert stored.json["model"] == f"{MARK}-chat"
     assert theirs.send("/v1/embeddings", {"input": "a"}).json["model"] == f"{MARK}-embed"
     assert theirs.chat(model=f"{MARK}-chat", messages=[{"role": MARK}]).status == 400
+    body = FIELDS | {"model": f"{MARK}-chat"}
+    file = theirs.client.files.create(file=(f"{MARK}.txt", MARK.encode()), purpose="user_data")
+    batch, _, _ = run_batch(theirs.client, [make_line(MARK, body)], metadata={MARK: MARK})
+    requests = {"requests": [{"custom_id": MARK, "params": body}]}
+    messages = theirs.send("/v1/messages/batches", requests).json
+    ids = [stored.json["id"], file.id, batch.id, batch.output_file_id, messages["id"]]
     detail = f"It waits for '{MARK}-embed', with {server.folder}/{MARK}-files."
     failed = {f"{MARK}-lora": "It is broken."}
     server.backend.reported[f"{MARK}-chat"] = ModelState(
@@ -118,7 +127,7 @@ def test_every_route_shows_a_team_nothing_of_another(server):
     eventually(lambda: f'"{MARK}s"' in server.send("/console/data").text, 10)
     seen, probes = [], []
     for method, path in routes_of(server):
-        if method == "POST":
+        if method == "POST" and "{" not in path and path not in STORING:
             for model in ("auto", "own", "own-lora"):
                 for stream in (False, True):
                     seen.append(
@@ -135,23 +144,40 @@ def test_every_route_shows_a_team_nothing_of_another(server):
             def get(name, method=method, path=path):
                 return call(server, "ours", method, re.sub(r"\{.*\}", name, path))
 
-            probes += [(get, name) for name in (*hidden, stored.json["id"])]
+            probes += [(get, name) for name in (*hidden, *ids)]
         else:
             seen.append(call(server, "ours", method, path)[1])
     seen.append(ours.send("/v1/models/own-lora").text)
-    assert [text for text in seen if MARK in text] == []
+    assert [text for text in seen if any(mark in text for mark in (MARK, *ids))] == []
 
     def continued(response_id):
         answer = ours.send("/v1/responses", {"input": "Hi", "previous_response_id": response_id})
         return answer.status, answer.text
 
+    def read_file(file_id):
+        part = {"type": "file", "file": {"file_id": file_id}}
+        answer = ours.chat(messages=[{"role": "user", "content": [part]}])
+        return answer.status, answer.text
+
+    def run_file(file_id):
+        answer = ours.send("/v1/batches", {"input_file_id": file_id, "endpoint": CHAT})
+        return answer.status, answer.text
+
+    def batched(model):
+        _, _, (error,) = run_batch(ours.client, [make_line("a", FIELDS | {"model": model})])
+        return error["response"]["status_code"], str(error["response"]["body"])
+
+    probes += [(read_file, file.id), (run_file, batch.input_file_id), (batched, hidden[0])]
     for probe, name in [*probes, (continued, stored.json["id"])]:
-        unknown = name[:-3] + "xyz"
+        unknown = name[:-4] + "0000"
         status, text = probe(name)
         assert status == 404
         assert (status, text.replace(name, unknown)) == probe(unknown)
         assert MARK not in text.replace(name, "")
     assert theirs.send(f"/v1/responses/{stored.json['id']}").status == 200
+    assert theirs.client.files.content(file.id).text == MARK
+    assert theirs.send(f"/v1/messages/batches/{messages['id']}").json["cancel_initiated_at"] is None
+    assert batch.id in server.send("/console/data").text
 
 
 def test_each_key_lists_its_own_models(server):

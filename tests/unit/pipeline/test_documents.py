@@ -105,7 +105,7 @@ def test_a_text_file_becomes_text_and_never_a_control_token(server):
         ([file_part(pdf(*"a" * 13))], 400, "at most 12 images, got 13. 13 of them are pages"),
         ([file_part(b"a", "a.txt", "text/plain")] * 4, 413, "4 files; the limit is 3"),
         ([file_part(b"a" * 600, "a.txt", "text/plain")] * 2, 413, "the limit is 1,000"),
-        ([{"type": "file", "file": {"file_id": "file-1"}}], 400, "no files are stored"),
+        ([{"type": "file", "file": {"file_id": "file-1"}}], 400, "Upload it to /v1/files"),
         ([{"type": "file", "file": {"filename": "a.pdf"}}], 400, "file.file_data or file_url"),
         ([{"type": "file"}], 400, "content[0].file is required"),
     ],

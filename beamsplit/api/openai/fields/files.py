@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from beamsplit.api.openai.wire import Unsupported, Wire
+from beamsplit.api.openai.wire import Wire
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Detail, MediaPart
 
@@ -12,6 +12,7 @@ from beamsplit.generation import Detail, MediaPart
 class FileFields(Wire):
     file_data: str | None = Field(default=None, description="A PDF or a text file, or its URL.")
     file_url: str | None = None
+    file_id: str | None = Field(default=None, description="A file from `/v1/files`.")
     filename: str | None = Field(default=None, max_length=1000)
 
     def document(self, param: str, detail: Detail, prefix: str = "") -> MediaPart:
@@ -24,5 +25,4 @@ class FileFields(Wire):
 
 
 class File(FileFields):
-    file_id: Unsupported = None
     detail: Literal["auto", "low", "high"] | None = None

@@ -1,18 +1,21 @@
 """The roles and content parts that Chat Completions and Responses share."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from beamsplit.api.http.foreign import mark_stored_elsewhere
+from beamsplit.api.http.foreign import name_stored_file
 from beamsplit.api.openai.fields.files import File, FileFields
-from beamsplit.api.openai.wire import Unsupported, Wire
+from beamsplit.api.openai.wire import Wire
 from beamsplit.conversation import Role
 from beamsplit.errors import InvalidRequest
-from beamsplit.generation import Detail, MediaKind, MediaPart
+from beamsplit.generation import Detail, MediaPart, PartKind
 from beamsplit.settings.sampling import Count
 
 Fps = Annotated[float, Field(gt=0, le=1000)]
+KINDS: dict[str, PartKind] = {"image": "image", "video": "video"}
+"""By the start of a field's name."""
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -49,13 +52,15 @@ class PartFields(MediaOptions, FileFields):
         default=None, description="A clip, or its frames."
     )
     file: File | None = None
-    file_id: Unsupported = None
 
     def read(self, name: str, param: str) -> str | MediaPart:
         file, path = (self.file, f"{param}.file") if self.file else (self, param)
         if file.file_id and not (file.file_data or file.file_url or self.image_url or self.text):
-            advice = "send image_url, file_data or file_url"
-            return mark_stored_elsewhere(file.filename, f"{path}.file_id", advice)
+            part = self._make_part(KINDS.get(name[:5], "document"), "", param, self)
+            part = replace(
+                part, detail=_read_detail(file.detail or self.detail), name=file.filename
+            )
+            return name_stored_file(file.file_id, part, f"{path}.file_id")
         if name == "file_data":
             return self.document(param, _read_detail(self.detail))
         value = getattr(self, name)
@@ -66,9 +71,13 @@ class PartFields(MediaOptions, FileFields):
             return str(value)
         if isinstance(value, File):
             return value.document(param, _read_detail(value.detail or self.detail), ".file")
-        kind: MediaKind = "image" if name.startswith("image") else "video"
         inner = value if isinstance(value, MediaUrl) else self
         source = value.url if isinstance(value, MediaUrl) else value
+        return self._make_part(KINDS[name[:5]], source, param, inner)
+
+    def _make_part(
+        self, kind: PartKind, source: str | list[str], param: str, inner: MediaOptions
+    ) -> MediaPart:
         return MediaPart(
             kind,
             source if isinstance(source, str) else tuple(source),

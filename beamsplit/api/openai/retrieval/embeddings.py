@@ -22,6 +22,7 @@ from beamsplit.api.openai.retrieval.pooling import (
 from beamsplit.api.openai.wire import Unsupported, Wire, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import MediaPart
+from beamsplit.pipeline.resolution.files import explain_missing_file, make_file_source
 from beamsplit.pipeline.retrieval.request import EmbedRequest, Passage
 from beamsplit.pipeline.retrieval.vectors import PoolingResult
 from beamsplit.settings.sampling import Count, TokenId
@@ -51,9 +52,12 @@ class Item(Wire):
     text: str | None = None
     image: str | None = None
     image_url: MediaUrl | str | None = None
+    file_id: str | None = None
 
     def read(self, param: str) -> Passage | MediaPart:
         url = self.image_url.url if isinstance(self.image_url, MediaUrl) else self.image_url
+        if self.file_id and not (url := url or make_file_source(self.file_id)):
+            raise explain_missing_file(self.file_id, param)
         if (source := url or self.image) and not self.text:
             return MediaPart("image", source, param)
         if source or self.text is None:

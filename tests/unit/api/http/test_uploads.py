@@ -86,6 +86,8 @@ def test_huge_integers_count_by_their_digits():
 def test_every_route_refuses_a_huge_structure_without_parsing_it(server, monkeypatch):
     described = server.send("/openapi.json").json["paths"]
     paths = [path for path, methods in described.items() if "post" in methods]
+    # Its requests are held to these limits one by one, which the tests of batches show.
+    paths.remove("/v1/messages/batches")
     assert len(paths) >= 4
     monkeypatch.setattr(body, "from_json", None)
     for path in paths:

@@ -16,7 +16,7 @@ from tests.servers import KEY, ROOT, Endpoint
 from tests.support.downloads import SMOLVLM
 from tests.support.tiny_retrieval import on_transformers, tiny_embedder, tiny_reranker
 
-PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md", "console.md")
+PAGES = ("api.md", "messages.md", "responses.md", "retrieval.md", "console.md", "batches.md")
 MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
@@ -120,6 +120,8 @@ def test_every_example_works_and_fits_the_document(document, server):
         jsonschema.validate(value, {**schema, "components": document["components"]})
 
     posts = [(path, item) for path, item in operations(document) if "requestBody" in item]
+    # An upload is a form, and a batch needs the id that it gives.
+    posts = [(path, item) for path, item in posts if path not in ("/v1/files", "/v1/batches")]
     assert len(posts) >= 4
     for path, operation in posts:
         content = operation["requestBody"]["content"]
@@ -135,8 +137,11 @@ def test_the_manual_has_every_route_and_request_field(document):
     for path, operation in operations(document):
         assert path.removesuffix("{model}") in MANUAL
         if body := operation.get("requestBody"):
-            name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
-            for field in document["components"]["schemas"][name]["properties"]:
+            ((_, content),) = body["content"].items()
+            name = content["schema"].get("$ref", "").rpartition("/")[2]
+            for field in document["components"]["schemas"].get(name, content["schema"])[
+                "properties"
+            ]:
                 assert re.search(rf"`{field}[`.:]", MANUAL), field
 
 

@@ -13,8 +13,9 @@ let timer = null;
 function draw() {
   ui.overview.hidden = ui.controls.hidden = !overview;
   ui.forget.hidden = !apiKey;
+  ui.batchesSection.hidden = !overview?.batches.length;
   // With no overview the sections are emptied, so that nothing stays behind for the next key.
-  const sections = { totals: totalsOf, models: modelsOf, usage: usageOf, errors: errorsOf };
+  const sections = { totals: totalsOf, models: modelsOf, usage: usageOf, batches: batchesOf, errors: errorsOf };
   for (const [id, viewsOf] of Object.entries(sections)) patch(ui[id], overview ? viewsOf(overview) : []);
   patch(ui.scope, overview ? [overview.team ? `Team ${overview.team}` : "Whole cluster"] : []);
   const isLive = !isPaused && !isStale;

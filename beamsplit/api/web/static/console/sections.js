@@ -81,6 +81,18 @@ function usageOf({ time, usage, limits }) {
       rows.map((each) => row(each.model || h("i", {}, "no model"), [each], duration(each.first_token_p50_s))))))];
 }
 
+function batchesOf({ batches }) {
+  const row = ({ id, team, model, status, created_at, total, succeeded, failed }) => h("tr", { key: id },
+    h("th", { scope: "row" }, id, h("small", {}, [team, model, moment(created_at)].filter(Boolean).join(" · "))),
+    h("td", { class: "share" }, h("meter", { value: succeeded + failed, max: total || 1, "aria-label": "Progress" })),
+    h("td", {}, status.replace("_", " ")),
+    [total, succeeded, failed].map((count) => h("td", { class: !count && "zero" }, amount(count))));
+  const titles = ["Batch", "Progress", "Status", "Lines", "Succeeded", "Failed"];
+  return [h("table", {},
+    h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col", class: title === "Progress" && "share" }, title)))),
+    batches.map((batch) => h("tbody", { key: batch.id }, row(batch))))];
+}
+
 function errorOf({ time, request_id, team, model, route, status, code, message }) {
   const onclick = ({ currentTarget: button }) => copyWith(button, request_id, button.previousSibling);
   return h("li", { key: `${time} ${request_id}` },

@@ -1,0 +1,203 @@
+"""Runs jobs under leases, so that any ingress can take over from one that has died."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
+from beamsplit.jobs.window import Windows
+from beamsplit.pipeline.gateway import Gateway
+from beamsplit.runtime.loops import Loop
+from beamsplit.store.files import StoredFile
+from beamsplit.store.records import Lease, LeaseLost, Record, RecordStore
+
+logger = logging.getLogger(__name__)
+
+# A dead ingress's jobs stand still for this long.
+LEASE_S = 8.0
+# A renewal also shows whether the job has been cancelled.
+RENEW_S = 1.0
+CLAIMS_AT_ONCE = 64
+CLAIM_WAIT_S = 2.0
+# A request whose replicas keep dying may be the cause, so it is not tried for ever.
+MOST_LOSSES = 2
+
+
+class Stoppable(Protocol):
+    @property
+    def must_stop(self) -> bool:
+        """Whether the job has been cancelled, or has run out of time."""
+
+
+Data = TypeVar("Data", bound=Stoppable)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class JobKind(Generic[Data]):
+    name: str
+    data: type[Data]
+    run: Callable[["LeasedJob[Data]"], Awaitable[None]]
+    """Goes on from whatever the store holds, and finishes the job."""
+
+    def records(self, gateway: Gateway) -> RecordStore[Data]:
+        return gateway.store.records(self.name, self.data, version=1)
+
+
+class LeasedJob(Generic[Data]):
+    """A job whose lease this ingress holds. The store refuses its writes once another has it."""
+
+    record: Record[Data]
+
+    def __init__(self, jobs: "Jobs", kind: JobKind[Data], lease: Lease) -> None:
+        self.jobs, self.gateway, self.lease, self.id = jobs, jobs.gateway, lease, lease.id
+        self.records = kind.records(jobs.gateway)
+        self.has_news = asyncio.Event()
+        """Set when the job next writes to the store, and then replaced."""
+        self.loop = Loop(self._hold)
+        self._kind, self._is_finishing = kind, False
+        self._stopped = asyncio.Event()
+
+    async def run_until_stopped(self, work: Coroutine[Any, Any, object]) -> None:
+        if self._stopped.is_set():
+            work.close()
+        else:
+            await race(work, self._stopped.wait())
+
+    async def read(self, log: str, start: int) -> dict[int, bytes]:
+        return await self.records.read(self.id, log, start)
+
+    async def append(
+        self, log: str, entries: Mapping[int, bytes], change: Callable[[Data], Data] | None = None
+    ) -> None:
+        await self._persist(lambda: self.records.append(self.lease, log, entries, change))
+
+    async def update(self, change: Callable[[Data], Data], **options: Any) -> Data:
+        write = partial(self.records.update, self.id, change, self.lease, **options)
+        return self._see(await self._persist(write))
+
+    async def finish(self, change: Callable[[Data], Data], **options: Any) -> None:
+        self._is_finishing = True
+        await self.update(change, finish=True, **options)
+
+    async def _hold(self) -> None:
+        """Runs the job, and keeps its lease meanwhile."""
+        try:
+            with suppress(LeaseLost):
+                self._see(await self._persist(partial(self.records.renew, self.lease, LEASE_S)))
+                await race(self._kind.run(self), self._keep_lease())
+        except Exception:
+            logger.exception("%s failed here, and goes on when its lease lapses.", self.id)
+        finally:
+            if self.jobs.running.get(self.id) is self:
+                del self.jobs.running[self.id]
+
+    async def _persist(self, write: Callable[[], Awaitable[T]]) -> T:
+        """Repeats a write for as long as the store is down, so that finished work is kept."""
+        while True:
+            with suppress(Unavailable):
+                result = await write()
+                self.has_news.set()
+                self.has_news = asyncio.Event()
+                return result
+            await asyncio.sleep(RENEW_S)
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_S)
+            try:
+                self._see(await self.records.renew(self.lease, LEASE_S))
+            except LeaseLost:
+                # Finishing ends the lease before it erases what the job no longer needs.
+                if not self._is_finishing:
+                    raise
+            except Unavailable:
+                pass
+
+    def _see(self, record: Record[Data] | None) -> Data:
+        if record is None:
+            raise LeaseLost
+        self.record = record
+        if record.data.must_stop:
+            self._stopped.set()
+        return record.data
+
+
+class Jobs:
+    """The jobs of one ingress. With none, nothing of it runs."""
+
+    def __init__(self, gateway: Gateway, kinds: Sequence[JobKind[Any]]) -> None:
+        self.gateway, self.kinds = gateway, kinds
+        self.running: dict[str, LeasedJob[Any]] = {}
+        self.windows = Windows(gateway)
+        self._is_leaving = False
+
+    async def submit(
+        self,
+        kind: JobKind[Data],
+        job_id: str,
+        owner: str,
+        data: Data,
+        ttl_s: float,
+        file: StoredFile,
+    ) -> LeasedJob[Data]:
+        """Stores a job, which holds its file until it ends, and starts it at this ingress."""
+        lease = await kind.records(self.gateway).create(job_id, owner, data, ttl_s, file, LEASE_S)
+        assert lease
+        return self._start(kind, lease)
+
+    async def take_over(self) -> None:
+        """Starts the jobs whose leases have lapsed. An ingress calls this every few seconds."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(CLAIM_WAIT_S):
+                for kind in self.kinds if self.gateway.store.is_on and not self._is_leaving else ():
+                    for lease in await kind.records(self.gateway).claim(LEASE_S, CLAIMS_AT_ONCE):
+                        logger.info("This ingress takes over %s.", lease.id)
+                        self._start(kind, lease)
+
+    async def hand_back(self) -> None:
+        """Stops this ingress's jobs, so that another need not wait for their leases to lapse."""
+        self._is_leaving, jobs = True, list(self.running.values())
+        for job in jobs:
+            job.loop.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLAIM_WAIT_S):
+                endings = [job.records.renew(job.lease, 0) for job in jobs]
+                await asyncio.gather(*endings, return_exceptions=True)
+
+    def _start(self, kind: JobKind[Data], lease: Lease) -> LeasedJob[Data]:
+        self.running[lease.id] = job = LeasedJob(self, kind, lease)
+        job.loop.start()
+        return job
+
+
+async def ask_patiently(
+    ask: Callable[[], Awaitable[T]], is_final: Callable[[ApiError], bool] = lambda error: False
+) -> T | ApiError:
+    """Asks until there is a reply, or an error that waiting would not mend."""
+    losses = 0
+    while True:
+        try:
+            return await ask()
+        except ApiError as error:
+            losses += isinstance(error, ReplicaLost)
+            may_pass = isinstance(error, Overloaded | Unavailable) and losses <= MOST_LOSSES
+            if not may_pass or is_final(error):
+                return error
+            await asyncio.sleep(error.retry_after_s or 1)
+
+
+async def race(*calls: Awaitable[object]) -> None:
+    """Runs the calls until one ends, and raises its error. The others are cancelled and awaited."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
