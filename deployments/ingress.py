@@ -24,7 +24,7 @@ from deployments.cluster.store import ActorVersion1, SharedActors
 from deployments.cluster.view import ClusterView
 from deployments.internals.controller import read_http_options
 from deployments.internals.grpc import keep_grpc_flowing
-from deployments.internals.uvicorn import ignore_upgrade_offers
+from deployments.internals.uvicorn import offer_chunk_writers
 from deployments.replica.notice import call_at_last_moment
 from deployments.replica.options import build_common_options
 from deployments.replica.process import collect_garbage_seldom, reuse_large_buffers, set_up_process
@@ -61,7 +61,7 @@ class IngressReplica:
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
         set_up_process()
         reuse_large_buffers()
-        ignore_upgrade_offers()
+        offer_chunk_writers()
         self._settings = settings
         self._metrics = Metrics(Counter, Histogram)
         context = serve.get_replica_context()

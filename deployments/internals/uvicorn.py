@@ -1,19 +1,32 @@
-"""Answers a request that offers to change protocol, as Java's client does with `Upgrade: h2c`.
+"""Two changes to uvicorn's HTTP protocol. Serve has no setting for it, so they use private names.
 
-uvicorn declines the offer, but its httptools parser has by then skipped the request's body. Serve
-has no setting for the parser, so this uses private names of uvicorn's.
+One answers a request that offers to change protocol, as Java's client does with `Upgrade: h2c`.
+uvicorn declines the offer, but its httptools parser has by then skipped the request's body.
+The other lets a stream write a chunk without going through every middleware's `send`.
 """
 
+import asyncio
 import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import httptools
 from uvicorn.config import HTTP_PROTOCOLS
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 
 def ignore_upgrade_offers() -> None:
     """It applies to the HTTP servers that this process starts afterwards."""
     HTTP_PROTOCOLS["auto"] = f"{__name__}:{UpgradeIgnoringProtocol.__name__}"
+
+
+def offer_chunk_writers() -> None:
+    """Does what `ignore_upgrade_offers` does, and puts `open_chunk_writer` in each request's scope.
+
+    Serve's proxy cannot use this, because it pickles the scope."""
+    HTTP_PROTOCOLS["auto"] = f"{__name__}:{ChunkWritingProtocol.__name__}"
 
 
 class UpgradeIgnoringProtocol(HttpToolsProtocol):
@@ -41,3 +54,30 @@ class UpgradeIgnoringProtocol(HttpToolsProtocol):
         lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         return self.data_received(b"\r\n".join([*lines, b"", body]))
+
+
+class ChunkWritingProtocol(UpgradeIgnoringProtocol):
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        scope: Any = cycle.scope
+        # The cycle holds the scope, so a strong reference would leave both to the collector.
+        scope["open_chunk_writer"] = partial(_open_chunk_writer, weakref.ref(cycle), self.loop)
+        super()._start_asgi_task(cycle, app)
+
+
+def _open_chunk_writer(
+    reference: weakref.ref[RequestResponseCycle], loop: asyncio.AbstractEventLoop
+) -> Callable[[bytes], bool] | None:
+    """Call this once the headers are sent. The writer returns False if `send` must be used."""
+    cycle = reference()
+    # Unless it is told otherwise, Serve runs the application on another thread.
+    if cycle is None or not cycle.chunked_encoding or loop is not asyncio.get_running_loop():
+        return None
+    flow, write = cycle.flow, cycle.transport.write
+
+    def write_chunk(body: bytes) -> bool:
+        if flow.write_paused or cycle.disconnected or cycle.response_complete:
+            return False
+        write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
+
+    return write_chunk

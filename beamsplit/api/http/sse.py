@@ -108,9 +108,12 @@ class EventStream(Response):
         self._unsent: deque[bytes | Iterator[bytes]] = deque()
         self._unsent_bytes = 0
         self._ending = b""
+        self._write_chunk: Callable[[bytes], bool] | None = None
+        """The server's own way to write to the socket at once, if it offers one."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context, self._send = scope["context"], send
+        self._open_chunk_writer = scope.get("open_chunk_writer")
         settings = context.gateway.settings
         self._watch(settings.ingress.keep_alive_s)
         try:
@@ -141,15 +144,19 @@ class EventStream(Response):
             # The count stays too high, so every other choice is cut off too.
             self._unsent.clear()
             raise Unavailable("The client stopped reading the reply.", code="slow_client")
+        if not events:
+            return
+        self._has_written = True
         if isinstance(events, bytes):
             if events.endswith(DONE):
                 # Clients hang up at this, so it goes out with the end of the response.
-                self._ending, events = events, b""
+                self._ending = events
+                return
+            if self._write_chunk and not self._sending and self._write_chunk(events):
+                return
             self._unsent_bytes += len(events)
-        if events:
-            self._has_written = True
-            self._unsent.append(events)
-            self._sending = self._sending or start_now(self._send_unsent())
+        self._unsent.append(events)
+        self._sending = self._sending or start_now(self._send_unsent())
 
     async def _send_unsent(self) -> None:
         if not self._has_headers:
@@ -179,6 +186,8 @@ class EventStream(Response):
             self._has_headers = True
             start = {"type": "http.response.start", "status": 200, "headers": list(HEADERS)}
             await self._send(start)
+            if self._open_chunk_writer:
+                self._write_chunk = self._open_chunk_writer()
 
     def _watch(self, period_s: float) -> None:
         """Sets the timer that sends a keep-alive if the stream is silent.

@@ -5,12 +5,15 @@ import http.client
 import json
 import socket
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import pytest
+from uvicorn.config import HTTP_PROTOCOLS
 
 from beamsplit.admission.states import Queue
 from beamsplit.api.http import sse
 from beamsplit.generation import Delta
+from deployments.internals.uvicorn import offer_chunk_writers
 from tests.inprocess import LocalBackend, serving
 from tests.scripted import say, scripted_model
 from tests.servers import Endpoint, eventually
@@ -47,8 +50,12 @@ def running(tmp_path_factory):
     teams = tmp_path_factory.mktemp("teams") / "teams.yaml"
     teams.write_text("teams: [{name: a, keys: [a]}, {name: b, keys: [b]}]")
     args = {"models": [scripted_model("m")], "ingress": {"teams_file": str(teams)}}
-    with serving(args, WordyBackend, hang_ups=True, queue_of=lambda _: Queue(0, 64, SLOTS)) as up:
-        yield up
+    with ExitStack() as stack:
+        with mock.patch.dict(HTTP_PROTOCOLS):
+            offer_chunk_writers()
+            up = serving(args, WordyBackend, hang_ups=True, queue_of=lambda _: Queue(0, 64, SLOTS))
+            server = stack.enter_context(up)
+        yield server
 
 
 @pytest.fixture

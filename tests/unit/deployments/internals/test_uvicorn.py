@@ -1,5 +1,6 @@
 """A request that offers to change protocol is answered over HTTP/1.1, with its body."""
 
+import asyncio
 import http.client
 import threading
 
@@ -9,6 +10,7 @@ from fastapi import FastAPI, Request, Response, WebSocket
 from uvicorn.config import HTTP_PROTOCOLS
 from websockets.sync.client import connect
 
+from deployments.internals.uvicorn import offer_chunk_writers
 from deployments.uvicorn_internals import ignore_upgrade_offers
 from tests.servers import eventually, free_port
 
@@ -28,11 +30,33 @@ async def greet(socket: WebSocket):
     await socket.send_text("hello")
 
 
+class Chunks(Response):
+    """Says, in chunks, when it was given a writer."""
+
+    async def __call__(self, scope, receive, send):
+        async def open_writer():
+            return scope["open_chunk_writer"]()
+
+        early = await open_writer()
+        await send({"type": "http.response.start", "status": 200})
+        elsewhere = await asyncio.to_thread(asyncio.run, open_writer())
+        write = await open_writer()
+        await send({"type": "http.response.body", "body": b"sent, ", "more_body": True})
+        write(f"early: {early}, on another thread: {elsewhere}".encode())
+        await send({"type": "http.response.body", "body": b"."})
+        write(b"This would spoil the next response.")
+
+
+@app.get("/chunks")
+async def write_chunks():
+    return Chunks()
+
+
 @pytest.fixture(scope="module")
-def port():
+def port(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(HTTP_PROTOCOLS, "auto", HTTP_PROTOCOLS["auto"])
-        ignore_upgrade_offers()
+        getattr(request, "param", offer_chunk_writers)()
         server = uvicorn.Server(uvicorn.Config(app, port=(port := free_port()), log_level="error"))
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
@@ -42,6 +66,15 @@ def port():
     thread.join()
 
 
+def test_a_chunk_is_written_directly_only_where_that_is_safe(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    for _ in range(2):
+        connection.request("GET", "/chunks")
+        assert connection.getresponse().read() == b"sent, early: None, on another thread: None."
+    connection.close()
+
+
+@pytest.mark.parametrize("port", [ignore_upgrade_offers, offer_chunk_writers], indirect=True)
 def test_a_body_arrives_however_it_is_sent_and_the_connection_is_kept(port):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     for body in (b"", b"short", b"long" * 500_000, [b"in ", b"chunks"]):
