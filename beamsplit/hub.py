@@ -1,10 +1,13 @@
 """From a model's `source` to a folder on this machine."""
 
+import errno
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
+    constants,
     is_offline_mode,
     resolve_revision,
     snapshot_download,
@@ -23,6 +26,14 @@ REFUSALS = (401, 403, 404)
 
 class HubOutage(OSError):
     """The hub did not answer; it may later."""
+
+
+class DiskFullError(OSError):
+    """The model cache has no room; it may later."""
+
+
+class LikelyMistake(ConfigError):
+    """Probably the operator must act, but it can pass, as when a volume is mounted late."""
 
 
 def is_folder(source: str) -> bool:
@@ -90,18 +101,31 @@ def _fetch_folder(source: str, revision: str | None, patterns: list[str]) -> Pat
 
 def _explain(error: Exception, source: str) -> Exception:
     if isinstance(error, HFValidationError):
-        return ConfigError(
+        return LikelyMistake(
             f"{source!r} is neither a folder on this machine nor a hub id such as 'org/model'"
         )
+    if _is_disk_full(error):
+        return DiskFullError(
+            f"the disk that holds {constants.HF_HUB_CACHE} is full, so {source} cannot be "
+            "downloaded; free some room, or set HF_HOME to a folder on a larger disk"
+        )
     if is_offline_mode():
-        return ConfigError(
+        return LikelyMistake(
             f"{source} is not in the model cache and HF_HUB_OFFLINE is set; "
             "run `beamsplit download` where the hub can be reached"
         )
     for cause in (error, error.__cause__):
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in REFUSALS:
-            return ConfigError(
+            return LikelyMistake(
                 f"the hub refused {source} ({cause.response.status_code}); check `source` and "
                 "`revision`, and set HF_TOKEN if the model is private or gated"
             )
     return HubOutage(f"could not download {source}: {type(error).__name__}: {error}")
+
+
+def _is_disk_full(error: BaseException | None) -> bool:
+    """Goes by the words, since the hub's Rust downloader raises errors that have no number."""
+    words = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
+    return error is not None and (
+        any(each in str(error) for each in words) or _is_disk_full(error.__cause__)
+    )

@@ -39,6 +39,9 @@ TARGET_STREAMS = 128
 # Behind Serve's own proxy, a health check queues with the requests. To replace an ingress for being
 # behind would end every stream that it has admitted.
 HEALTH_CHECK_TIMEOUT_S = 120
+# An ingress cannot hand a connection over, and holds no GPU. So one that is being replaced stays
+# this much longer than a model's replica, whose replies go on through it from the next replica.
+EXTRA_DRAIN_S = 3600
 STOPPING = Unavailable("The server is stopping; send the request again.", code="server_stopping")
 # For the streams that were ended to write their error events.
 LAST_WRITE_S = 2
@@ -56,6 +59,7 @@ class IngressReplica:
             # On an update the new replica starts first, so that the port is never unanswered.
             "max_surge_percent": 100,
             "health_check_timeout_s": HEALTH_CHECK_TIMEOUT_S,
+            "graceful_shutdown_timeout_s": settings.longest_stream_s + EXTRA_DRAIN_S,
         }
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 from beamsplit.errors import ConfigError
-from beamsplit.hub import HubOutage
+from beamsplit.hub import DiskFullError, HubOutage
 
 UVICORN = "deployments.uvicorn_internals"
 # Ray reads these as it is imported.
@@ -29,6 +29,7 @@ LOCAL_RAY = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # these two spare an idle graph's CPU
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_worker_niceness": "0",  # or streams pause whenever Ray's own agents want the CPU
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",  # it has drained before it is stopped
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",  # someone is waiting to hear what went wrong
 }
 
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         flags = _build_parser(arguments).parse_args(arguments)
         flags.run(flags)
-    except (ConfigError, HubOutage) as error:
+    except (ConfigError, DiskFullError, HubOutage) as error:
         sys.exit(f"beamsplit: {error}")
     except KeyboardInterrupt:
         print("Stopped.")

@@ -22,6 +22,7 @@ from graphs.changes import compare
 from graphs.plan import plan, write_table
 from graphs.preflight import find_mistakes, find_unfit_adapters
 from graphs.selection import select
+from graphs.stopping import stop_gently
 
 QUESTION = "What is the capital of France?"
 FIRST_REQUESTS: dict[str, dict[str, object]] = {
@@ -56,7 +57,8 @@ def serve(flags: argparse.Namespace) -> None:
             if server := model.spec.server:
                 servers.enter_context(pkgutil.resolve_name(server)(model, _warn))
         print(f"Loading the models. Logs are in {logs}")
-        url = local.deploy(config, host, port, keys)
+        servers.enter_context(stop_gently(config.application.name, settings.longest_stream_s))
+        url = local.deploy(config, host, port, keys, _warn)
         print(_write_welcome(url, settings, access == "keys"), flush=True)
         local.wait()
 

@@ -8,7 +8,7 @@ import site
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,18 @@ import ray
 from ray import serve
 
 from beamsplit.errors import ConfigError
+from beamsplit.settings import Settings
 from deployments.cluster.listening import NO_READY_LINE, format_url
 from deployments.cluster.placement import explain_cpu_shortage, explain_gpu_shortage
+from deployments.cluster.snapshot import Deployment, NotBuilt, Snapshot, SnapshotReader
+from deployments.cluster.states import explain_failure
 from deployments.internals.controller import deploy_config
 from deployments.internals.messages import find_cause
 from deployments.sharing.policy import SHARING_POLICY
 from graphs.config import Config
 from graphs.plan import Tier, sum_needs
+from graphs.stopping import STOP_SIGNALS, is_ray_running
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Only pixels on their way between replicas live there.
 OBJECT_STORE_BYTES = 2 * 1024**3
 
@@ -58,7 +61,9 @@ def require_resources(tiers: list[Tier]) -> None:
         raise ConfigError(shortage)
 
 
-def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
+def deploy(
+    config: Config, host: str, port: int, keys: list[str], warn: Callable[[str], None]
+) -> str:
     """Deploys as `serve run` does, waits until the models are ready, and returns the URL."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     options = config.http_options.model_copy(update={"host": host, "port": port})
@@ -70,36 +75,66 @@ def deploy(config: Config, host: str, port: int, keys: list[str]) -> str:
     if config.could_share_gpus and not application.autoscaling_policy:
         application.autoscaling_policy = {"policy_function": SHARING_POLICY}
     deploy_config(config.schema)
-    while not _running(application.name):
-        time.sleep(0.25)
+    _wait_until_running(application.name, config.settings, warn)
 
     url = format_url(options, application.route_prefix or "", "::1" if ":" in host else "127.0.0.1")
     # A team's key may be hashed, and would show only that team's models.
     if not options.ssl_certfile and (keys or not config.settings.ingress.teams_file):
-        _require_served(url, keys, {model.name for model in config.settings.models})
+        _require_served(url, keys, {model.name for model in config.settings.models}, warn)
     return url
 
 
 def wait() -> None:
     """Waits until interrupted, or until Ray itself has gone."""
-    services = [p for p in psutil.Process().children() if p.name() in ("gcs_server", "raylet")]
-    while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in services):
+    while is_ray_running():
         time.sleep(1)
     raise ConfigError("Ray stopped unexpectedly; its logs have the cause")
 
 
-def _running(name: str) -> bool:
-    application = serve.status().applications[name]
-    for deployment, overview in application.deployments.items():
-        if overview.status == "DEPLOY_FAILED":
-            raise ConfigError(f"{deployment!r} failed to start: {find_cause(overview.message)}")
-    if application.status == "DEPLOY_FAILED":
-        raise ConfigError(find_cause(application.message))
-    return application.status == "RUNNING"
+def _wait_until_running(application: str, settings: Settings, warn: Callable[[str], None]) -> None:
+    """Returns when some model can serve, and each other has started or keeps failing."""
+    reader = SnapshotReader(application, settings.models)
+    told: dict[str, int] = {}
+    while True:
+        time.sleep(0.25)
+        try:
+            snapshot = reader.read()
+        except NotBuilt:
+            if (overview := serve.status().applications[application]).status == "DEPLOY_FAILED":
+                raise ConfigError(find_cause(overview.message)) from None
+            continue
+        if fault := _find_hopeless_fault(snapshot):
+            raise ConfigError(fault)
+        for model in snapshot.models:
+            if model.failure and told.get(model.name) != model.failure.count:
+                told[model.name] = model.failure.count
+                warn(f"{_name_fault(snapshot, model)}; trying again in {model.next_try_s:.0f} s")
+        if snapshot.status == "RUNNING":
+            return
 
 
-def _require_served(url: str, keys: list[str], names: set[str]) -> None:
-    """Asks the ingress whether the models are served.
+def _find_hopeless_fault(snapshot: Snapshot) -> str:
+    """Says why nothing can be served until the operator acts, if that is so."""
+    for tier in (snapshot["ingress"], snapshot["media"]):
+        if tier.status == "DEPLOY_FAILED":
+            return _name_fault(snapshot, tier)
+    if all(
+        m.failure.is_mistake if m.failure else m.status == "DEPLOY_FAILED" and not m.starting
+        for m in snapshot.models
+    ):
+        return "\n".join(_name_fault(snapshot, model) for model in snapshot.models)
+    return ""
+
+
+def _name_fault(snapshot: Snapshot, deployment: Deployment) -> str:
+    cause = explain_failure(snapshot, deployment) or find_cause(deployment.message)
+    return f"{deployment.name!r} failed to start: {cause.rstrip('.')}"
+
+
+def _require_served(
+    url: str, keys: list[str], names: set[str], warn: Callable[[str], None]
+) -> None:
+    """Asks the ingress whether any model is served, and warns of those that are not.
 
     The ingress knows of faults that Serve does not, such as a template that will not load."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -113,9 +148,11 @@ def _require_served(url: str, keys: list[str], names: set[str]) -> None:
                 raise ConfigError(f"the server does not answer at {url}: {error}") from None
             time.sleep(0.5)
     # Adapters are listed too, but one that does not fit leaves its base serving.
-    for name, model in models.items():
-        if name in names and model["state"] == "failed":
-            raise ConfigError(model["detail"])
+    faults = {n: m["detail"] for n, m in models.items() if n in names and m["state"] == "failed"}
+    if faults.keys() == names:
+        raise ConfigError("\n".join(faults.values()))
+    for name, fault in faults.items():
+        warn(f"{name!r} is not being served: {fault}")
 
 
 @contextmanager

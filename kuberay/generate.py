@@ -16,12 +16,11 @@ from ray.serve.schema import (
 )
 
 from beamsplit.settings import Settings
+from deployments.ingress import EXTRA_DRAIN_S
 from graphs.config import parse_config, read_yaml
 
 ROOT = Path(__file__).parent.parent
 SCHEMA = "kuberay/values.schema.json"
-# An old ingress cannot hand a connection over, so it and HAProxy keep streams this much longer.
-EXTRA_DRAIN_S = 3600
 TYPES = {bool: "boolean", int: "number", str: "string", list: "array", dict: "object"}
 
 Schema = dict[str, Any]

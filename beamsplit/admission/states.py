@@ -28,6 +28,8 @@ class ModelState:
     """How the model writes tool calls and reasoning."""
     failed_adapters: dict[str, str] = field(default_factory=dict)
     """Why each of the adapters that a replica cannot use was left out."""
+    next_try_s: int | None = None
+    """How long until a start that failed is tried again."""
     is_on_its_way: Annotated[bool, Field(exclude=True)] = False
     """Whether it has no replica only because one is being replaced, or waits for a shared GPU."""
     is_unservable: Annotated[bool, Field(exclude=True)] = False

@@ -8,8 +8,17 @@ import numpy as np
 
 from beamsplit.admission.reservation import Reservation
 from beamsplit.admission.usage import UsageRecord
-from beamsplit.errors import ApiError
-from beamsplit.generation import Ask, Delta, Generation, PoolingInput, Sink, Vectors, merge_deltas
+from beamsplit.errors import ApiError, HandedOver, ReplicaLost
+from beamsplit.generation import (
+    Ask,
+    Delta,
+    Generation,
+    PoolingInput,
+    ProgressRecorder,
+    Sink,
+    Vectors,
+    merge_deltas,
+)
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline import sampling
 from beamsplit.pipeline.backend import Backend
@@ -118,6 +127,7 @@ class Runner:
     ) -> None:
         """Gives the sink a whole choice as one delta. If its replica is lost, it starts again.
 
+        One that is handed over has already run for a long time, so it goes on from where it was.
         Tokens count as they arrive, so a client that gives up is charged for them."""
         received: list[Delta] = []
 
@@ -125,11 +135,22 @@ class Runner:
             usage.completion_tokens += len(delta.token_ids)
             received.append(delta)
 
+        recorder = ProgressRecorder(generation, take)
+        # On vLLM, a reply with a seed would go on with other random numbers.
+        is_seeded = generation.sampling.seed is not None
+        can_go_on = model.engine.resumes and not (generation.prompt or is_seeded)
+
         async def collect() -> Delta:
-            # Tokens that a lost replica wrote are not charged.
-            usage.completion_tokens -= sum(len(delta.token_ids) for delta in received)
-            received.clear()
-            await ask(generation, take)
+            nonlocal recorder
+            try:
+                await ask(recorder.remainder, recorder)
+            except ReplicaLost as loss:
+                if not (can_go_on and isinstance(loss, HandedOver)):
+                    # Tokens that a lost replica wrote are not charged.
+                    usage.completion_tokens -= sum(len(delta.token_ids) for delta in received)
+                    received.clear()
+                    recorder = ProgressRecorder(generation, take)
+                raise
             return merge_deltas(received)
 
         async with reservation.hold_slot():

@@ -10,12 +10,17 @@ from typing import ClassVar, Generic, TypeVar
 from pydantic import BaseModel
 
 from beamsplit.admission.states import Phase
+from beamsplit.errors import ConfigError
+from beamsplit.hub import LikelyMistake
 from beamsplit.settings import ModelSettings
 from deployments.cluster.versions import digest, strip_ingress_settings
 from deployments.internals.kv import delete_key, read_key, write_key
+from deployments.internals.messages import spell_exception
 
 # The author of the one `WaitNotes` record.
 POLICY = "policy"
+# Until a model has failed this many starts in a row, its callers wait for the next try.
+LASTING_FAILURES = 3
 
 
 class ClusterRecord(BaseModel):
@@ -38,6 +43,38 @@ class ReplicaReport(ClusterRecord):
     ready_at: float | None = None
     is_dismissed: bool = False
     """An ingress sets this, to have the replica make way for its replacement."""
+
+
+class FailedStart(ClusterRecord):
+    """A model's last start, if that failed. Serve's controller writes it; see `keep_retrying`."""
+
+    key = "FailedStart"
+
+    version: str = ""
+    """Serve's version of the deployment."""
+    count: int = 1
+    message: str = ""
+    next_try_at: float = 0
+    has_ever_started: bool = False
+
+    @property
+    def is_mistake(self) -> bool:
+        """Whether it looks like a fault of the config or the checkpoint."""
+        return not self.has_ever_started and any(
+            spell_exception(kind) in self.message for kind in (ConfigError, LikelyMistake)
+        )
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.is_mistake or self.count >= LASTING_FAILURES
+
+
+class Vacancy(ClusterRecord):
+    """A model's replica has handed its replies over. The next one to start deletes this."""
+
+    key = "Vacancy"
+
+    since: float = 0
 
 
 class Use(BaseModel):
@@ -70,30 +107,36 @@ Kind = TypeVar("Kind", bound=ClusterRecord)
 
 
 class Records(Generic[Kind]):
-    """The records of one kind, by their author's id."""
+    """The records of one kind, by their author's id or their model's name."""
 
     def __init__(self, application: str, kind: type[Kind]) -> None:
         self._prefix, self._kind = f"{application}/{kind.key}", kind
         self._seen: set[str] = set()
 
+    def make_key(self, author: str) -> str:
+        return f"{self._prefix}/{author}"
+
+    def delete(self, author: str) -> None:
+        delete_key(self.make_key(author))
+
     def write(self, author: str, record: Kind) -> None:
-        write_key(f"{self._prefix}/{author}", record.model_dump_json().encode())
+        write_key(self.make_key(author), record.model_dump_json().encode())
 
     def get(self, author: str) -> Kind | None:
-        stored = read_key(f"{self._prefix}/{author}")
+        stored = read_key(self.make_key(author))
         return self._kind.model_validate_json(stored) if stored else None
 
     def read(self, replicas: Iterable[str]) -> dict[str, Kind]:
         """Returns the records of these live replicas, and deletes those of replicas that left."""
         live = set(replicas)
         for replica in self._seen - live:
-            delete_key(f"{self._prefix}/{replica}")
+            self.delete(replica)
         self._seen = live
         return {replica: record for replica in live if (record := self.get(replica))}
 
 
 class LastFailure:
-    """Why a model last failed to start. Serve drops its own message 30 s into the next try."""
+    """What has gone wrong in a model's latest start, in its replica's own words."""
 
     def __init__(self, application: str, model: ModelSettings) -> None:
         # An edited model starts with a clean record.

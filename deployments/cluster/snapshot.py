@@ -2,14 +2,22 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 
 from beamsplit.settings import ModelSettings
 from deployments.cluster.placement import Node
-from deployments.cluster.records import POLICY, LastFailure, Records, ReplicaReport, WaitNotes
+from deployments.cluster.records import (
+    POLICY,
+    FailedStart,
+    LastFailure,
+    Records,
+    ReplicaReport,
+    Vacancy,
+    WaitNotes,
+)
 from deployments.internals.controller import read_application_details
 from deployments.internals.messages import reports_slow_placement
 
@@ -63,6 +71,15 @@ class Deployment:
     drain_s: float = 0
     nodes: int = 1
     """How many nodes a replica spans. It has the resources in `actor` on each."""
+    version: str = ""
+    is_deploying: bool = False
+    """Whether its status is that of a new config, which keeps the application from RUNNING."""
+    failure: FailedStart | None = None
+    """Its last start, if that failed."""
+    next_try_s: float = 0
+    """How long Serve still waits before it tries that again."""
+    has_vacancy: bool = False
+    """Whether a replica has lately handed its replies over, and none has started since."""
 
     @property
     def gpus(self) -> float:
@@ -102,6 +119,10 @@ class Snapshot:
         return self.status == "RUNNING" and all(r.state == "RUNNING" for r in self.replicas)
 
     @property
+    def models(self) -> list[Deployment]:
+        return [each for name, each in self.deployments.items() if name not in ("ingress", "media")]
+
+    @property
     def replicas(self) -> list[Replica]:
         return [replica for each in self.deployments.values() for replica in each.replicas]
 
@@ -124,6 +145,8 @@ class SnapshotReader:
         self._application = application
         self.reports = Records(application, ReplicaReport)
         self._notes = Records(application, WaitNotes)
+        self._failed_starts = Records(application, FailedStart)
+        self._vacancies = Records(application, Vacancy)
         self._failures = {model.name: LastFailure(application, model) for model in models}
 
     def read(self) -> Snapshot:
@@ -135,13 +158,24 @@ class SnapshotReader:
         reports = self.reports.read(r["replica_id"] for each in models for r in each["replicas"])
         notes = self._notes.get(POLICY) or WaitNotes()
         return Snapshot(
-            {name: _parse_deployment(each, reports) for name, each in details.items()},
+            {n: self._add_history(_parse_deployment(each, reports)) for n, each in details.items()},
             [node for node in ray.nodes() if node["Alive"]],
             application["status"],
             application["route_prefix"] or "",
             notes.notes if time.time() < notes.written_at + NOTES_LAST_S else {},
             {name: failure.read() for name, failure in self._failures.items()},
         )
+
+    def _add_history(self, deployment: Deployment) -> Deployment:
+        if deployment.status == "HEALTHY" and deployment.target:
+            return deployment
+        failure, now = self._failed_starts.get(deployment.name), time.time()
+        if failure and failure.version == deployment.version:
+            next_try_s = max(0, failure.next_try_at - now)
+            deployment = replace(deployment, failure=failure, next_try_s=next_try_s)
+        if deployment.target and (vacancy := self._vacancies.get(deployment.name)):
+            deployment = replace(deployment, has_vacancy=now < vacancy.since + deployment.drain_s)
+        return deployment
 
 
 def _parse_deployment(
@@ -179,4 +213,7 @@ def _parse_deployment(
         has_lost_new_replica=latest is not None and latest.get("version") == version,
         drain_s=config["graceful_shutdown_timeout_s"],
         nodes=facts.get("nodes", 1),
+        version=version,
+        is_deploying=details["status"] in ("UPDATING", "DEPLOY_FAILED")
+        or details["status_trigger"] == "CONFIG_UPDATE_STARTED",
     )

@@ -1,5 +1,6 @@
 """Turns a snapshot into each deployment's state in the API's terms, and says why one is stuck."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -13,9 +14,10 @@ from deployments.cluster.placement import (
     explain_unmet_need,
 )
 from deployments.cluster.snapshot import Deployment, Replica, Snapshot
-from deployments.internals.messages import find_cause, reports_failed_start
+from deployments.internals.messages import find_cause, reports_death, reports_failed_start
 
 SILENT = "A replica has stopped answering. Serve replaces it unless it recovers."
+KILLED = "Its process died as it started. The usual cause is that the machine ran out of memory."
 REPLACING = "Its settings have changed. The new replica starts when the old one has drained."
 NO_SPARE = (
     "Its settings have changed, and the new replica does not fit. After spare_gpu_wait_s an old "
@@ -49,13 +51,13 @@ def _describe_deployment(
     running = sum(not liveness.is_silent(replica.id) for replica in usable)
     if running < len(usable):
         return ModelState("ready" if running else "starting", running, SILENT)
-    is_failing = deployment.status in ("DEPLOY_FAILED", "UNHEALTHY")
+    is_failing = deployment.status in ("DEPLOY_FAILED", "UNHEALTHY") and not deployment.failure
     detail = (
         find_cause(deployment.message) if is_failing else _explain_shortage(snapshot, deployment)
     )
     if running:
         return ModelState("ready", running, detail)
-    if deployment.status == "DEPLOY_FAILED":
+    if deployment.status == "DEPLOY_FAILED" and not deployment.starting:
         return ModelState("failed", 0, detail)
     is_asleep = deployment.status in ("HEALTHY", "DOWNSCALING") and not deployment.starting
     return ModelState("asleep" if is_asleep else "starting", 0, detail)
@@ -74,18 +76,40 @@ def _describe_model(
     if note and is_down and shortage != REPLACING:
         state, shortage = replace(state, state="starting", detail=note), note
     phases: list[Phase] = [replica.report.phase or "loading" for replica in deployment.starting]
-    # A replica that is killed reports nothing, so only Serve knows of that failure.
-    crash = find_cause(deployment.message) if reports_failed_start(deployment.message) else None
-    failure = snapshot.failures.get(name) or crash
-    is_expected = bool(note) or (is_being_replaced(deployment) and not failure)
+    failure = explain_failure(snapshot, deployment)
+    if (
+        deployment.failure
+        and not deployment.starting
+        and (deployment.target or deployment.next_try_s)
+    ):
+        next_try_s = math.ceil(deployment.next_try_s)
+        detail = f"{failure.rstrip('.')}. It will be tried again in {next_try_s} s."
+        state = replace(state, detail=state.detail if note else detail, next_try_s=next_try_s)
+        if is_down and deployment.failure.is_lasting and not note:
+            state = replace(state, state="failed")
+    is_coming = is_being_replaced(deployment) or deployment.has_vacancy
+    is_expected = bool(note) or (is_coming and not failure)
     return replace(
         state,
         phase="waiting_for_resources" if shortage else next(iter(phases), None),
-        last_failure=failure,
+        last_failure=failure or None,
         is_on_its_way=is_down and is_expected and not is_dropped,
         is_unservable=is_dropped,
         **_collect_engine_facts([r for r in deployment.replicas if r.matches(interface)]),
     )
+
+
+def explain_failure(snapshot: Snapshot, model: Deployment) -> str:
+    """Says why the model's last start failed. It is empty if that start did not fail."""
+    told = snapshot.failures.get(model.name)
+    if model.failure:
+        message = model.failure.message
+        return told or (KILLED if reports_death(message) else find_cause(message))
+    # Serve alone knows of a replica that failed before its constructor ran.
+    is_unreported = reports_failed_start(model.message) and not any(
+        r.report.ready_at for r in model.starting
+    )
+    return told or (find_cause(model.message) if is_unreported else "")
 
 
 def _collect_engine_facts(replicas: list[Replica]) -> dict[str, Any]:

@@ -11,9 +11,11 @@ from dataclasses import replace
 from beamsplit.admission.states import ModelState
 from beamsplit.settings import Settings
 from deployments.cluster import handover
+from deployments.cluster.failed_starts import find_statuses_to_change
 from deployments.cluster.snapshot import NotBuilt, Snapshot, SnapshotReader
 from deployments.cluster.states import REPLACING, Liveness, describe_states
 from deployments.cluster.versions import hash_interface
+from deployments.internals.retries import set_failing_status
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +68,10 @@ class ClusterView:
                 await self._dismiss_old_replicas(snapshot)
                 self._log_shortages()
                 await on_snapshot(snapshot)
+                for model, is_blocking in find_statuses_to_change(snapshot):
+                    await asyncio.to_thread(
+                        set_failing_status, self.application, model.name, model.version, is_blocking
+                    )
             for _ in range(QUIET_TICKS):
                 await asyncio.sleep(READ_S)
                 if self._is_wanted or not (snapshot and snapshot.is_settled):

@@ -45,7 +45,7 @@ def call_when_told_to_stop(notify: Callable[[float], object]) -> None:
         notify(replica._deployment_config.graceful_shutdown_timeout_s)
         await stop(replica)
 
-    Replica._perform_graceful_shutdown = notify_and_stop  # type: ignore[method-assign, assignment]
+    Replica._perform_graceful_shutdown = notify_and_stop  # type: ignore[method-assign]
 
 
 def read_node_deadline() -> float:

@@ -4,8 +4,9 @@ import ctypes
 import gc
 import logging
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 
 from beamsplit.settings import MIB
@@ -20,9 +21,36 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 def set_up_process() -> None:
     """Does what every replica must do first."""
     keep_replica_port_local()
+    drop_unwritable_logs()
     # Serve's log handlers add the request's id to each record.
     for package in ("beamsplit", "deployments"):
         logging.getLogger(package).parent = logging.getLogger("ray.serve")
+
+
+def drop_unwritable_logs() -> None:
+    """Has a full disk cost this process its logs and nothing else.
+
+    Python reports each record that it cannot write on stderr, which Serve logs in turn, hundreds
+    of levels deep. A `print` or a progress bar would raise."""
+    report = logging.Handler.handleError
+
+    def report_unless_unwritable(handler: logging.Handler, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            report(handler, record)
+
+    logging.Handler.handleError = report_unless_unwritable  # type: ignore[method-assign, assignment]
+    for stream in {sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__} - {None}:
+        for name in ("write", "flush"):
+            setattr(stream, name, _ignore_os_errors(getattr(stream, name)))
+
+
+def _ignore_os_errors(write: Callable[..., object]) -> Callable[..., object]:
+    def try_writing(*text: str) -> object:
+        with suppress(OSError):
+            return write(*text)
+        return sum(map(len, text))
+
+    return try_writing
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 import logging
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,24 +12,36 @@ from typing import Any
 import ray
 from huggingface_hub import constants
 from ray import serve
+from ray.exceptions import RayError
+from safetensors import SafetensorError
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import Engine, load_engine, require_installed
 from beamsplit.errors import ConfigError
-from beamsplit.hub import HubOutage
+from beamsplit.hub import DiskFullError, HubOutage, LikelyMistake
 from beamsplit.settings import ModelSettings
-from deployments.cluster.records import LastFailure, Records, ReplicaReport
+from deployments.cluster.records import FailedStart, LastFailure, Records, ReplicaReport, Vacancy
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.versions import hash_interface
+from deployments.internals.messages import spell_exception
+from deployments.internals.retries import keep_retrying
 from deployments.replica.followers import Followers
 from deployments.replica.process import keep_serve_log
 
 logger = logging.getLogger(__name__)
 
-# Serve gives up on a deployment after three failed starts, so an outage is sat out here.
-# The time counts from the first failure since a file last arrived.
+# The pause after a failed start doubles from 2 s up to this.
+LONGEST_PAUSE_S = 30
+# Trying a fault of the config again helps only if someone has mended the node in the meantime.
+CONFIG_PAUSE_S = 600
+# A replica waits this long for the hub, from the first failure since a file last arrived.
 HUB_PATIENCE_S = 900
 HUB_RETRY_S = 5
+CAUSE_LENGTH = 2000
+
+
+class FailedStartError(RuntimeError):
+    """A start failed for a cause that may pass."""
 
 
 def start_engine(model: ModelSettings, capacity: int) -> Engine:
@@ -47,6 +61,12 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
     if not model.spec.picks_capacity:
         args = {"max_num_seqs": capacity} | model.engine_args
         model = model.model_copy(update={"engine_args": args})
+    failure.write("")
+    failed_starts = Records(context.app_name, FailedStart)
+    # A replica can start while the controller is down. The next one asks it again.
+    with suppress(RayError):
+        key = failed_starts.make_key(model.name)
+        keep_retrying(context.app_name, model.name, key, make_pause_rule())
     try:
         require_installed(model.engine)
         followers = Followers(model, download := partial(_download, model, failure))
@@ -57,15 +77,19 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
         with keep_serve_log():
             engine = load_engine(checkpoint)
     except Exception as error:
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
-        logger.error("Model %r failed to start: %s", model.name, cause)
+        is_plain = isinstance(error, ConfigError | DiskFullError)
+        cause = str(error) if is_plain else f"{type(error).__name__}: {error}"
+        logger.error("Model %r failed to start: %s", model.name, cause, exc_info=not is_plain)
         failure.write(cause)
-        raise
+        # Only the text of the exception reaches the controller.
+        raise _classify(error)(" ".join(cause.split())[:CAUSE_LENGTH]) from None
     length, failed = getattr(engine, "max_model_len", None), getattr(engine, "failed_adapters", {})
     for fault in failed.values():
         logger.error("%s", fault)
     report(max_model_len=length, failed_adapters=failed, ready_at=time.time())
     failure.write("")
+    failed_starts.delete(model.name)
+    Records(context.app_name, Vacancy).delete(model.name)
     return engine
 
 
@@ -74,6 +98,26 @@ def _exit_for_follower(model: ModelSettings, failure: LastFailure, cause: str) -
     logger.critical("Model %r: %s This replica is exiting.", model.name, cause)
     failure.write(cause)
     os._exit(1)
+
+
+def make_pause_rule() -> Callable[[int, str, bool], float]:
+    """Returns the rule as a closure, which is how `keep_retrying` needs it."""
+    final = spell_exception(ConfigError)
+
+    def choose_pause(failures: int, message: str, has_ever_started: bool) -> float:
+        if final in message and not has_ever_started:
+            return CONFIG_PAUSE_S
+        return min(2.0 ** min(failures, 10), LONGEST_PAUSE_S)
+
+    return choose_pause
+
+
+def _classify(error: Exception) -> type[Exception]:
+    if isinstance(error, ConfigError) and not isinstance(error, LikelyMistake):
+        return ConfigError
+    # Engines refuse a bad argument with the first two, and damaged weights with the third.
+    is_suspect = isinstance(error, ValueError | TypeError | SafetensorError)
+    return LikelyMistake if is_suspect else FailedStartError
 
 
 def _download(model: ModelSettings, failure: LastFailure) -> Checkpoint:

@@ -59,7 +59,8 @@ class Planner:
             model.name: self._waiting_since.get(model.name, now)
             for model in models
             if not _list_placed(model)
-            and model.status != "DEPLOY_FAILED"
+            and not model.next_try_s
+            and (model.failure or model.status != "DEPLOY_FAILED")
             and (model.min_replicas or uses.get(model.name, Use()).is_awaited)
         }
         line = sorted(self._waiting_since, key=self._waiting_since.__getitem__)

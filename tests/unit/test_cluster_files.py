@@ -58,9 +58,8 @@ def test_every_drain_time_follows_the_longest_stream(tmp_path):
         assert ray_flags(files[name])["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == "1234"
     flags = yaml.safe_load(files["serve_config.yaml"])["controller_options"]["runtime_env"]
     assert flags["env_vars"]["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"] == "4834"
-    ingress = IngressReplica.options(settings)
-    for options in (ingress, TextModel.options(settings, settings.models[0])):
-        assert options["graceful_shutdown_timeout_s"] == 1234
+    assert IngressReplica.options(settings)["graceful_shutdown_timeout_s"] == 4834
+    assert TextModel.options(settings, settings.models[0])["graceful_shutdown_timeout_s"] == 1234
 
 
 def test_cluster_yaml_passes_rays_validation_and_mounts_files_that_exist():
