@@ -45,7 +45,7 @@ test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
 test-slow: $(addprefix $(VENV)/,slow-installed node/installed harness/installed sglang-source/installed) \
-		.venv-vllm/installed
+		.venv-vllm/installed .venv-simgpu/installed
 	$(BIN)/pytest tests/slow $(ARGS)
 	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py tests/slow/test_resume_vllm.py $(VLLM_ARGS)
 

@@ -93,6 +93,12 @@ class ReplicaLost(Unavailable):
     """The replica or its engine died, so another one may be able to carry on."""
 
     general_code = "replica_lost"
+    replica = ""
+    """The replica's id, once the error has reached the ingress."""
+    was_taken = True
+    """Whether the replica is known to have had the request."""
+    is_blameless = False
+    """Whether another request is known to have caused the loss."""
 
 
 class HandedOver(ReplicaLost):

@@ -188,6 +188,20 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class Retry:
+    """What an attempt must know of the earlier ones: ingress to router and model."""
+
+    avoid: tuple[str, ...] = ()
+    """The replicas that the request has left, oldest first."""
+    suspect: str = ""
+    """A hash of the request, if it may have crashed a replica and so must go on trial."""
+    trial_s: float = 0
+    """How long all the suspects at a replica may take together, after their first tokens."""
+    trial_tokens: int = 0
+    """How many tokens pass the trial sooner."""
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """One reply to make, checked and known to fit the context: ingress to model."""
 
@@ -215,6 +229,9 @@ class Generation:
     team: str = ""
     priority: float = 1
     """The team's weight, when conversations take turns."""
+    retry: Retry | None = None
+    has_siblings: bool = False
+    """Whether the request has other choices. They share a prompt, so they go to one replica."""
 
     __setstate__ = _unpickle_with_defaults
 

@@ -1,11 +1,9 @@
 """The deployment for a model that embeds or reranks."""
 
 from collections.abc import AsyncGenerator
-from typing import cast
 
-from beamsplit.engines.protocol import PoolingEngine
 from beamsplit.errors import ApiError
-from beamsplit.generation import PoolingInput, Vectors
+from beamsplit.generation import PoolingInput, Retry, Vectors
 from deployments.replica.model import ModelReplica, report_or_exit
 
 
@@ -14,10 +12,10 @@ class PoolingReplica(ModelReplica):
     capacity = 64
 
     async def pool(
-        self, inputs: list[PoolingInput], request_id: str
+        self, inputs: list[PoolingInput], request_id: str, retry: Retry | None = None
     ) -> AsyncGenerator[Vectors | ApiError]:
         """Yields the vectors or an error. `TextModel.reply` says why it is a stream."""
         try:
-            yield await cast(PoolingEngine, self._engine).pool(inputs)
+            yield await self._guard.pool(inputs, retry)
         except Exception as error:
             yield report_or_exit(error, request_id)

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Awaitable
 from functools import partial
 from typing import Any
 
-from beamsplit.engines.protocol import make_ask
 from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation, Sink, merge_deltas
 from beamsplit.settings import ModelSettings
@@ -49,7 +48,7 @@ class TextModel(ModelReplica):
         return generation
 
     def _generate(self, generation: Generation, sink: Sink) -> Awaitable[None]:
-        return make_ask(self._engine)(generation, sink)
+        return self._guard.write_reply(generation, sink)
 
     async def _send(
         self, generation: Generation, stream: bool, address: ReplyAddress

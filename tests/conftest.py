@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -18,6 +19,16 @@ def pytest_configure():
     downloaded(SMOLVLM)
     downloaded(SMOLVLM2, weights=False)
     go_offline()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Keeps the logs of any cluster under a test that fails."""
+    report = yield
+    if report.failed and (nodes := sys.modules.get("tests.cluster.nodes")):
+        for cluster in nodes.running_clusters:
+            report.sections.append(("The cluster's logs", cluster.keep_logs(item.name)))
+    return report
 
 
 @pytest.fixture(scope="session")

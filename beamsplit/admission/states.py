@@ -30,6 +30,8 @@ class ModelState:
     """Why each of the adapters that a replica cannot use was left out."""
     next_try_s: int | None = None
     """How long until a start that failed is tried again."""
+    last_loss: str | None = None
+    """When and why a replica last exited because its engine had hung or died."""
     is_on_its_way: Annotated[bool, Field(exclude=True)] = False
     """Whether it has no replica only because one is being replaced, or waits for a shared GPU."""
     is_unservable: Annotated[bool, Field(exclude=True)] = False

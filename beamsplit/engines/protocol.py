@@ -13,6 +13,8 @@ from beamsplit.generation import Ask, Delta, Generation, PoolingInput, Vectors
 from beamsplit.runtime.streams import pour
 
 TOO_COMPLEX = "The schema or pattern is too complex to follow; simplify it."
+# No GPU that is worth serving on prefills more slowly.
+SLOWEST_GPU_TOKENS_PER_S = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,10 @@ class Engine(Protocol):
     One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
     One that decides how many replies it makes at once also has that number as `capacity`.
     One that has processes of its own also has `shutdown()`, which ends them and may block.
+    One that runs in steps may have `steps`, a number that changes with each, and
+    `estimate_step_s(tokens)`, the longest that a step may take while those prompt tokens wait.
+    With them, a hang is told from a prefill sooner. One that only calls another server may set
+    `is_remote`, so that its replica is not replaced when that server hangs.
     One that gets its tokens in batches may also have `write_reply`, an `Ask`. A replica then calls
     that in place of `generate`, and no task has to wake for each token.
     """

@@ -11,10 +11,11 @@ T = TypeVar("T")
 
 
 class Failover:
-    """Retries are bounded, so that a request that crashes its engine cannot crash every replica."""
+    """Bounds one reply's moves. One that was planned, or that another request caused, is free."""
 
     def __init__(self, limit: int, metrics: Metrics, model: str) -> None:
         self._left, self._metrics, self._model = limit, metrics, model
+        self._limit = limit
 
     async def retry(self, call: Callable[[], Awaitable[T]]) -> T:
         """Makes the call again from its start, for work of which the client has seen nothing."""
@@ -46,7 +47,9 @@ class Failover:
     def _spend(self, loss: ReplicaLost) -> None:
         if isinstance(loss, HandedOver):
             return
-        if self._left == 0:
-            raise loss
-        self._left -= 1
+        # When a node dies, a retry may find several of its replicas dead before the router knows.
+        if not loss.is_blameless and (loss.was_taken or self._left == self._limit):
+            if self._left == 0:
+                raise loss
+            self._left -= 1
         self._metrics.failovers.inc(1, {"model": self._model})

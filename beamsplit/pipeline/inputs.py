@@ -104,6 +104,7 @@ def generation_for(
         preamble=prompt.preamble,
         placeholder_ids={m.kind: model.checkpoint.placeholder_id(m.kind) for m in item.media},
         adapter=model.adapter,
+        has_siblings=request.n > 1,
         tier=terms.tier,
         team=terms.team,
         priority=terms.priority,

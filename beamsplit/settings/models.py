@@ -149,6 +149,8 @@ class ModelSettings(Section):
     aliases: tuple[str, ...] = ()
     tool_format: ToolFormat | None = None
     trust_remote_code: bool = False
+    hang_timeout_s: float = Field(default=45, ge=1, le=86_400)
+    """How long the engine may have work and make no progress, before its replica is replaced."""
     engine_args: dict[str, Any] = Field(default={})
     resources: ModelResources = ModelResources()
     sampling: SamplingDefaults = SamplingDefaults()

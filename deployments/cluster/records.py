@@ -103,6 +103,14 @@ class WaitNotes(ClusterRecord):
     written_at: float = 0
 
 
+class LastLoss(ClusterRecord):
+    """Why one of a model's replicas last exited by itself. Its author is the model's name."""
+
+    key = "Loss"
+
+    story: str = ""
+
+
 Kind = TypeVar("Kind", bound=ClusterRecord)
 
 

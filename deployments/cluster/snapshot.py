@@ -13,6 +13,7 @@ from deployments.cluster.records import (
     POLICY,
     FailedStart,
     LastFailure,
+    LastLoss,
     Records,
     ReplicaReport,
     Vacancy,
@@ -112,6 +113,8 @@ class Snapshot:
     """Why each model that waits for a shared GPU does so."""
     failures: Mapping[str, str] = field(default_factory=dict)
     """Why each model's last start failed, in its replica's words."""
+    losses: Mapping[str, str] = field(default_factory=dict)
+    """When and why a replica of each model last exited by itself."""
 
     @property
     def is_settled(self) -> bool:
@@ -147,6 +150,7 @@ class SnapshotReader:
         self._notes = Records(application, WaitNotes)
         self._failed_starts = Records(application, FailedStart)
         self._vacancies = Records(application, Vacancy)
+        self._losses = Records(application, LastLoss)
         self._failures = {model.name: LastFailure(application, model) for model in models}
 
     def read(self) -> Snapshot:
@@ -164,6 +168,7 @@ class SnapshotReader:
             application["route_prefix"] or "",
             notes.notes if time.time() < notes.written_at + NOTES_LAST_S else {},
             {name: failure.read() for name, failure in self._failures.items()},
+            {name: loss.story for name in self._failures if (loss := self._losses.get(name))},
         )
 
     def _add_history(self, deployment: Deployment) -> Deployment:

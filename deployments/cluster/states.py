@@ -95,6 +95,7 @@ def _describe_model(
         last_failure=failure or None,
         is_on_its_way=is_down and is_expected and not is_dropped,
         is_unservable=is_dropped,
+        last_loss=snapshot.losses.get(name),
         **_collect_engine_facts([r for r in deployment.replicas if r.matches(interface)]),
     )
 

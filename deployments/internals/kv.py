@@ -19,3 +19,8 @@ def read_key(key: str) -> bytes | None:
 
 def delete_key(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=STORE_NAMESPACE)
+
+
+def list_keys(prefix: str) -> list[str]:
+    keys = internal_kv._internal_kv_list(prefix, namespace=STORE_NAMESPACE)
+    return [key.decode() for key in keys]

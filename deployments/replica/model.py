@@ -3,24 +3,32 @@
 import asyncio
 import logging
 import os
+import threading
+import time
 from typing import Any, ClassVar, NoReturn
+
+from ray import serve
 
 from beamsplit.errors import ApiError, ReplicaLost, to_api_error
 from beamsplit.settings import ModelSettings, Settings
+from deployments.cluster.records import LastLoss, Records
 from deployments.cluster.versions import hash_interface
 from deployments.internals.grpc import keep_grpc_flowing
 from deployments.internals.replicas import limit_this_replica
 from deployments.replica.departure import Departure
 from deployments.replica.followers import build_group_options
+from deployments.replica.guard import EngineGuard
 from deployments.replica.load_average import LoadAverage
 from deployments.replica.options import MODEL_ROUTER, build_worker_options
 from deployments.replica.process import collect_garbage_seldom, set_up_process
 from deployments.replica.startup import start_engine
+from deployments.transport.poison.verdicts import Verdicts
 from deployments.transport.slots import ENGINE_CHOOSES, choose_queue_length
 
 logger = logging.getLogger(__name__)
 
 SURGE_PERCENT = 25
+LAST_WORDS_S = 2
 # Beside a worker for each GPU, a sharded model has its replica and its scheduler.
 CPUS_BESIDE_WORKERS = 2
 
@@ -65,6 +73,7 @@ class ModelReplica:
         self._engine = await asyncio.to_thread(start_engine, model, capacity)
         self._slots: int = getattr(self._engine, "capacity", capacity)
         limit_this_replica(self._slots)
+        self._guard = EngineGuard(self._engine, model, _record_trial, _exit)
         self._load = LoadAverage(self._engine)
         self._interface = hash_interface(model)
         self._departure = Departure(self._interface)
@@ -83,7 +92,7 @@ class ModelReplica:
         try:
             await self._engine.check_health()
         except ReplicaLost as loss:
-            _exit(loss)
+            _exit(str(loss))
 
     def __del__(self) -> None:
         """Shuts the engine down. Serve calls this after the drain, and then kills the process."""
@@ -110,12 +119,27 @@ def report_or_exit(error: Exception, request_id: str) -> ApiError:
 
     Do not raise it: Serve logs exceptions, which may quote user text."""
     if isinstance(error, ReplicaLost):
-        _exit(error)
+        _exit(str(error))
     return to_api_error(error, request_id)
 
 
-def _exit(loss: ReplicaLost) -> NoReturn:
+async def _record_trial(suspect: str) -> None:
+    context = serve.get_replica_context()
+    write = Verdicts(context.app_name).write_trial
+    await asyncio.to_thread(write, context.replica_id.unique_id, suspect)
+
+
+def _exit(cause: str) -> NoReturn:
     """Exits at once, since Serve sends an unhealthy replica requests for three more checks."""
-    logger.critical("%s This replica is exiting so that Serve replaces it.", loss)
+    logger.critical("%s This replica is exiting so that Serve replaces it.", cause)
+    # In a thread, so that a head node that is away cannot keep the replica alive.
+    (reporting := threading.Thread(target=_record_loss, args=[cause], daemon=True)).start()
+    reporting.join(LAST_WORDS_S)
     logging.shutdown()
     os._exit(1)
+
+
+def _record_loss(cause: str) -> None:
+    context, now = serve.get_replica_context(), time.strftime("%F %T UTC", time.gmtime())
+    story = f"Replica {context.replica_id.unique_id} exited at {now}. {cause}"
+    Records(context.app_name, LastLoss).write(context.deployment, LastLoss(story=story))

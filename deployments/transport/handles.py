@@ -23,6 +23,7 @@ from beamsplit.generation import (
     Media,
     MediaPart,
     PoolingInput,
+    Retry,
     Sink,
     Vectors,
 )
@@ -39,8 +40,10 @@ from deployments.transport import matching
 from deployments.transport.batching import Batcher, PoolResult
 from deployments.transport.calls import OpenCalls
 from deployments.transport.inbox import Inbox, Mailbox
-from deployments.transport.liveness import Destination
+from deployments.transport.liveness import Destination, NotTaken
 from deployments.transport.pixels import PixelsNotHeld, is_reference
+from deployments.transport.poison.quarantine import Quarantine
+from deployments.transport.poison.verdicts import Verdicts
 
 Handle = DeploymentHandle[Any]
 
@@ -86,6 +89,7 @@ class RemoteBackend:
             for name, handle in models.items()
         }
         self._calls = OpenCalls(settings, cluster)
+        self._quarantine = Quarantine(Verdicts(cluster.application))
         self._cluster = matching.cluster = cluster
         # This starts each handle's router, so replicas are watched before their first request.
         for handle in (media, *models.values()):
@@ -143,6 +147,21 @@ class RemoteBackend:
         affinity: str,
         on_taken: OnTaken,
     ) -> None:
+        async with self._quarantine.screen(
+            model, generation, generation.request_id, stream
+        ) as retry:
+            generation = replace(generation, retry=retry) if retry else generation
+            await self._attempt_reply(model, generation, sink, stream, affinity, on_taken)
+
+    async def _attempt_reply(
+        self,
+        model: str,
+        generation: Generation,
+        sink: Sink,
+        stream: bool,
+        affinity: str,
+        on_taken: OnTaken,
+    ) -> None:
         with self._calls.count(model):
             asked = time.monotonic()
             try:
@@ -156,7 +175,7 @@ class RemoteBackend:
             try:
                 await mailbox.forward(sink)
             except NOT_SERVED as error:
-                raise self._translate_error(error, model, taken=True) from None
+                raise self._translate_error(error, model, mailbox.destination, taken=True) from None
             finally:
                 self._inbox.close(mailbox)
 
@@ -182,7 +201,7 @@ class RemoteBackend:
         handle = self._models[model].options(
             method_name="reply", stream=True, session_id=affinity, **transport
         )
-        # These limits are for an engine that hangs in a replica that still answers.
+        # These limits are for one reply that is stuck, in an engine that goes on with others.
         mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
         try:
             async with self._calls.wait_for(model) as mailbox.destination:
@@ -194,7 +213,7 @@ class RemoteBackend:
         except BaseException as error:
             self._inbox.close(mailbox)
             if isinstance(error, NOT_SERVED):
-                raise self._translate_error(error, model) from None
+                raise self._translate_error(error, model, mailbox.destination) from None
             raise
         return mailbox
 
@@ -205,16 +224,23 @@ class RemoteBackend:
             replace(item, image=await self._fetch_pixels(item.image)) if item.image else item
             for item in inputs
         ]
-        vectors, replica = await self._batchers[model].pool(batch, request_id)
+        async with self._quarantine.screen(model, batch, request_id) as retry:
+            # A suspect is not batched, or it could not be told from its neighbours.
+            pool = partial(self._pool, model, retry=retry) if retry else self._batchers[model].pool
+            vectors, replica = await pool(batch, request_id)
         on_taken(replica, None)
         return vectors
 
-    async def _pool(self, model: str, batch: Sequence[PoolingInput], request_id: str) -> PoolResult:
+    async def _pool(
+        self, model: str, batch: Sequence[PoolingInput], request_id: str, retry: Retry | None = None
+    ) -> PoolResult:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
         transport = BY_REFERENCE if is_bulky else PICKLED
         handle = self._models[model].options(method_name="pool", stream=True, **transport)
+        # A replica of an earlier release takes no third argument.
+        arguments = (batch, request_id, retry) if retry else (batch, request_id)
         with self._calls.count(model):
-            async with self._open_call(model, handle, batch, request_id) as (call, destination):
+            async with self._open_call(model, handle, *arguments) as (call, destination):
                 results: list[Vectors | ApiError] = [result async for result in call]
         if isinstance(results[0], ApiError):
             raise results[0]
@@ -233,7 +259,7 @@ class RemoteBackend:
             if response is not None:
                 response.cancel()
             if isinstance(error, NOT_SERVED):
-                raise self._translate_error(error, name) from None
+                raise self._translate_error(error, name, destination) from None
             raise
 
     async def _fetch_pixels(self, media: Media) -> Media:
@@ -244,9 +270,13 @@ class RemoteBackend:
             raise Unavailable("An image changed size at its URL while it was read; ask again.")
         return again
 
-    def _translate_error(self, error: BaseException, name: str, taken: bool = False) -> ApiError:
+    def _translate_error(
+        self, error: BaseException, name: str, destination: Destination, taken: bool = False
+    ) -> ApiError:
         if taken or isinstance(error, LOST):
-            return ReplicaLost("lost its replica.", code="replica_lost").about(name)
+            loss = ReplicaLost("lost its replica.", code="replica_lost").about(name)
+            loss.replica, loss.was_taken = destination.replica, not isinstance(error, NotTaken)
+            return loss
         if isinstance(error, BackPressureError):
             full = Overloaded("is at capacity and its queue is full.", code="overloaded")
             return full.about(name)
@@ -261,6 +291,8 @@ async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
         (error,) = [outcome async for outcome in response]
     except Exception as raised:
         error = raised
+    if isinstance(error, ReplicaLost):
+        error.replica = mailbox.destination.replica
     if error:
         mailbox.fail(error)
     else:

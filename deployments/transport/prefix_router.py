@@ -9,7 +9,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 from beamsplit.generation import Generation
 from deployments.internals.routers import replace_first_argument
 from deployments.transport.prefixes import BLOCK_TOKENS, PrefixIndex, split_into_blocks
-from deployments.transport.router import AffinityRouter, drop_silent, pick_favourite
+from deployments.transport.router import AffinityRouter, pick_favourite
 
 # Decoding beside a request delays a prompt far less than prefilling it would. So a running
 # request counts as this share of its tokens.
@@ -67,10 +67,13 @@ class PrefixRouter(AffinityRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        candidate_replicas = drop_silent(candidate_replicas)
+        candidate_replicas = self.narrow(candidate_replicas, pending_request)
         generation = pending_request and _get_generation(pending_request)
         # A prompt shorter than a block has no prefix to look up, so its affinity key decides.
-        is_short = not generation or generation.prompt_tokens < BLOCK_TOKENS
+        # So it does for a request's several choices, which could otherwise crash several replicas.
+        is_short = (
+            not generation or generation.prompt_tokens < BLOCK_TOKENS or generation.has_siblings
+        )
         if not (pending_request and generation) or is_short or len(candidate_replicas) < 2:
             return await super().choose_replicas(candidate_replicas, pending_request)
         pending_request.routing_context.should_backoff = True

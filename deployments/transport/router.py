@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from ray.serve.request_router import PendingRequest, RunningReplica
+from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from beamsplit.runtime.rendezvous import measure_distance
 from deployments.internals.routers import PerRequestRouter
-from deployments.transport.liveness import is_silent, record_destination, start_watching
+from deployments.transport.liveness import (
+    is_silent,
+    record_destination,
+    record_failure,
+    start_watching,
+)
 from deployments.transport.matching import Matcher
 
 # How far ahead of the idlest replica, as a share of its capacity, a favourite may get.
@@ -32,12 +37,36 @@ class AffinityRouter(PerRequestRouter):
     def on_replica_chosen(self, replica: RunningReplica | None) -> None:
         record_destination(replica)
 
+    def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
+        record_failure(replica_id)
+        super().on_replica_actor_died(replica_id)
+
+    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
+        record_failure(replica_id)
+        super().on_replica_actor_unavailable(replica_id)
+
+    def narrow(
+        self, replicas: list[RunningReplica], request: PendingRequest | None
+    ) -> list[RunningReplica]:
+        """Leaves out the silent replicas, and those that a retry must not go to."""
+        replicas = [replica for replica in replicas if not is_silent(replica.replica_id.unique_id)]
+        retry = getattr(request.args[0], "retry", None) if request and request.args else None
+        if not (retry and replicas):
+            return replicas
+        for avoided in (retry.avoid, retry.avoid[-1:]):
+            if others := [each for each in replicas if each.replica_id.unique_id not in avoided]:
+                replicas = others
+                break
+        # Copies of one suspect go to one replica, so that they cannot crash several at once.
+        home = [pick_favourite(retry.suspect, replicas)] if retry.suspect else []
+        return self.select_available_replicas(home) or replicas
+
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        candidate_replicas = drop_silent(candidate_replicas)
+        candidate_replicas = self.narrow(candidate_replicas, pending_request)
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
@@ -52,10 +81,6 @@ class AffinityRouter(PerRequestRouter):
 
     def _get_load(self, replica: RunningReplica) -> int:
         return self.replica_queue_len_cache.get(replica.replica_id) or 0
-
-
-def drop_silent(replicas: list[RunningReplica]) -> list[RunningReplica]:
-    return [replica for replica in replicas if not is_silent(replica.replica_id.unique_id)]
 
 
 def pick_favourite(key: str, replicas: list[RunningReplica]) -> RunningReplica:

@@ -43,6 +43,8 @@ QUICK_SCALING = {
     "downscale_delay_s": 3,
 }
 
+running_clusters = []
+
 
 class Node:
     def __init__(self, pids, metrics_port):
@@ -240,6 +242,16 @@ class Cluster:
         files = self.folder.glob(f"ray/session_latest/logs/serve/replica_beamsplit_{deployment}_*")
         return "".join(file.read_text() for file in files)
 
+    def keep_logs(self, name):
+        """Copies all of Ray's logs under BEAMSPLIT_KEEP_LOGS, or the system's temporary folder."""
+        if parent := os.environ.get("BEAMSPLIT_KEEP_LOGS"):
+            Path(parent).mkdir(parents=True, exist_ok=True)
+        words = re.findall(r"\w+", name)
+        kept = tempfile.mkdtemp(prefix="-".join(["beamsplit", *words, ""]), dir=parent or None)
+        with suppress(OSError):
+            shutil.copytree(self.folder / "ray/session_latest/logs", kept, dirs_exist_ok=True)
+        return kept
+
     def count_ingresses_that_served(self, team):
         logs = self.folder.glob("ray/session_latest/logs/serve/replica_beamsplit_ingress_*")
         return sum(bool(re.search(rf'team\\?": \\?"{team}', log.read_text())) for log in logs)
@@ -291,16 +303,19 @@ def local_cluster(gpus, programs=BIN, image=True, **variables):
     """A head, an unlabelled CPU node, and a labelled node for each count in `gpus`.
 
     With `image`, the nodes have the image's flags; otherwise only serve_config.yaml sets any.
-    Serve's logs are copied to the folder that BEAMSPLIT_KEEP_LOGS names, if it is set."""
+    If a test fails, conftest.py keeps the cluster's logs."""
     # pytest's own temporary folders are too deep for Unix sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cluster = Cluster(Path(folder), programs, image, variables)
+        running_clusters.append(cluster)
         try:
             cluster.start()
             for count in (0, *gpus):
                 cluster.add_node(count)
             yield cluster
+        except BaseException:
+            print("The cluster's logs are in", cluster.keep_logs("start"))
+            raise
         finally:
+            running_clusters.remove(cluster)
             cluster.stop()
-            if kept := os.environ.get("BEAMSPLIT_KEEP_LOGS"):
-                shutil.copytree(f"{folder}/ray/session_latest/logs/serve", kept, dirs_exist_ok=True)

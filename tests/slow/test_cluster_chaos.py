@@ -1,23 +1,27 @@
-"""Mixed streams flow while replicas, nodes and Serve's controller are killed and frozen.
+"""Mixed streams flow while replicas, nodes and Serve's controller are killed and frozen, an engine
+hangs, and a request crashes every engine that reads it.
 
-The model is a tiny Qwen2-VL on the transformers engine, with a replica on each of two nodes.
-Every stream must equal the one that the same request got before the first fault.
+The model is a tiny Qwen2-VL on the transformers engine, with a replica on each of three nodes.
+Every stream must equal the one that the same request got before the first fault. The seeds run one
+after another on one cluster, so each also inherits whatever the earlier ones left behind.
 """
 
 import itertools
 import json
 import os
 import random
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
 
+import openai
 import psutil
 import pytest
 from jsonschema import validate
 
 from tests.cluster import paced
-from tests.cluster.clients import CHAT, failures, steady_load
+from tests.cluster.clients import CHAT, failures, request, steady_load
 from tests.cluster.hosts import host
 from tests.cluster.nodes import local_cluster
 from tests.pictures import asking, encoded, scene
@@ -26,13 +30,17 @@ from tests.suites.resume import CALL, JSON, NOTE, fold
 from tests.suites.tools import Forecast
 from tests.tiny import tiny_checkpoint
 
-SEED = int(os.environ.get("BEAMSPLIT_CHAOS_SEED", "0"))
+SEEDS = [int(seed) for seed in os.environ.get("BEAMSPLIT_CHAOS_SEED", "0,1,2,3,4").split(",")]
 STREAMS = 500
 CLIENTS = 20
+REPLICAS = {"model": 3, "media": 2}
 KINDS = {"text": {"max_tokens": 24}, "tool": CALL, "json": JSON, "photo": {"max_tokens": 24}}
 CASES = list(itertools.product(KINDS, range(4)))
 # Longer than it takes to notice a silent replica, which must not depend on the controller.
 CONTROLLER_FROZEN_S = 20
+HANG_S = 10
+# With no suspect's token for this long, the trials are over.
+RECESS_S = 2
 
 
 @pytest.fixture(scope="module")
@@ -44,33 +52,79 @@ def photos():
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def orders(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("chaos")).joinpath("trial").touch()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(orders):
     model = {"name": "model", "source": str(tiny_checkpoint("qwen2-vl")), "engine": paced.ENGINE}
-    with local_cluster(gpus=[1, 1]) as cluster:
-        cluster.add_model(model | {"engine_args": {"threads": 1, "max_num_seqs": CLIENTS}}, 2)
-        cluster.set_scaling("media", 2)
+    model |= {"hang_timeout_s": HANG_S, "engine_args": {"threads": 1, "max_num_seqs": CLIENTS}}
+    with local_cluster([1] * REPLICAS["model"], CHAOS_FOLDER=str(orders)) as cluster:
+        cluster.add_model(model, REPLICAS["model"])
+        cluster.set_scaling("media", REPLICAS["media"])
         cluster.application["args"]["media"]["fetch"] = {"allow": ["127.0.0.1"]}
         cluster.wait_until_serving()
+        Chaos(cluster, orders, 0).wait_until_whole()
         yield cluster
 
 
+@pytest.fixture(scope="module")
+def send(cluster, photos):
+    numbers = itertools.count()
+
+    def send_next():
+        kind, variant = case = CASES[(number := next(numbers)) % len(CASES)]
+        photo = {"type": "image_url", "image_url": {"url": f"{photos}/{variant}/{number}"}}
+        messages = asking(f"Describe day {variant}.", *[photo] * (kind == "photo"))
+        body = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 160}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        return case, cluster.endpoint.send(CHAT, body | KINDS[kind])
+
+    return send_next
+
+
+@pytest.fixture(scope="module")
+def twins(send):
+    with steady_load(send, len(CASES)) as calm:
+        eventually(lambda: len(dict(calm)) == len(CASES), 120)
+    undisturbed = {case: fold(answer.events) for case, answer in calm}
+    for (kind, _), ((choice,), _) in undisturbed.items():
+        if kind == "tool":
+            Forecast.model_validate_json(choice.text.removeprefix("forecast"))
+        elif kind == "json":
+            validate(json.loads(choice.text), NOTE)
+    return undisturbed
+
+
 class Chaos:
-    def __init__(self, cluster):
-        self.cluster, self.random, self.gone = cluster, random.Random(SEED), set()
+    def __init__(self, cluster, orders, seed):
+        self.cluster, self.orders, self.random = cluster, orders, random.Random(seed)
+        self.seed, self.gone, self.frozen = seed, set(), []
 
     def rounds(self):
-        """Each round harms a model replica or its node, and meanwhile something else."""
+        """Each round harms a model replica or its node, and meanwhile something else.
+
+        While Serve has yet to replace one that is frozen, the others meet a hang or a poison."""
         first = list(itertools.product(["replica", "node"], ["kill", "freeze"]))
         second = list(itertools.product(["media", "controller"], ["kill", "freeze"]))
-        for faults in zip(self.random.sample(first, 4), self.random.sample(second, 4), strict=True):
+        pairs = list(zip(self.random.sample(first, 4), self.random.sample(second, 4), strict=True))
+        third = self.random.sample([self.hang, self.poison], 2)
+        for faults in pairs:
             harms = [self.aim(*fault) for fault in faults]
+            spared, began = sorted(self.cluster.replicas("model") - self.gone), time.time()
             for fault, harm in zip(faults, harms, strict=True):
-                time.sleep(self.random.uniform(1, 5))
-                print(time.strftime("%X"), *fault, flush=True)
+                time.sleep(self.random.uniform(0.5, 4))
+                say(*fault)
                 harm()
             if faults[0][0] == "node":
                 self.cluster.add_node(gpus=1)
+            if faults[0][1] == "freeze":
+                self.wait_for_recess(began)
+                third.pop()(spared)
             self.wait_until_whole()
+            self.wait_for_recess()
             yield
 
     def aim(self, victim, how):
@@ -82,21 +136,55 @@ class Chaos:
         self.gone.add(pid := self.random.choice(sorted(pids)))
         if victim == "node":
             return getattr(self.cluster.node_of(pid), how)
-        return psutil.Process(pid).kill if how == "kill" else psutil.Process(pid).suspend
+        self.frozen += [process := psutil.Process(pid)] * (how == "freeze")
+        return process.kill if how == "kill" else process.suspend
+
+    def hang(self, pids):
+        say("engine", "hang")
+        process = psutil.Process(pid := self.random.choice(pids))
+        (order := self.orders / f"hang-{pid}").touch()
+        eventually(lambda: has_ended(process), 120, "the hung replica to exit")
+        order.unlink()
+        self.gone.add(pid)
+
+    def poison(self, pids):
+        """It is sent as an SDK sends it, with retries, and then once more."""
+        say("request", "poison")
+        processes = [psutil.Process(pid) for pid in pids]
+        client = self.cluster.endpoint.client.with_options(max_retries=2)
+        for _ in range(2):
+            with pytest.raises(openai.BadRequestError) as refusal:
+                client.chat.completions.create(**request("model", f"POISON {self.seed}"))
+            assert refusal.value.code == "poison_request"
+        self.gone |= {process.pid for process in processes if has_ended(process)}
+
+    def wait_for_recess(self, moved_after=0):
+        """A replica that is lost during a trial convicts that suspect, whatever the cause."""
+
+        def is_over():
+            return moved_after < (self.orders / "trial").stat().st_mtime < time.time() - RECESS_S
+
+        eventually(is_over, 120, "the streams that moved to pass their trials")
 
     def wait_until_whole(self):
         def is_whole():
             # The dashboard gives errors while the controller is away.
             with suppress(KeyError, ValueError):
-                tiers = [self.cluster.replicas(name) - self.gone for name in ("model", "media")]
-                return [len(pids) for pids in tiers] == [2, 2]
+                found = {name: len(self.cluster.replicas(name) - self.gone) for name in REPLICAS}
+                return found == REPLICAS
 
         try:
-            eventually(is_whole, 240, "two replicas of each tier", pause_s=1)
+            eventually(is_whole, 240, "every replica of each tier", pause_s=1)
         except AssertionError:
             status = self.cluster.dashboard.send("/api/serve/applications/").text
             print("Harmed:", self.gone, "Serve's status:", status)
             raise
+        # The machine soon gives the numbers of ended processes to new ones.
+        self.gone.clear()
+
+
+def say(*words):
+    print(time.strftime("%X"), *words, flush=True)
 
 
 def is_controller(process):
@@ -104,36 +192,24 @@ def is_controller(process):
         return "ServeController" in "".join(process.cmdline()[:1])
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def pause(process, seconds):
     process.suspend()
-    time.sleep(seconds)
-    process.resume()
+    threading.Timer(seconds, process.resume).start()
 
 
-def test_no_stream_is_lost_repeated_or_invalid(cluster, photos):
-    numbers, chaos = itertools.count(), Chaos(cluster)
-
-    def send():
-        kind, variant = case = CASES[(number := next(numbers)) % len(CASES)]
-        photo = {"type": "image_url", "image_url": {"url": f"{photos}/{variant}/{number}"}}
-        messages = asking(f"Describe day {variant}.", *[photo] * (kind == "photo"))
-        body = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 160}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return case, cluster.endpoint.send(CHAT, body | KINDS[kind])
-
-    chaos.wait_until_whole()
-    with steady_load(send, len(CASES)) as calm:
-        eventually(lambda: len(dict(calm)) == len(CASES), 120)
-    twins = {case: fold(answer.events) for case, answer in calm}
-    for (kind, _), ((choice,), _) in twins.items():
-        if kind == "tool":
-            Forecast.model_validate_json(choice.text.removeprefix("forecast"))
-        elif kind == "json":
-            validate(json.loads(choice.text), NOTE)
-    ingress = cluster.replicas("ingress")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_stream_is_lost_repeated_or_invalid(cluster, orders, send, twins, seed):
+    chaos, ingress = Chaos(cluster, orders, seed), cluster.replicas("ingress")
+    moves_before = cluster.failovers("model")
 
     def check(answers):
-        print(time.strftime("%X"), len(answers), "streams have ended", flush=True)
+        say(len(answers), "streams have ended")
         assert failures([answer for _, answer in answers]) == []
         assert [case for case, answer in answers if fold(answer.events) != twins[case]] == []
 
@@ -144,6 +220,7 @@ def test_no_stream_is_lost_repeated_or_invalid(cluster, photos):
 
     check(answers)
     assert cluster.replicas("ingress") == ingress
-    moves = cluster.failovers("model")
-    print(dict(Counter(kind for (kind, _), _ in answers)), moves, "moves")
+    eventually(lambda: all(map(has_ended, chaos.frozen)), 60, "the frozen replicas to be ended")
+    moves = cluster.failovers("model") - moves_before
+    say(f"seed {seed}:", dict(Counter(kind for (kind, _), _ in answers)), moves, "moves")
     assert moves >= 8

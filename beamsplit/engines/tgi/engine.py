@@ -41,6 +41,8 @@ FAULTS: dict[int | str, type[ApiError]] = {
 
 
 class TgiEngine:
+    is_remote = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._args = args = TgiArgs.model_validate(checkpoint.settings.engine_args)
         self._tokenizer = checkpoint.tokenizer

@@ -8,7 +8,7 @@ from contextlib import suppress
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import Adapters
 from beamsplit.engines.matchers import Matchers
-from beamsplit.engines.protocol import EngineLoad
+from beamsplit.engines.protocol import SLOWEST_GPU_TOKENS_PER_S, EngineLoad
 from beamsplit.engines.text import Detokenizer
 from beamsplit.engines.transformers.batching.batchable import find_obstacle
 from beamsplit.engines.transformers.batching.prefix_cache import PrefixCache
@@ -55,6 +55,14 @@ class TransformersEngine:
         """The KV cache has no fixed size, so only the queue is reported."""
         queued = [reply.generation for reply in list(self._replies) if not reply.answering]
         return EngineLoad(sum(generation.prompt_tokens for generation in queued))
+
+    @property
+    def steps(self) -> int:
+        return self._scheduler.passes
+
+    def estimate_step_s(self, tokens: int) -> float:
+        """On a CPU a step takes longer, but there the replica sees that it is computing."""
+        return tokens / SLOWEST_GPU_TOKENS_PER_S
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         if generation.adapter:

@@ -48,6 +48,8 @@ class Scheduler:
         self._capacity, self._thread = capacity, thread
         self._waiting: list[ScheduledReply] = []
         self._running: dict[Sequence, Running] = {}
+        self.passes = 0
+        """How many forward passes have ended."""
 
     def add(self, reply: ScheduledReply) -> None:
         self._thread.submit(self._enqueue, reply)
@@ -64,6 +66,7 @@ class Scheduler:
             self._admit(self._waiting.pop(0))
         for chunks in self._runner.plan(self._list_ready()):
             self._run(chunks)
+            self.passes += 1
         self._drop_ended()
         if self._waiting or self._running:
             # As a new job, so that the replies that arrived meanwhile are enqueued first.

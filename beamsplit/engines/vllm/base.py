@@ -8,13 +8,14 @@ from typing import Any
 from vllm.config import StructuredOutputsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import EngineLoad
+from beamsplit.engines.protocol import SLOWEST_GPU_TOKENS_PER_S, EngineLoad
 from beamsplit.engines.vllm import plugin
 from beamsplit.engines.vllm.arguments import (
     build_engine_arguments,
@@ -43,6 +44,18 @@ class VllmBase:
     @property
     def load(self) -> EngineLoad:
         return self._meter.load
+
+    @property
+    def steps(self) -> float | None:
+        return self._meter.steps
+
+    def estimate_step_s(self, tokens: int) -> float | None:
+        """Only on a GPU is a step known to be short. vLLM cuts a prefill into several."""
+        if not current_platform.is_cuda_alike():
+            return None
+        if self.steps is not None:
+            tokens = min(tokens, self._llm.vllm_config.scheduler_config.max_num_batched_tokens)
+        return tokens / SLOWEST_GPU_TOKENS_PER_S
 
     async def check_health(self) -> None:
         if self._llm.errored:

@@ -93,6 +93,7 @@ class Names:
                 state,
                 detail=self._screen(state.detail),
                 last_failure=state.last_failure and self._screen(state.last_failure),
+                last_loss=state.last_loss and self._screen(state.last_loss),
                 failed_adapters={a: self._screen(faults[a]) for a in faults if a in self.adapters},
             )
         return screened

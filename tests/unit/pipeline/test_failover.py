@@ -88,7 +88,7 @@ def test_every_error_in_a_stream_has_a_code(server, monkeypatch, error, code):
     assert streamed(server, [12, 1, 1])[1]["error"]["code"] == code
 
 
-def test_a_poisonous_request_is_tried_three_times_and_no_more(server):
+def test_a_request_that_keeps_losing_replicas_is_tried_three_times_and_no_more(server):
     server.backend.generations.clear()
     answer = server.chat(messages=say("POISON"), stream=True)
     assert (answer.status, answer.headers["retry-after"]) == (503, "5")
@@ -127,3 +127,9 @@ def test_reasoning_lost_at_any_token_stays_apart_from_the_answer(server):
 
     for lifetime in range(16):
         assert parts([lifetime]) == ["Tides; hmm.", "High"]
+
+
+@pytest.mark.parametrize("excuse", [{"was_taken": False}, {"is_blameless": True}])
+def test_a_dead_replica_or_anothers_crash_uses_up_no_moves(server, monkeypatch, excuse):
+    monkeypatch.setattr(server.backend, "error", type("Excused", (ReplicaLost,), excuse))
+    assert streamed(server, [2, 0, 0, 0, 0])[0] == TEXT

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.protocol import EngineLoad
+from beamsplit.engines.protocol import SLOWEST_GPU_TOKENS_PER_S, EngineLoad
 from beamsplit.engines.transformers.loading import start_model_thread
 from beamsplit.engines.transformers.pooling.encoder import Encoder
 from beamsplit.engines.transformers.spec import TransformersArgs
@@ -44,11 +44,15 @@ class TransformersPoolingEngine:
         self._thread = start_model_thread(checkpoint, args)
         self._calls: deque[deque[PoolingJob]] = deque()
         self._stepping: asyncio.Task[None] | None = None
-        self._queued_tokens = 0
+        self._queued_tokens = self.steps = 0
 
     @property
     def load(self) -> EngineLoad:
         return EngineLoad(self._queued_tokens)
+
+    def estimate_step_s(self, tokens: int) -> float:
+        """On a CPU a step takes longer, but there the replica sees that it is computing."""
+        return min(tokens, self._budget.step_tokens) / SLOWEST_GPU_TOKENS_PER_S
 
     async def pool(self, inputs: Sequence[PoolingInput]) -> Vectors:
         loop, tokens = asyncio.get_running_loop(), sum(item.tokens for item in inputs)
@@ -71,6 +75,7 @@ class TransformersPoolingEngine:
         while jobs := self._take_jobs():
             for batch in split_batches(jobs, self._budget.padding_tokens):
                 await self._run(batch)
+                self.steps += 1
 
     def _take_jobs(self) -> list[PoolingJob]:
         """Takes the next step's jobs from each call in rotation.

@@ -42,7 +42,7 @@ def test_the_controllers_client_has_the_methods_that_we_call(method):
     assert callable(getattr(ServeControllerClient, method))
 
 
-@pytest.mark.parametrize("verb", ["put", "get", "del"])
+@pytest.mark.parametrize("verb", ["put", "get", "del", "list"])
 def test_the_key_value_store_has_namespaces(verb):
     assert "namespace" in inspect.signature(getattr(internal_kv, f"_internal_kv_{verb}")).parameters
 
@@ -150,3 +150,11 @@ def test_a_router_travels_by_name(config, kind):
 @pytest.mark.parametrize("match", [messages.reports_failed_start, messages.reports_slow_placement])
 def test_serve_still_writes_the_words_that_we_look_for(match):
     assert match(inspect.getsource(deployment_state))
+
+
+def test_ray_tells_a_dead_actors_process():
+    from ray._private.state import GlobalState, actors
+
+    assert callable(actors)
+    for key in ("State", "Pid", "StartTime"):
+        assert f'"{key}"' in inspect.getsource(GlobalState._gen_actor_info)

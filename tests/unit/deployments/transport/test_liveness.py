@@ -1,18 +1,21 @@
 """Silent replicas behind the real routers, in virtual time."""
 
 import asyncio
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.serve._private.common import RequestMetadata
 from ray.serve.config import RequestRouterConfig
+from ray.serve.request_router import PendingRequest
 
 from beamsplit.admission.states import ModelState
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import parse_settings
 from benchmarks.simulator import PREFILL_TOKENS_PER_S, Ingress, Replica, run_in_virtual_time
 from deployments.transport.calls import OpenCalls
-from deployments.transport.liveness import get_watch, is_silent
+from deployments.transport.liveness import NotTaken, get_watch, is_silent
 from deployments.transport.prefix_router import PrefixRouter
 from deployments.transport.router import AffinityRouter
 from tests.scripted import scripted_model
@@ -99,5 +102,21 @@ def test_a_draining_replica_is_watched_until_it_dies():
         replica.error = ActorDiedError()
         await asyncio.sleep(NOTICE_S)
         assert get_watch("a") is None
+
+    run_in_virtual_time(story())
+
+
+@pytest.mark.parametrize("failure", ["died", "unavailable", None])
+def test_serve_may_send_a_call_again_after_a_refusal_but_not_after_a_death(calls, failure):
+    async def story():
+        router = Ingress(PrefixRouter, [Failing("a"), Failing("b")]).router
+        request = PendingRequest([prompt()], {}, RequestMetadata("id", "id", session_id="key"))
+        async with calls.wait_for("model") as destination:
+            chosen = (await router._choose_replica_for_request(request)).replica_id
+            if failure:
+                getattr(router, f"on_replica_actor_{failure}")(chosen)
+            with pytest.raises(NotTaken) if failure else nullcontext():
+                await router._choose_replica_for_request(request, is_retry=True)
+            assert not failure or destination.replica == chosen.unique_id
 
     run_in_virtual_time(story())

@@ -1,0 +1,1 @@
+"""Finds the requests that crash replicas, and shares what was found."""
