@@ -58,6 +58,7 @@ class LeasedJob(Generic[Data]):
         self.records = kind.records(jobs.gateway)
         self.has_news = asyncio.Event()
         """Set when the job next writes to the store, and then replaced."""
+        self.has_left = asyncio.Event()
         self.loop = Loop(self._hold)
         self._kind, self._is_finishing = kind, False
         self._stopped = asyncio.Event()
@@ -93,6 +94,7 @@ class LeasedJob(Generic[Data]):
         except Exception:
             logger.exception("%s failed here, and goes on when its lease lapses.", self.id)
         finally:
+            self.has_left.set()
             if self.jobs.running.get(self.id) is self:
                 del self.jobs.running[self.id]
 

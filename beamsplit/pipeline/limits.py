@@ -24,10 +24,10 @@ HEADER_TOKENS = 64
 
 def apply_limits(ask: Ask, request: Request, prompter: Prompter) -> Ask:
     if request.max_tokens == 0:
-        return partial(_keep_prompt_only, ask)
-    if (budget := request.thinking_token_budget) not in (None, -1):
-        return partial(_enforce_budget, ask, budget, prompter)
-    return ask
+        ask = partial(_keep_prompt_only, ask)
+    elif (budget := request.thinking_token_budget) not in (None, -1):
+        ask = partial(_enforce_budget, ask, budget, prompter)
+    return partial(request.wrap_ask, ask) if request.wrap_ask else ask
 
 
 async def _keep_prompt_only(ask: Ask, generation: Generation, sink: Sink) -> None:

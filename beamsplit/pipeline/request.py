@@ -1,12 +1,12 @@
 """What a client asks for, whichever protocol it came by."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from beamsplit.capabilities import Task
 from beamsplit.conversation import Conversation, OutputFormat
-from beamsplit.generation import MediaPart, Repetition, Tier
+from beamsplit.generation import Ask, Generation, MediaPart, Repetition, Sink, Tier
 from beamsplit.pipeline.preparation.clearing import Compaction, Edit
 from beamsplit.settings import ImageHistory
 
@@ -79,6 +79,8 @@ class Request:
     """The model that answered the conversation's last turn, where that is known."""
     media_replaced: int = 0
     """How many of the history's images and clips the gateway has replaced with notes."""
+    wrap_ask: Callable[[Ask, Generation, Sink], Awaitable[None]] | None = None
+    """Stands between the model and the reply's reader, as a background reply's journal does."""
     tier: Tier = "default"
     """As the client asked. A team's tier, or a batch, may yet make it flex."""
 

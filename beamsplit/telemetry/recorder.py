@@ -64,6 +64,8 @@ class Recorder:
             self._batch.failures.add(_describe_failure(usage, status))
             self._wake()
         if not usage.is_counted:
+            # A request that starts a background reply stops counting once its body is read.
+            self._live.pop(usage, None)
             return
         # A stranger belongs to no team.
         if status != Unauthorized.status:

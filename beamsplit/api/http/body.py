@@ -60,7 +60,7 @@ class BoundedRequest(Request):
 
     async def json(self) -> Any:
         """Returns the validated model, if the endpoint takes one, so FastAPI need not validate."""
-        body = await self.body()
+        body = self.scope["context"].body = await self.body()
         expected_s = self.scope["context"].parse_cost_s + PARSE_BYTE_S * len(body)
         return await offload(expected_s, self._validate, body)
 

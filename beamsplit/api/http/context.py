@@ -46,6 +46,7 @@ class RequestContext:
     gateway: Gateway
     lifetime: Lifetime
     jobs: Jobs
+    body: bytes = b""
     parse_cost_s: float = 0
     """About how long Python takes to go through the body's values."""
     param_names: dict[str, str] = field(default_factory=dict)

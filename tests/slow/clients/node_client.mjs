@@ -24,7 +24,7 @@ const called = await client.responses.stream({
   tool_choice: { type: "function", name: "weather" },
 }).finalResponse();
 const completion = await client.completions.create({ ...text, prompt: "The capital of France is", max_tokens: 1 });
-const refusal = await client.responses.create({ ...text, input, background: true }).catch((error) => error);
+const refusal = await client.responses.create({ ...text, input, n: 2 }).catch((error) => error);
 
 console.log(JSON.stringify({
   chat,

@@ -17,5 +17,5 @@ def test_the_node_sdk_and_its_helpers_work(client_environment):
         "parsed": [{"city": "Paris"}] * 2,
         "call": {"city": "Rome"},
         "completion": " Paris",
-        "refusal": [400, "background"],
+        "refusal": [400, "n"],
     }

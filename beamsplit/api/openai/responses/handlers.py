@@ -1,5 +1,6 @@
-"""`POST /v1/responses`: OpenAI's Responses API."""
+"""`/v1/responses`: OpenAI's Responses API."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
@@ -12,15 +13,13 @@ from beamsplit.api.http.body import BodyRoute
 from beamsplit.api.http.context import Context
 from beamsplit.api.http.sse import EventStream, JsonReply, write_once
 from beamsplit.api.openai.logprobs import TokenText
-from beamsplit.api.openai.responses import stored
+from beamsplit.api.openai.responses import background, stored
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.request import ResponsesRequest
-from beamsplit.api.openai.responses.shapes import InputTokenCount, ResponseObject
+from beamsplit.api.openai.responses.shapes import DeletedResponse, InputTokenCount, ResponseObject
+from beamsplit.api.openai.responses.translation import translate_request
 from beamsplit.api.openai.responses.writer import OVERFLOW, ResponseWriter
-from beamsplit.errors import ApiError, InvalidRequest
-from beamsplit.pipeline.request import Request
-
-PARAM_NAMES = {"messages": "input", "tool_call_id": "call_id", "response_format": "text.format"}
+from beamsplit.errors import ApiError, InvalidRequest, NotFound
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -32,9 +31,11 @@ async def create_response(
     originator: Annotated[str | None, Header(include_in_schema=False)] = None,
 ) -> Response:
     """Answer a list of input items, streamed or whole, and store the response."""
+    if request.background:
+        return await background.start_reply(request, context)
     resolver, lifetime = context.gateway.resolver, context.lifetime
     history = History(request, context)
-    request, neutral = await _translate(history, context)
+    request, neutral = await translate_request(history, context)
     # Older releases of Codex know an overflow only in a stream. Other clients expect the 400.
     is_codex = originator is not None or request.client_metadata is not None
     expected = None
@@ -71,22 +72,49 @@ async def create_response(
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(request: ResponsesRequest, context: Context) -> InputTokenCount:
     """Count the tokens of a request's prompt, images included, without waking the model."""
-    _, neutral = await _translate(History(request, context), context)
+    _, neutral = await translate_request(History(request, context), context)
     _, prepared = await context.gateway.preview(neutral, context.lifetime)
     return InputTokenCount(object="response.input_tokens", input_tokens=prepared.tokens)
 
 
-async def _translate(history: History, context: Context) -> tuple[ResponsesRequest, Request]:
-    """Gives the request with its stored history, in this protocol's form and in the pipeline's."""
-    context.param_names = PARAM_NAMES
-    request = (await history.load()).apply_configuration()
-    neutral = request.to_request(await context.translate(request.conversation))
-    gateway, previous = context.gateway, request.previous_response_id
-    if previous and gateway.resolver.is_route(request.model, context.caller):
-        found = await gateway.store.responses.read([previous], context.caller.owner, ("response",))
-        if found:
-            neutral = replace(neutral, last_model=orjson.loads(found[previous][0])["model"])
-    return request, neutral
+@router.get("/v1/responses/{response_id}", response_model=ResponseObject)
+async def retrieve(
+    response_id: str, context: Context, stream: bool = False, starting_after: int = -1
+) -> Response:
+    """Get a stored response. Of a background response, `stream` gives the events instead."""
+    if record := await background.find_reply(response_id, context):
+        if stream:
+            return background.stream_reply(response_id, starting_after, context)
+        return await background.describe_reply(record, context)
+    whole = await stored.retrieve(response_id, context)
+    if stream:
+        message = "Only a background response keeps its events, for an hour; leave out stream."
+        raise InvalidRequest(message, "stream")
+    return whole
+
+
+@router.post("/v1/responses/{response_id}/cancel", response_model=ResponseObject)
+async def cancel(response_id: str, context: Context) -> Response:
+    """Stop a background response. One that has ended stays as it is."""
+    if record := await background.find_reply(response_id, context):
+        return await background.describe_reply(
+            await background.cancel_reply(record, context), context
+        )
+    whole = await stored.retrieve(response_id, context)
+    if not orjson.loads(whole.body)["background"]:
+        raise InvalidRequest("Only a response that was made with background: true is cancelled.")
+    return whole
+
+
+@router.delete("/v1/responses/{response_id}", response_model=DeletedResponse)
+async def delete(response_id: str, context: Context) -> Response:
+    """Delete a stored response. Later responses of its conversation keep its items."""
+    if record := await background.find_reply(response_id, context):
+        await background.cancel_reply(record, context)
+        await background.BACKGROUND.records(context.gateway).delete(response_id)
+    with suppress(NotFound) if record else nullcontext():
+        await context.gateway.store.responses.delete(response_id, context.caller.owner)
+    return JsonReply({"id": response_id, "object": "response", "deleted": True})
 
 
 router.include_router(stored.router)

@@ -13,7 +13,6 @@ from beamsplit.api.openai.logprobs import Logprobs, TokenText
 from beamsplit.api.openai.responses.custom_input import InputReader
 from beamsplit.api.openai.responses.ids import make_item_id
 from beamsplit.generation import Logprob
-from beamsplit.pipeline.reply import make_id
 from beamsplit.prompts.replay import encode_reasoning
 from beamsplit.runtime.packed import PackedList
 
@@ -67,7 +66,8 @@ class StreamedCall(StreamedItem):
         self, index: int, name: str, response_id: str, namespace: str | None = None
     ) -> None:
         super().__init__(index, response_id)
-        self._call = {"call_id": make_id("call_"), "name": name}
+        # A background reply's events may be written twice, and must come out the same.
+        self._call = {"call_id": make_item_id("call_", response_id, "output", index), "name": name}
         if namespace:
             self._call["namespace"] = namespace
 

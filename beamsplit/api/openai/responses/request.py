@@ -43,7 +43,6 @@ from beamsplit.prompts.grammar.constraints import MAX_DECLARED_TOOLS
 from beamsplit.settings.sampling import Count
 
 NOT_STORED = "no conversations are stored; send previous_response_id, or the items again in input"
-NO_BACKGROUND = "a reply ends with its request; send stream: true to follow a long one"
 NO_PROMPTS = "no prompts are stored; send instructions and input"
 NO_SUMMARIES = "this server writes no summaries; shorten the history in your client"
 NO_COMPRESSION = "images are not compressed; send detail or max_pixels with each"
@@ -101,7 +100,7 @@ class ResponsesRequest(GenerationRequest):
     image: SkipJsonSchema[ImageOptions | None] = None
     n: Annotated[SkipJsonSchema[int], refuse(ONE_REPLY, unless=(1,))] = 1
     conversation_: Annotated[Unsupported, refuse(NOT_STORED), Field(alias="conversation")] = None
-    background: Annotated[Unsupported, refuse(NO_BACKGROUND, unless=(False,))] = None
+    background: bool = Field(default=False, description="Go on whatever becomes of the client.")
     prompt: Annotated[Unsupported, refuse(NO_PROMPTS)] = None
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: SkipJsonSchema[list[CompactionOptions]] = []

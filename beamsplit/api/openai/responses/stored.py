@@ -1,4 +1,4 @@
-"""The endpoints that read and delete a stored response."""
+"""Reads a stored response, and lists its items."""
 
 from typing import Annotated, Literal
 
@@ -18,27 +18,13 @@ LIST_BYTE_S = 1e-8
 router = APIRouter()
 
 
-@router.get("/v1/responses/{response_id}", response_model=shapes.ResponseObject)
-async def retrieve(
-    response_id: str,
-    context: Context,
-    stream: Annotated[bool, Query(include_in_schema=False)] = False,
-) -> Response:
-    """Get a stored response, as it was first sent."""
-    if stream:
-        raise InvalidRequest("A stored response is sent only whole; leave out stream.", "stream")
+async def retrieve(response_id: str, context: RequestContext) -> Response:
+    """Gives a stored response, as it was first sent."""
     rest, output = await context.gateway.store.responses.read_one(
         response_id, context.caller.owner, ("response", "output"), charge=charge_reads(context)
     )
     body = rest.removesuffix(b"}") + b',"output":' + output + b"}"
     return Response(body, media_type=JsonReply.media_type)
-
-
-@router.delete("/v1/responses/{response_id}", response_model=shapes.DeletedResponse)
-async def delete(response_id: str, context: Context) -> Response:
-    """Delete a stored response. Later responses of its conversation keep its items."""
-    await context.gateway.store.responses.delete(response_id, context.caller.owner)
-    return JsonReply({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.get("/v1/responses/{response_id}/input_items", response_model=shapes.ItemList)

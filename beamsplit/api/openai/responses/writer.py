@@ -81,7 +81,7 @@ class ResponseWriter:
         opening = b"" if self._is_announced else self.keep_alive()
         if self._items and self._items[-1].status == "in_progress":
             self._items[-1].status = "incomplete"
-        code = _code_of(error)
+        code = choose_code(error)
         detail = {"code": code, "message": error.message}
         self._response |= {"status": "failed", "error": detail, "store": False}
         flat = {"code": error.code or code, "message": error.message, "param": error.param}
@@ -200,7 +200,7 @@ class ResponseWriter:
         return encode_named_event({"type": kind, "sequence_number": next(self._sequence), **fields})
 
 
-def _code_of(error: ApiError) -> str:
+def choose_code(error: ApiError) -> str:
     """Returns an error's code.
 
     Codex decides by this code whether to compact its history, try again or give up."""

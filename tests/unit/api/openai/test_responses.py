@@ -297,7 +297,6 @@ def user(*parts):
 CALLED = {"type": "function_call", "call_id": "a", "name": "clock"}
 REFUSALS = [
     ({"conversation": {"id": "conv_1"}}, "conversation", "again in input"),
-    ({"background": True}, "background", "stream: true"),
     ({"prompt": {"id": "pmpt_1"}}, "prompt", "send instructions"),
     ({"truncation": "middle"}, "truncation", "'auto' or 'disabled'"),
     ({"n": 2}, "n", "/v1/chat/completions"),
@@ -334,7 +333,7 @@ REFUSALS = [
     (
         {"input": user({"type": "input_image", "file_id": "file_1"})},
         "input[0].content[0].file_id",
-        "send image_url",
+        "Upload it to /v1/files",
     ),
     (
         {"model": "text", "input": user({"type": "input_image", "image_url": IMAGE})},
