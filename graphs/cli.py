@@ -4,11 +4,14 @@ import argparse
 import os
 import secrets
 import sys
+from importlib import import_module
 from importlib.metadata import version
 
 from beamsplit.errors import ConfigError
 from beamsplit.hub import DiskFullError, HubOutage
 
+CLIENT_COMMANDS = {"verify": "graphs.verify.command", "batch": "graphs.batch"}
+"""The commands that call a running server. Each module has `NAME` and `add_NAME_flags`."""
 UVICORN = "deployments.uvicorn_internals"
 # Ray reads these as it is imported.
 LOCAL_RAY = {
@@ -56,14 +59,14 @@ def _build_parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("beamsplit"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     # Ray and OpenAI's SDK are slow to import, and no command needs both.
-    if arguments[:1] != ["verify"]:
+    if not arguments or arguments[0] not in CLIENT_COMMANDS:
         _add_graph_commands(subparsers)
     if not arguments or arguments[0] not in subparsers.choices:
-        from graphs.verify.command import add_verify_flags, verify
-
-        command = subparsers.add_parser("verify", help=verify.__doc__, description=verify.__doc__)
-        command.set_defaults(run=verify)
-        add_verify_flags(command)
+        for name, module_name in CLIENT_COMMANDS.items():
+            run = getattr(module := import_module(module_name), name)
+            command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+            command.set_defaults(run=run)
+            getattr(module, f"add_{name}_flags")(command)
     return parser
 
 
