@@ -38,6 +38,7 @@ KINDS = {"text": {"max_tokens": 24}, "tool": CALL, "json": JSON, "photo": {"max_
 CASES = list(itertools.product(KINDS, range(4)))
 # Longer than it takes to notice a silent replica, which must not depend on the controller.
 CONTROLLER_FROZEN_S = 20
+NOTICE_S = 13
 HANG_S = 10
 # With no suspect's token for this long, the trials are over.
 RECESS_S = 2
@@ -65,6 +66,8 @@ def cluster(orders):
         cluster.add_model(model, REPLICAS["model"])
         cluster.set_scaling("media", REPLICAS["media"])
         cluster.application["args"]["media"]["fetch"] = {"allow": ["127.0.0.1"]}
+        # A long stream can meet two losses in one round, and two more in the next.
+        cluster.application["args"]["ingress"]["max_failovers"] = 4
         cluster.wait_until_serving()
         Chaos(cluster, orders, 0).wait_until_whole()
         yield cluster
@@ -113,15 +116,17 @@ class Chaos:
         third = self.random.sample([self.hang, self.poison], 2)
         for faults in pairs:
             harms = [self.aim(*fault) for fault in faults]
-            spared, began = sorted(self.cluster.replicas("model") - self.gone), time.time()
+            spared = sorted(self.cluster.replicas("model") - self.gone)
             for fault, harm in zip(faults, harms, strict=True):
                 time.sleep(self.random.uniform(0.5, 4))
                 say(*fault)
                 harm()
+            harmed_at = time.time()
             if faults[0][0] == "node":
                 self.cluster.add_node(gpus=1)
             if faults[0][1] == "freeze":
-                self.wait_for_recess(began)
+                time.sleep(max(0, harmed_at + NOTICE_S - time.time()))
+                self.wait_for_recess()
                 third.pop()(spared)
             self.wait_until_whole()
             self.wait_for_recess()
@@ -158,13 +163,12 @@ class Chaos:
             assert refusal.value.code == "poison_request"
         self.gone |= {process.pid for process in processes if has_ended(process)}
 
-    def wait_for_recess(self, moved_after=0):
+    def wait_for_recess(self):
         """A replica that is lost during a trial convicts that suspect, whatever the cause."""
-
-        def is_over():
-            return moved_after < (self.orders / "trial").stat().st_mtime < time.time() - RECESS_S
-
-        eventually(is_over, 120, "the streams that moved to pass their trials")
+        began, trial = time.time(), self.orders / "trial"
+        eventually(
+            lambda: time.time() > max(began, trial.stat().st_mtime) + RECESS_S, 120, "the trials"
+        )
 
     def wait_until_whole(self):
         def is_whole():

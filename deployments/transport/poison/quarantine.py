@@ -56,11 +56,12 @@ class Suspicion(NamedTuple):
 class Quarantine:
     def __init__(self, verdicts: Verdicts) -> None:
         self._verdicts = verdicts
-        self._suspects: TTLCache[str, Suspicion] = TTLCache(MOST_SUSPECTS, REFUSE_S)
+        self._suspects: TTLCache[str, list[Suspicion]] = TTLCache(MOST_SUSPECTS, REFUSE_S)
+        """The losses whose requests have yet to make their next attempt."""
         self._refused: dict[str, float] = {}
         """When each culprit may be sent again."""
         self._shared: dict[str, float] = {}
-        """The suspects that every ingress knows of."""
+        """The suspects that gave up before a verdict, which every ingress knows of."""
         self._reading: asyncio.Task[None] | None = None
         self._read_at = -math.inf
         self._judging: SingleFlight[str] = SingleFlight()
@@ -70,45 +71,51 @@ class Quarantine:
         self, model: str, work: Work, request_id: str, resumes: bool = False
     ) -> AsyncIterator[Retry | None]:
         """Make one attempt inside this, and send the replica what it yields."""
-        await self._refresh()
-        key = make_key(model, work) if self._suspects or self._refused or self._shared else ""
-        if self._refused.get(key, 0) > time.time():
-            raise self._explain_refusal(model, key, request_id)
-        suspicion = self._suspects.get(key) or Suspicion(losses=int(key in self._shared))
+        key = make_key(model, work) if self._suspects else ""
+        suspicion = self._take_suspicion(key)
         try:
+            await self._refresh()
+            key = key or (make_key(model, work) if self._refused or self._shared else "")
+            if self._refused.get(key, 0) > time.time():
+                raise self._explain_refusal(model, key, request_id)
+            if key in self._shared and not suspicion.losses:
+                suspicion = suspicion._replace(losses=1)
             yield _plan_retry(key, suspicion, resumes)
         except ReplicaLost as loss:
             key = key or make_key(model, work)
-            if await self._investigate(key, loss):
+            if await self._investigate(key, suspicion, loss):
                 await self._convict(model, key, request_id)
                 raise self._explain_refusal(model, key, request_id) from None
             raise
         except BaseException:
             # Its client may send it again, and to another ingress.
-            if suspicion.losses and key not in self._shared:
+            if suspicion.losses and key not in self._shared and key not in self._refused:
                 self._shared[key] = until = time.time() + REFUSE_S
                 _start_in_thread(self._verdicts.add, "suspect", key, until)
             raise
-        if key:
-            self._suspects.pop(key, None)
-            if self._shared.pop(key, None):
-                _start_in_thread(self._verdicts.remove, "suspect", key)
+        if self._shared.pop(key, None):
+            _start_in_thread(self._verdicts.remove, "suspect", key)
 
-    async def _investigate(self, key: str, loss: ReplicaLost) -> bool:
-        """Records the loss against the request, and returns whether the request caused it."""
+    def _take_suspicion(self, key: str) -> Suspicion:
+        """Each loss is taken up by one next attempt, so equal requests are not suspects too."""
+        if not (waiting := self._suspects.get(key)):
+            return Suspicion()
+        if len(waiting) == 1:
+            del self._suspects[key]
+        return waiting.pop()
+
+    async def _investigate(self, key: str, before: Suspicion, loss: ReplicaLost) -> bool:
+        """Returns whether the request caused the loss. If not, notes it for the next attempt."""
         culprit, is_planned = "", isinstance(loss, HandedOver)
         if loss.replica and not is_planned:
-            culprit = await self._judging.join(
-                loss.replica, partial(self._find_culprit, loss.replica)
-            )
-        loss.is_blameless = is_planned or bool(culprit)
-        left, losses = self._suspects.get(key) or Suspicion(losses=int(key in self._shared))
-        # Equal requests that lose one replica together count as one loss.
-        is_new = loss.replica not in left and (loss.was_taken or not losses)
-        losses += is_new and not loss.is_blameless
-        left = (*(each for each in left if each != loss.replica), loss.replica)
-        self._suspects[key] = Suspicion(left, losses)
-        return key == culprit
+            find = partial(self._find_culprit, loss.replica)
+            culprit = await self._judging.join(loss.replica, find)
+        if culprit != key:
+            loss.is_blameless = is_planned or bool(culprit)
+            counts = not loss.is_blameless and (loss.was_taken or not before.losses)
+            after = Suspicion((*before.left, loss.replica), before.losses + counts)
+            self._suspects.setdefault(key, []).append(after)
+        return culprit == key
 
     async def _find_culprit(self, replica: str) -> str:
         """Returns the key of the suspect that was on trial when the replica died, if any."""
@@ -127,7 +134,6 @@ class Quarantine:
             "Request %r crashed two replicas of %r. It is refused for %d s.",
             *(request_id, model, REFUSE_S),
         )
-        self._suspects.pop(key, None)
         self._refused[key] = until = time.time() + REFUSE_S
         await asyncio.shield(_ask_head_node(self._verdicts.add, "refused", key, until))
         # By then every ingress has seen a replica die, and so reads the verdicts before it sends.

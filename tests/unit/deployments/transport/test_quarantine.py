@@ -299,6 +299,18 @@ def test_failover_does_not_depend_on_the_head_node(monkeypatch):
     assert play(story) < 12
 
 
+def test_a_request_that_equals_a_running_suspect_is_not_one():
+    async def story(fleet):
+        screen = partial(fleet.ingresses[0].screen, "m", prompt(10), "id")
+        with suppress(ReplicaLost):
+            async with screen():
+                raise ReplicaLost("Lost.")
+        async with screen() as retry, screen() as twin:
+            assert (bool(retry.suspect), twin) == (True, None)
+
+    play(story)
+
+
 def test_a_planned_move_avoids_its_replica_and_raises_no_suspicion():
     async def story(fleet):
         screen = partial(fleet.ingresses[0].screen, "m", prompt(10), "id")
