@@ -47,7 +47,12 @@ async def test_the_load_follows_requests_as_they_wait_run_and_end(engine):
     assert await load_after(0) == (PROMPT_TOKENS, one_prompt)
     first_token.cancel()
     assert await load_after(0.05) == (0, one_prompt)
+    steps = engine.steps
+    while engine.steps == steps:
+        await anext(running)
     await running.aclose()
     assert await falls_idle()
+    # A rank that seemed busy after an abort would stop the other ranks' clock.
+    assert not any(logger.has_work for logger in engine._meter._loggers)
     assert [delta async for delta in reply(102, 4)]
     assert await falls_idle()
