@@ -232,6 +232,8 @@ class Generation:
     retry: Retry | None = None
     has_siblings: bool = False
     """Whether the request has other choices. They share a prompt, so they go to one replica."""
+    held_s: float = 0
+    """How long other replicas have held it."""
 
     __setstate__ = _unpickle_with_defaults
 
@@ -298,6 +300,8 @@ class Delta:
     """On a reply's last delta, the stop string that ended it."""
     prompt_logprobs: tuple[Logprob, ...] = ()
     """On a reply's first delta, if asked for: one for each token of the prompt but the first."""
+    is_held: bool | None = None
+    """Set on a notice, which has nothing else: the replica holds the reply, or has let it go on."""
 
 
 Sink = Callable[[Delta], None]

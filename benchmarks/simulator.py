@@ -11,8 +11,8 @@ from ray.serve._private.common import DeploymentHandleSource, DeploymentID, Requ
 from ray.serve.request_router import PendingRequest, ReplicaID
 
 from beamsplit.generation import Generation
+from beamsplit.scheduling.prefixes import RecentPrompts
 from deployments.replica.options import MAX_BACKOFF_S, REPORT_PERIOD_S
-from deployments.transport.prefixes import RecentPrompts
 
 SLOTS = 32
 PREFILL_TOKENS_PER_S = 10_000

@@ -5,13 +5,18 @@ from collections.abc import AsyncGenerator, Awaitable
 from functools import partial
 from typing import Any
 
+from beamsplit.engines.protocol import CacheSize
 from beamsplit.errors import ApiError, ReplicaLost
 from beamsplit.generation import Delta, Generation, Sink, merge_deltas
+from beamsplit.scheduling.prefixes import RecentPrompts
+from beamsplit.scheduling.scheduler import ReplicaScheduler
 from beamsplit.settings import ModelSettings
+from deployments.internals.replicas import discount_calls
 from deployments.replica.model import ModelReplica, report_or_exit
+from deployments.replica.scheduling_metrics import SchedulingMetrics
 from deployments.transport.channel import ReplyAddress
 from deployments.transport.outbox import ChannelClosed, Outboxes
-from deployments.transport.prefixes import RecentPrompts
+from deployments.transport.slots import choose_queue_length
 
 # A reply that is not streamed is sent in pieces this far apart. They show the ingress that it is
 # alive, and what to charge if its client gives up.
@@ -30,6 +35,13 @@ class TextModel(ModelReplica):
         self._prompts = RecentPrompts()
         self._outboxes = Outboxes()
         await super().__init__(model)
+        cache, slots = getattr(self._engine, "cache_size", CacheSize()), self._slots
+        self._scheduler = scheduler = ReplicaScheduler(
+            model, slots, cache, choose_queue_length(slots)
+        )
+        self._scheduling_metrics = SchedulingMetrics(scheduler, model.name)
+        self._load.read_cache_demand = lambda: scheduler.cache_demand
+        discount_calls(scheduler.count_slotless)
 
     async def reply(
         self, generation: Generation, stream: bool, address: ReplyAddress
@@ -41,7 +53,9 @@ class TextModel(ModelReplica):
         yield await self._send(generation, stream, address)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return await super().record_routing_stats() | self._prompts.get_routing_stats()
+        self._scheduling_metrics.export()
+        vacancy = {"vacancy": tuple(self._scheduler.measure_vacancy())}
+        return await super().record_routing_stats() | self._prompts.get_routing_stats() | vacancy
 
     def _complete(self, generation: Generation) -> Generation:
         """Adds what the ingress left out because this replica holds it."""
@@ -61,7 +75,7 @@ class TextModel(ModelReplica):
             send(None)
             sink = send if stream else _merge_in_bulk(send)
             with self._departure.replies.guard():
-                await self._generate(generation, sink)
+                await self._scheduler.write_reply(self._generate, generation, sink)
         except ChannelClosed:
             return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
         except Exception as error:
@@ -75,6 +89,9 @@ def _merge_in_bulk(sink: Sink) -> Sink:
 
     def take(delta: Delta) -> None:
         nonlocal held, due
+        if delta.is_held is not None:
+            sink(delta)
+            return
         held.append(delta)
         if delta.finish_reason or time.monotonic() > due:
             sink(merge_deltas(held))

@@ -69,6 +69,9 @@ class FlexReservation(Reservation):
         self._is_queued = True
         held.callback(self._leave_queue)
 
+    def count_held(self, change: int) -> None:
+        """It has no slot to free."""
+
     async def outwait(self, step: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:

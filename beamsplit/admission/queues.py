@@ -40,7 +40,7 @@ class Admission:
         self.flex = FlexQueue()
         self._teams, self.queue_of, self._read_states = teams, queue_of, read_states
         self._open = Counter[tuple[str, str]]()
-        """How many choices are open here, by model and team."""
+        """How many choices are open here, by model and team, less those that replicas hold."""
         self._unchecked = Counter[str]()
         """By model, those of the open choices that a team's limit may still refuse."""
         # A route spills over when all the ingresses together have filled a model, and only the
@@ -83,6 +83,9 @@ class Admission:
             finally:
                 self._unchecked[model] -= choices
         return reservation
+
+    def count_held(self, model: str, team: str, change: int) -> None:
+        self._open[model, team] -= change
 
     async def find_full(self, models: Collection[str]) -> set[str]:
         """Gives the models that have no free slot."""

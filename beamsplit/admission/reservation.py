@@ -13,6 +13,7 @@ from beamsplit.admission.states import Queue
 from beamsplit.admission.usage import UsageRecord
 from beamsplit.admission.waiting import wait_for_model
 from beamsplit.errors import InvalidRequest, RateLimited
+from beamsplit.generation import Generation
 
 if TYPE_CHECKING:
     from beamsplit.admission.queues import Admission
@@ -41,6 +42,7 @@ class Reservation:
         self._checked: asyncio.Future[RateLimitStatus] | None = None
         self._prompt = self._longest_reply = self._tokens_ahead = 0
         self._asked = self._granted = self._freed = 0
+        self._held = 0
         self._waiters: deque[asyncio.Future[None]] = deque()
         self._final: Totals | None = None
 
@@ -90,21 +92,21 @@ class Reservation:
             yield
             return
         await self._wait_for_slot()
-        is_held = True
-
-        def free() -> None:
-            nonlocal is_held
-            self._freed, is_held = self._freed + is_held, False
-            self._report()
-
-        # A client that stops reading must not keep a slot that its replica has long since freed.
-        longest_s = self._admission.settings.longest_stream_s
-        timer = asyncio.get_running_loop().call_later(longest_s, free)
         try:
             yield
         finally:
-            timer.cancel()
-            free()
+            self._freed += 1
+            self._report()
+
+    def count_held(self, change: int) -> None:
+        """Frees the slot of a choice that its replica holds, or takes it again at once."""
+        self._held += change
+        self._admission.count_held(self._model, self.terms.team, change)
+        self._report()
+
+    def has_vacancy(self, generation: Generation) -> bool:
+        queue = self._admission.queue_of(self._model)
+        return queue is not None and queue.has_vacancy(generation)
 
     def close(self) -> None:
         if self._number is not None:
@@ -135,7 +137,7 @@ class Reservation:
             written=written,
             asked=self._asked,
             granted=self._granted,
-            freed=self._granted if is_draining else self._freed,
+            freed=self._granted if is_draining else min(self._freed + self._held, self._granted),
         )
 
     def on_checked(self, status: RateLimitStatus) -> None:

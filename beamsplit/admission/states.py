@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from beamsplit.errors import Unavailable
+from beamsplit.generation import Generation
 from beamsplit.prompts.learning.summary import DialectSummary
 
 State = Literal["ready", "starting", "asleep", "failed"]
@@ -68,3 +69,5 @@ class Queue(NamedTuple):
     """Tells the autoscaler of requests that start or stop waiting outside this queue."""
     routes_to_any: Callable[[Sequence[str]], bool] = lambda replicas: True
     """Whether any of these replicas still takes requests."""
+    has_vacancy: Callable[[Generation], bool] = lambda generation: False
+    """Whether a reply that one replica holds could start on another."""

@@ -28,12 +28,23 @@ class EngineLoad:
     could be evicted counts as free, and a cache with no fixed size reports 0."""
 
 
+@dataclass(slots=True)
+class CacheSize:
+    """How many tokens an engine's KV cache holds. 0 is unknown."""
+
+    running_tokens: int = 0
+    """For the replies that are running."""
+    kept_tokens: int = 0
+    """As prefixes for later prompts, with any RAM that it offloads to. It may be learnt late."""
+
+
 class Engine(Protocol):
     """One that shortens the context to fit its memory also has `max_model_len`.
 
     One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
     One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
     One that decides how many replies it makes at once also has that number as `capacity`.
+    One whose KV cache has a fixed size also has `cache_size`, a `CacheSize`.
     One that has processes of its own also has `shutdown()`, which ends them and may block.
     One that runs in steps may have `steps`, a number that changes with each, and
     `estimate_step_s(tokens)`, the longest that a step may take while those prompt tokens wait.

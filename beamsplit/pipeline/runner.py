@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from beamsplit.admission.holds import follow_holds
 from beamsplit.admission.reservation import Reservation
 from beamsplit.admission.usage import UsageRecord
 from beamsplit.errors import ApiError, HandedOver, ReplicaLost
@@ -80,8 +81,8 @@ class Runner:
                 affinity=item.affinity,
                 on_taken=usage.record_replica,
             )
-            limited = apply_limits(ask, request, model.prompter)
             for index in range(request.n):
+                limited = apply_limits(follow_holds(ask, reservation), request, model.prompter)
                 choice = sampling.derive_choice(generation, index)
                 write = partial(run, model, limited, choice, reservation, usage)
                 choices.append((write, item.prompt.parser(generation.sampling.stop)))

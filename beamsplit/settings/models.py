@@ -152,6 +152,8 @@ class ModelSettings(Section):
     hang_timeout_s: float = Field(default=45, ge=1, le=86_400)
     """How long the engine may have work and make no progress, before its replica is replaced."""
     engine_args: dict[str, Any] = Field(default={})
+    max_hold_s: float = Field(default=60, ge=0, le=3600)
+    """The longest that a turn waits so that other conversations stay cached."""
     resources: ModelResources = ModelResources()
     sampling: SamplingDefaults = SamplingDefaults()
     media: MediaBudget = MediaBudget()

@@ -50,7 +50,7 @@ def hash_versions(settings: Settings) -> dict[str, str]:
 def hash_interface(model: ModelSettings) -> str:
     """Hashes the settings on which an ingress and a replica must agree to share a request."""
     shared = strip_ingress_settings(model).model_dump(
-        mode="json", exclude={"resources", "hang_timeout_s"}
+        mode="json", exclude={"resources", "hang_timeout_s", "max_hold_s"}
     )
     shared["engine_args"] = [shared["engine_args"].get(key) for key in SHARED_ENGINE_ARGS]
     return digest(shared)

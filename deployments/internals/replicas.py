@@ -66,6 +66,22 @@ def limit_this_replica(slots: int) -> None:
     Replica.max_ongoing_requests = limit  # type: ignore[method-assign, assignment]
 
 
+def discount_calls(count: Callable[[], int]) -> None:
+    """Leaves `count()` of this replica's open calls out of its limit, and out of the load that it
+    tells the routers. It still waits for them when it drains. Call `limit_this_replica` first."""
+    replica: Any = importlib.import_module("ray.serve._private.replica").Replica
+    limit, count_all = replica.max_ongoing_requests.fget, replica.get_num_ongoing_requests
+    drain = replica._drain_ongoing_requests
+
+    async def drain_all(*arguments: Any, **keywords: Any) -> None:
+        replica.get_num_ongoing_requests = count_all
+        await drain(*arguments, **keywords)
+
+    replica.max_ongoing_requests = property(lambda self: limit(self) + count())
+    replica.get_num_ongoing_requests = lambda self: max(count_all(self) - count(), 0)
+    replica._drain_ongoing_requests = drain_all
+
+
 async def drain_this_replica() -> None:
     """Drains it as Serve's controller would. There is no public way to stop a chosen replica."""
     await ray.get_runtime_context().current_actor.perform_graceful_shutdown.remote()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from statistics import fmean
 
 from beamsplit.engines.protocol import Engine, EngineLoad
@@ -16,6 +17,8 @@ class LoadAverage:
     """Samples the load often, since Serve asks only every ten seconds and one reading is noisy."""
 
     def __init__(self, engine: Engine) -> None:
+        self.read_cache_demand: Callable[[], float] = lambda: 0
+        """An engine counts only its running replies. The demand adds idle and held turns."""
         self._samples: deque[EngineLoad] = deque(maxlen=MOST_SAMPLES)
         self._engine = engine
         start_loop(self._sample)
@@ -33,5 +36,6 @@ class LoadAverage:
 
     async def _sample(self) -> None:
         while isinstance(load := getattr(self._engine, "load", None), EngineLoad):
-            self._samples.append(load)
+            usage = max(load.kv_cache_usage, self.read_cache_demand())
+            self._samples.append(EngineLoad(load.queued_tokens, usage))
             await asyncio.sleep(SAMPLE_S)

@@ -188,7 +188,8 @@ class RemoteBackend:
             try:
                 return await self._call(model, generation, stream, affinity)
             except Overloaded:
-                is_late = not generation.progress.token_ids or time.monotonic() > deadline
+                has_begun = generation.progress.token_ids or generation.held_s
+                is_late = not has_begun or time.monotonic() > deadline
                 if is_late and generation.tier != "flex":
                     raise
             await asyncio.sleep(QUEUE_RETRY_S)

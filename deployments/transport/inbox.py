@@ -39,6 +39,8 @@ class Mailbox:
         self.cancel_call: Callable[[], object] = lambda: None
         self._first_s, self._next_s = first_s, next_s
         self._deltas: list[Delta] = []
+        self._notice: Delta | None = None
+        """The latest word on whether the replica holds the reply. It is never merged."""
         self._sink: Sink | None = None
         self._has_spoken = False
         self._error: BaseException | None = None
@@ -65,6 +67,9 @@ class Mailbox:
             return True
         if self._error:
             return False
+        if delta.is_held is not None:
+            self._notice, self.deadline = delta, now + self._first_s
+            return True
         self._deltas.append(delta)
         self.deadline = now + self._next_s
         if self._has_spoken:
@@ -76,9 +81,13 @@ class Mailbox:
         """Gives the sink what has arrived, as one delta. Returns whether any is left."""
         if self._waiter is None or self._waiter.done():
             return False
-        if self._sink and (deltas := self._deltas):
-            self._deltas = deltas[MOST_MERGED:]
-            delta = deltas[0] if len(deltas) == 1 else merge_deltas(deltas[:MOST_MERGED])
+        deltas = self._deltas
+        if self._sink and (deltas or self._notice):
+            if self._notice:
+                delta, self._notice = self._notice, None
+            else:
+                self._deltas = deltas[MOST_MERGED:]
+                delta = deltas[0] if len(deltas) == 1 else merge_deltas(deltas[:MOST_MERGED])
             try:
                 self._sink(delta)
                 self.is_finished = delta.finish_reason is not None

@@ -7,6 +7,7 @@ from functools import partial
 from beamsplit.admission.states import Queue
 from deployments.internals.routers import count_held_calls, read_router_load, routes_to_any
 from deployments.transport.handles import Handle
+from deployments.transport.prefix_router import has_vacancy
 from deployments.transport.slots import ASSUMED_SLOTS, ENGINE_CHOOSES, choose_queue_length
 
 
@@ -26,4 +27,4 @@ def read_queue(handles: Mapping[str, Handle], model: str) -> Queue | None:
     elif limit == choose_queue_length(ENGINE_CHOOSES):
         limit = choose_queue_length(max(slots))
     count_held, routes = partial(count_held_calls, handle), partial(routes_to_any, handle)
-    return Queue(waiting, limit, sum(slots), count_held, routes)
+    return Queue(waiting, limit, sum(slots), count_held, routes, partial(has_vacancy, model))

@@ -4,6 +4,9 @@ import asyncio
 from dataclasses import astuple
 
 import pytest
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
+from vllm.v1.kv_offload.cpu.common import CPUOffloadingInfo
+from vllm.v1.metrics.stats import SchedulerStats
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
@@ -56,3 +59,11 @@ async def test_the_load_follows_requests_as_they_wait_run_and_end(engine):
     assert not any(logger.has_work for logger in engine._meter._loggers)
     assert [delta async for delta in reply(102, 4)]
     assert await falls_idle()
+
+    # One block is vLLM's own.
+    assert astuple(engine.cache_size) == pytest.approx([BLOCKS * BLOCK_TOKENS] * 2, rel=0.03)
+    (offload := OffloadingConnectorStats()).set_info(
+        [CPUOffloadingInfo(1, 1, 1, cpu_kv_cache_size_tokens=50_000).as_config_info()]
+    )
+    engine._meter._loggers[0].record(SchedulerStats(kv_connector_stats=offload.to_dict()))
+    assert engine.cache_size.kept_tokens == 50_000

@@ -7,6 +7,7 @@ import pytest
 from vllm.v1.structured_output import backend_guidance
 
 from tests.simulator.models import save_text_model
+from tests.suites.pauses import PauseContract
 from tests.suites.resume import ResumeContract, cutting
 from tests.suites.tools import WEATHER
 from tests.tiny import tiny_checkpoint
@@ -24,7 +25,7 @@ def endpoint(request, tmp_path_factory):
         server.backend.engines.pop("text").shutdown()
 
 
-class TestQwen2VL(ResumeContract):
+class TestQwen2VL(ResumeContract, PauseContract):
     takes_images, keeps_seeds, masks_logprobs = True, False, True
     engine_args = dict
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.suites.pauses import PauseContract
 from tests.suites.resume import ResumeContract, cutting
 from tests.support.downloads import SMOLLM
 
@@ -13,5 +14,5 @@ def endpoint():
         yield endpoint
 
 
-class TestSmolLM2(ResumeContract):
+class TestSmolLM2(ResumeContract, PauseContract):
     pass

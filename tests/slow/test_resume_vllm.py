@@ -3,6 +3,7 @@
 import pytest
 
 from tests.slow.test_vision_vllm import ON_CPU, VARIABLES
+from tests.suites.pauses import PauseContract
 from tests.suites.resume import ResumeContract, cutting
 from tests.support.downloads import SMOLLM
 from tests.tiny import tiny_checkpoint
@@ -29,5 +30,5 @@ class TestTinyQwen2VL(ResumeContract):
     takes_images, keeps_seeds, masks_logprobs = True, False, True
 
 
-class TestSmolLM2(ResumeContract):
+class TestSmolLM2(ResumeContract, PauseContract):
     keeps_seeds, masks_logprobs = False, True

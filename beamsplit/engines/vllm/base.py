@@ -38,6 +38,8 @@ class VllmBase:
         with raise_root_cause():
             self._llm = _start(checkpoint, self._meter, **defaults)
         config = self._llm.vllm_config
+        self._meter.measure_cache(config)
+        self.cache_size = self._meter.cache_size
         scheduler, ranks = config.scheduler_config, config.parallel_config.data_parallel_size
         self.capacity = (scheduler.max_num_active_seqs or scheduler.max_num_seqs) * ranks
 

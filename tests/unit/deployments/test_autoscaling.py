@@ -87,6 +87,9 @@ async def test_a_replica_reports_the_mean_since_it_was_last_asked(monkeypatch):
     await asyncio.sleep(0)
     assert average.take() == {"queued_tokens": 0, "kv_cache_usage": 0}
     assert silent.take() == {}
+    average.read_cache_demand = lambda: 2.5
+    await asyncio.sleep(0)
+    assert average.take()["kv_cache_usage"] == 2.5
 
 
 def shipped_with(policy):

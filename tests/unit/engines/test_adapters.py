@@ -14,8 +14,8 @@ from beamsplit.engines.adapters import WEIGHTS, Adapters
 from beamsplit.engines.vllm.lora.files import find_folder
 from beamsplit.errors import ConfigError, ReplicaLost
 from beamsplit.generation import Generation, Sampling
+from beamsplit.scheduling.prefixes import split_into_blocks
 from beamsplit.settings import ModelSettings, parse_settings
-from deployments.transport.prefixes import split_into_blocks
 from graphs.cli import main
 from graphs.preflight import find_unfit_adapters
 from tests.inprocess import LocalBackend, serving

@@ -45,6 +45,16 @@ async def test_a_delta_arrives_with_every_field(inbox):
     assert await anext(mailbox.deltas) == delta
 
 
+async def test_a_notice_is_not_merged_with_tokens_and_keeps_the_reply_alive(inbox):
+    mailbox, send = await opened(inbox, Outboxes())
+    deadline = mailbox.deadline
+    send(Delta(is_held=True))
+    assert (await anext(mailbox.deltas)).is_held
+    assert mailbox.deadline > deadline
+    send(Delta(is_held=False)), send(first := Delta("a", (1,), cached_tokens=7))
+    assert [await anext(mailbox.deltas) for _ in "ab"] == [Delta(is_held=False), first]
+
+
 async def test_every_streams_tokens_share_one_connection_and_one_frame(inbox, monkeypatch):
     outboxes, frames, deliver = Outboxes(), [], inbox._deliver
     streams = [await opened(inbox, outboxes) for _ in range(20)]

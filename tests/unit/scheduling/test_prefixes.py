@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from beamsplit.generation import Generation, Media, Sampling
-from deployments.transport.prefixes import (
+from beamsplit.scheduling.prefixes import (
     BLOCK_TOKENS,
     INDEXED_BLOCKS,
     PrefixIndex,

@@ -18,9 +18,10 @@ def split_into_blocks(generation: Generation) -> Blocks:
 
     A key covers the earlier blocks too. Python hashes integers alike in every process, so
     every router finds the same keys. A collision costs only a cache miss."""
-    ids, blocks = generation.token_ids, {}
+    ids, blocks = generation.token_ids + generation.progress.token_ids, {}
     # An adapter's prompts share no cache with its base's, or with another adapter's.
-    key = zlib.crc32(generation.adapter.encode()) if generation.adapter else 0
+    # Nor do prompts with different salts.
+    key = zlib.crc32(repr((generation.adapter, generation.sampling.cache_salt)).encode())
     start = image_tokens = 0
     for stop, item in (*_find_placeholders(generation), (len(ids), None)):
         while (end := start + BLOCK_TOKENS) <= stop:
@@ -48,13 +49,14 @@ def _find_placeholders(generation: Generation) -> Iterator[tuple[int, Media]]:
 class PrefixIndex:
     """The blocks that one replica probably has cached. Those least recently seen are dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = INDEXED_BLOCKS) -> None:
+        self._size = size
         self._newer: set[int] = set()
         self._older: set[int] = set()
 
     def add(self, keys: Collection[int]) -> None:
         # Dropping a whole set at once spares each request a Python loop over its blocks.
-        if len(self._newer) >= INDEXED_BLOCKS:
+        if len(self._newer) >= self._size:
             self._newer, self._older = set(), self._newer
         self._newer.update(keys)
 
