@@ -130,6 +130,7 @@ class Gateway:
     async def warm(self) -> None:
         """Reads the keys and the models' small files, before the first request."""
         await asyncio.gather(self.teams.load(), self.catalogue.warm(self.catalogue.settings))
+        await self.preparer.warm()
 
     async def states(self, wait_s: float = 0) -> dict[str, ModelState]:
         """Gives each model's state, from its replicas and from its files at this ingress.

@@ -1,11 +1,57 @@
 """Reads and extends the router that Serve keeps behind each handle."""
 
-from collections.abc import Collection, Container
+import asyncio
+from collections.abc import AsyncGenerator, Collection, Container
+from contextlib import aclosing
 from typing import Any
 
+from opentelemetry import trace
+from ray.serve._private.default_impl import get_request_metadata
 from ray.serve._private.metrics_utils import QUEUED_REQUESTS_KEY, InMemoryMetricsStore
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
+
+from deployments.internals.constants import BY_REFERENCE
+from deployments.internals.links import LinkedReplica, LinkRequest
+
+# Serve's default, cloudpickle, builds a pickler for every message.
+PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
+
+
+async def call_replica(
+    handle: DeploymentHandle[Any],
+    method: str,
+    *arguments: object,
+    session_id: str = "",
+    is_bulky: bool = False,
+) -> Any:
+    """Calls a method that yields one result, and returns that. Cancelling this cancels the call.
+
+    Where Serve's router runs on this event loop, this skips the handle, whose objects and tasks
+    cost more than the routing does. Only a handle carries a trace, or uses the object store."""
+    router, is_traced = _get_router(handle), trace.get_current_span().is_recording()
+    if is_bulky or is_traced or router._event_loop is not asyncio.get_running_loop():
+        transport = BY_REFERENCE if is_bulky else PICKLED
+        options = {"method_name": method, "stream": True, "session_id": session_id, **transport}
+        call: Any = handle.options(**options).remote(*arguments)
+    else:
+        if not router._deployment_available:
+            raise DeploymentUnavailableError(router.deployment_id)
+        metadata = get_request_metadata(handle.init_options, handle.handle_options)
+        vars(metadata).update(PICKLED, call_method=method, is_streaming=True, session_id=session_id)
+        request = LinkRequest(list(arguments), {}, metadata, resolved=True)
+        await router._request_router_initialized.wait()
+        with router._metrics_manager.wrap_request_assignment(metadata):
+            call = await router.route_and_send_request(request, "")
+    try:
+        result = await anext(call)
+        # Serve counts the call until its end has been read.
+        await anext(call, None)
+    except BaseException:
+        call.cancel()
+        raise
+    return result
 
 
 def read_router_load(handle: DeploymentHandle[Any]) -> tuple[Any, int, Collection[RunningReplica]]:
@@ -61,6 +107,9 @@ class PerRequestRouter(FIFOMixin, RequestRouter):
 
         Serve's `on_request_routed` needs the replica's answer, which a frozen one never gives."""
 
+    def create_replica_wrapper(self, replica_info: Any) -> RunningReplica:
+        return LinkedReplica(replica_info)
+
     def _update_running_replicas(self, running_replicas: list[Any]) -> None:
         """Holds each replica to the slots that it has published. See `limit_this_replica`."""
         for info in running_replicas:
@@ -72,9 +121,38 @@ class PerRequestRouter(FIFOMixin, RequestRouter):
         self, pending_request: PendingRequest, *, is_retry: bool = False
     ) -> RunningReplica:
         self.on_replica_chosen(None)
-        replica = await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+        replica = await self._choose_at_once(pending_request)
+        if replica is None:
+            replica = await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
         self.on_replica_chosen(replica)
         return replica
+
+    async def _choose_at_once(self, request: PendingRequest) -> RunningReplica | None:
+        """Chooses with no routing task, if nobody waits and the first choice surely has room."""
+        if self.num_pending_requests or not self._replicas_list:
+            return None
+        ranks = list(filter(None, await self.choose_replicas(self._replicas_list, request)))
+        loads: dict[RunningReplica, Any] = {
+            replica: self.replica_queue_len_cache.get(replica.replica_id)
+            for rank in ranks[:1]
+            for replica in rank
+        }
+        if None not in loads.values() and (
+            free := [each for each, load in loads.items() if load < each.max_ongoing_requests]
+        ):
+            return min(free, key=loads.__getitem__)
+        vars(request)["ranks"] = ranks
+        return None
+
+    async def _choose_replicas_with_backoff(
+        self, pending_request: PendingRequest | None = None
+    ) -> AsyncGenerator[list[RunningReplica]]:
+        """Starts with the ranks that were chosen already, since choosing them counted as load."""
+        for rank in vars(pending_request).pop("ranks", ()) if pending_request else ():
+            yield rank
+        async with aclosing(super()._choose_replicas_with_backoff(pending_request)) as ranks:
+            async for rank in ranks:
+                yield rank
 
     def _get_pending_request_matching_metadata(
         self, request_metadata: Any = None

@@ -14,6 +14,7 @@ from beamsplit.settings import ModelSettings, Settings
 from deployments.cluster.records import LastLoss, Records
 from deployments.cluster.versions import hash_interface
 from deployments.internals.grpc import keep_grpc_flowing
+from deployments.internals.links import offer_links
 from deployments.internals.replicas import limit_this_replica
 from deployments.replica.departure import Departure
 from deployments.replica.followers import build_group_options
@@ -22,6 +23,7 @@ from deployments.replica.load_average import LoadAverage
 from deployments.replica.options import MODEL_ROUTER, build_worker_options
 from deployments.replica.process import collect_garbage_seldom, set_up_process
 from deployments.replica.startup import start_engine
+from deployments.replica.warmup import warm_grammars
 from deployments.transport.poison.verdicts import Verdicts
 from deployments.transport.slots import ENGINE_CHOOSES, choose_queue_length
 
@@ -71,6 +73,7 @@ class ModelReplica:
         keep_grpc_flowing()
         capacity = self.choose_capacity(model)
         self._engine = await asyncio.to_thread(start_engine, model, capacity)
+        await warm_grammars(self._engine, model)
         self._slots: int = getattr(self._engine, "capacity", capacity)
         limit_this_replica(self._slots)
         self._guard = EngineGuard(self._engine, model, _record_trial, _exit)
@@ -86,7 +89,7 @@ class ModelReplica:
         return {"is_leaving": self._departure.is_leaving}
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return {"interface": self._interface, "slots": self._slots}
+        return {"interface": self._interface, "slots": self._slots, "link": await offer_links()}
 
     async def check_health(self) -> None:
         try:

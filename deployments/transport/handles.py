@@ -35,7 +35,7 @@ from beamsplit.settings import Settings
 from deployments.cluster.versions import strip_ingress_settings
 from deployments.cluster.view import ClusterView
 from deployments.internals.constants import BY_REFERENCE
-from deployments.internals.routers import count_held_calls
+from deployments.internals.routers import call_replica, count_held_calls
 from deployments.transport import matching
 from deployments.transport.batching import Batcher, PoolResult
 from deployments.transport.calls import OpenCalls
@@ -54,8 +54,6 @@ SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
 LAST_FRAME_S = 10
 QUEUE_RETRY_S = 0.25
-# Serve's default, cloudpickle, builds a pickler for every message.
-PICKLED: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
 
 
 class RemoteBackend:
@@ -131,8 +129,13 @@ class RemoteBackend:
         handle = self._media.options(
             method_name=method, session_id=make_source_key(about), **BY_REFERENCE
         )
-        async with self._open_call("media", handle, *arguments) as (call, _):
-            result = await call
+        async with self._wait_for_call("media"):
+            call: Any = handle.remote(*arguments)
+            try:
+                result = await call
+            except BaseException:
+                call.cancel()
+                raise
         if isinstance(result, ApiError):
             raise result
         return result
@@ -198,23 +201,19 @@ class RemoteBackend:
         self, model: str, generation: Generation, stream: bool, affinity: str
     ) -> Mailbox:
         """Returns once a replica has taken the reply. The call stays open until the reply ends."""
-        transport = BY_REFERENCE if _is_bulky(generation) else PICKLED
-        handle = self._models[model].options(
-            method_name="reply", stream=True, session_id=affinity, **transport
-        )
+        handle, is_bulky = self._models[model], _is_bulky(generation)
+        ask = partial(call_replica, handle, "reply", session_id=affinity, is_bulky=is_bulky)
         # These limits are for one reply that is stuck, in an engine that goes on with others.
         mailbox = await self._inbox.open(self._longest_s, max(self._wait_s, 60))
         try:
-            async with self._calls.wait_for(model) as mailbox.destination:
-                response = handle.remote(generation, stream, mailbox.address)
-                mailbox.cancel_call = response.cancel
-                self._outcomes.add(call := asyncio.create_task(_report_outcome(response, mailbox)))
+            async with self._wait_for_call(model) as mailbox.destination:
+                send = partial(ask, generation, stream, mailbox.address)
+                self._outcomes.add(call := asyncio.create_task(_report_outcome(send, mailbox)))
                 call.add_done_callback(self._outcomes.discard)
+                mailbox.cancel_call = call.cancel
                 await mailbox.wait_until_taken()
-        except BaseException as error:
+        except BaseException:
             self._inbox.close(mailbox)
-            if isinstance(error, NOT_SERVED):
-                raise self._translate_error(error, model, mailbox.destination) from None
             raise
         return mailbox
 
@@ -236,32 +235,24 @@ class RemoteBackend:
         self, model: str, batch: Sequence[PoolingInput], request_id: str, retry: Retry | None = None
     ) -> PoolResult:
         is_bulky = any(item.image or item.tokens > SMALL_MESSAGE for item in batch)
-        transport = BY_REFERENCE if is_bulky else PICKLED
-        handle = self._models[model].options(method_name="pool", stream=True, **transport)
         # A replica of an earlier release takes no third argument.
         arguments = (batch, request_id, retry) if retry else (batch, request_id)
+        handle = self._models[model]
         with self._calls.count(model):
-            async with self._open_call(model, handle, *arguments) as (call, destination):
-                results: list[Vectors | ApiError] = [result async for result in call]
-        if isinstance(results[0], ApiError):
-            raise results[0]
-        return PoolResult(results[0], destination.replica)
+            async with self._wait_for_call(model) as destination:
+                result = await call_replica(handle, "pool", *arguments, is_bulky=is_bulky)
+        if isinstance(result, ApiError):
+            raise result
+        return PoolResult(result, destination.replica)
 
     @asynccontextmanager
-    async def _open_call(
-        self, name: str, handle: Handle, *arguments: object
-    ) -> AsyncIterator[tuple[Any, Destination]]:
-        """Makes a Serve call to await inside, and cancels it if it fails or is given up."""
-        response: Any = None
+    async def _wait_for_call(self, name: str) -> AsyncIterator[Destination]:
+        """Limits the Serve call that is made inside it, and translates its failure."""
         try:
             async with self._calls.wait_for(name) as destination:
-                yield (response := handle.remote(*arguments)), destination
-        except BaseException as error:
-            if response is not None:
-                response.cancel()
-            if isinstance(error, NOT_SERVED):
-                raise self._translate_error(error, name, destination) from None
-            raise
+                yield destination
+        except NOT_SERVED as error:
+            raise self._translate_error(error, name, destination) from None
 
     async def _fetch_pixels(self, media: Media) -> Media:
         if not is_reference(media):
@@ -287,9 +278,9 @@ class RemoteBackend:
         return state.explain_wait(name, self._wait_s)
 
 
-async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
+async def _report_outcome(call: Callable[[], Awaitable[Any]], mailbox: Mailbox) -> None:
     try:
-        (error,) = [outcome async for outcome in response]
+        error = await call()
     except Exception as raised:
         error = raised
     if isinstance(error, ReplicaLost):
@@ -303,6 +294,7 @@ async def _report_outcome(response: Any, mailbox: Mailbox) -> None:
 
 def _is_bulky(generation: Generation) -> bool:
     grammar = generation.grammar.llguidance if generation.grammar else ""
-    size = len(generation.context_ids) + len(generation.prompt) + len(grammar)
+    size = len(generation.token_ids) + len(generation.progress.token_ids)
+    size += len(generation.prompt) + len(grammar)
     pixels = sum(item.pixels.nbytes for item in generation.media)
     return size / SMALL_MESSAGE + pixels / SMALL_PIXELS > 1

@@ -116,6 +116,11 @@ class Compiler:
                 running.cancel()
 
 
+def start_idle_worker() -> None:
+    """Starts a worker ahead of the first grammar, which would otherwise wait for its imports."""
+    _idle.append(_take_free_worker())
+
+
 def _take_free_worker() -> Worker:
     with suppress(IndexError):
         while True:

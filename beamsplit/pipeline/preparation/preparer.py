@@ -1,5 +1,7 @@
 """Turns a request's conversation or raw prompts into the inputs that a model reads."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +20,7 @@ from beamsplit.pipeline.inputs import (
 )
 from beamsplit.pipeline.models import Model, ServedModel
 from beamsplit.pipeline.preparation.builder import PromptBuilder
+from beamsplit.pipeline.preparation.compiler import start_idle_worker
 from beamsplit.pipeline.preparation.length import TOKENISE_CHARACTER_S, LengthLimit, Overflow
 from beamsplit.pipeline.preparation.media import MediaTier
 from beamsplit.pipeline.preparation.prompt_fields import apply_prompt_fields, changes_tokens
@@ -45,6 +48,14 @@ class Preparer:
         if isinstance(prompt := request.prompt, Conversation):
             return [await self._prepare_chat(model, prompt, request, must_fit)]
         return [await self._prepare_raw(model, raw, request, must_fit) for raw in prompt]
+
+    async def warm(self) -> None:
+        """Does now what the first request with tools, a format or logprobs would wait for."""
+        loaded = [await self._catalogue.peek(name, 0) for name in self._catalogue.settings]
+        if models := [model for model in loaded if isinstance(model, Model)]:
+            start_idle_worker()
+        for model in models:
+            await asyncio.to_thread(_read_vocabulary, model)
 
     def media_tier(self, model: ServedModel) -> MediaTier:
         return MediaTier(model, self._backend, self._metrics, self._settings.ingress.max_failovers)
@@ -104,8 +115,11 @@ class Preparer:
     async def _prepare_raw(
         self, model: Model, raw: RawPrompt, request: Request, must_fit: bool
     ) -> Input:
-        """Checks a raw prompt's length, tokenises it off the event loop, and adds its format."""
-        expected_s = INLINE_S + TOKENISE_CHARACTER_S * len(raw)
+        """Checks a raw prompt's length, tokenises it, and adds its format."""
+        expected_s = TOKENISE_CHARACTER_S * len(raw)
+        # Many short prompts would add up, with no turn of the event loop between them.
+        if request.choices > request.n or changes_tokens(request):
+            expected_s += INLINE_S
         limit = self._find_length_limit(model, request, must_fit)
         if isinstance(raw, str):
             limit.check_characters(len(raw))
@@ -132,3 +146,10 @@ class Preparer:
         is_cut = request.truncate_prompt_tokens or request.input_ids
         overflow: Overflow = "cut" if is_cut else "refused" if must_fit else "counted"
         return LengthLimit(context, self._settings.ingress.max_prompt_characters, overflow)
+
+
+def _read_vocabulary(model: Model) -> None:
+    """Building it holds the GIL for most of a second, which would stall every stream."""
+    # A model whose tokenizer llguidance refuses can still serve everything but logprobs.
+    with suppress(Exception):
+        _ = model.checkpoint.vocabulary
