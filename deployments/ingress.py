@@ -22,6 +22,7 @@ from deployments.cluster.snapshot import Snapshot
 from deployments.cluster.states import Liveness
 from deployments.cluster.store import ActorVersion1, SharedActors
 from deployments.cluster.view import ClusterView
+from deployments.internals.access_log import drop_access_log
 from deployments.internals.controller import read_http_options
 from deployments.internals.grpc import keep_grpc_flowing
 from deployments.internals.uvicorn import offer_chunk_writers
@@ -64,6 +65,7 @@ class IngressReplica:
 
     def __init__(self, settings: Settings, media: Handle, models: dict[str, Handle]) -> None:
         set_up_process()
+        drop_access_log()
         reuse_large_buffers()
         offer_chunk_writers()
         self._settings = settings

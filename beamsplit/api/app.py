@@ -13,6 +13,7 @@ from beamsplit.admission.teams.access import NO_KEYS, decide_access
 from beamsplit.api.anthropic.handlers import ANTHROPIC
 from beamsplit.api.batches.protocol import FILES_AND_BATCHES
 from beamsplit.api.http import errors
+from beamsplit.api.http.body import ShortcutMiddleware
 from beamsplit.api.http.context import RATE_HEADERS, ApiProtocol, ContextMiddleware
 from beamsplit.api.http.keys import ASSETS_PATH, KeyMiddleware, LocalHostMiddleware
 from beamsplit.api.http.overload import OverloadMiddleware
@@ -63,6 +64,7 @@ def create_app(
 
     # The last one added is the outermost.
     ingress = gateway.settings.ingress
+    app.add_middleware(ShortcutMiddleware, routers=routers)
     app.add_middleware(OverloadMiddleware, wait_s=ingress.admission_wait_s)
     app.add_middleware(UploadMiddleware, settings=ingress)
     app.state.requests = Cutoff()

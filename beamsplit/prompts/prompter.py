@@ -269,16 +269,18 @@ class Prompter:
         def shield(text: str) -> str:
             return self._tokens.shield(text, message.param)
 
-        return replace(
-            message,
-            parts=tuple(shield(p) if isinstance(p, str) else p for p in message.parts),
-            calls=tuple(
-                replace(call, name=shield(call.name), arguments=shield(call.arguments))
-                for call in message.calls
-            ),
-            name=message.name and shield(message.name),
-            reasoning=message.reasoning and shield(message.reasoning),
+        parts = tuple([shield(p) if isinstance(p, str) else p for p in message.parts])
+        calls = tuple(
+            [replace(c, name=shield(c.name), arguments=shield(c.arguments)) for c in message.calls]
         )
+        name = message.name and shield(message.name)
+        reasoning = message.reasoning and shield(message.reasoning)
+        # Few messages change, and a copy costs more than the rest.
+        if (parts, calls, name, reasoning) == (
+            (message.parts, message.calls, message.name, message.reasoning)
+        ):
+            return message
+        return replace(message, parts=parts, calls=calls, name=name, reasoning=reasoning)
 
     def _shield_tool(self, tool: Tool) -> Tool:
         tool = self._declarations.declare(tool)

@@ -48,7 +48,8 @@ class Tokens:
         self.controls: dict[str, int] = {token.content: i for i, token in controls.items()}
         self._prefixes = {text[:end] for text in self.controls for end in range(1, len(text))}
         self._longest = max(map(len, self.controls), default=0)
-        self._start = re.compile(_any_of({text[0] for text in self.controls}))
+        self._starts = {text[0] for text in self.controls}
+        self._start = re.compile(_any_of(self._starts))
         self._control = re.compile(_any_of(self.controls))
         self._first_character = re.compile(_any_of(self.controls, ahead=True))
         self._backend: Tokenizer | None = getattr(tokenizer, "backend_tokenizer", None)
@@ -62,7 +63,11 @@ class Tokens:
         return frozenset(self.controls[text] for text in spellings if text in self.controls)
 
     def shield(self, text: str, param: str) -> str:
-        text = LONE_SURROGATE.sub("\ufffd", text)
+        """Marks the control tokens that the text spells, or may begin to."""
+        if not text.isascii():
+            text = LONE_SURROGATE.sub("\ufffd", text)
+        if not any(map(text.__contains__, self._starts)):
+            return text
         text = self._first_character.sub(rf"\g<0>{MARK}", text)
         # The text may end with the start of a token, which the next text could complete.
         trimmed = text.rstrip()

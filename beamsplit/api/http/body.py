@@ -1,16 +1,18 @@
 """Parses and validates an endpoint's JSON body, off the event loop if that would take long."""
 
 import codecs
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import regex
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, from_json
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from beamsplit.api.http.context import RequestContext
 from beamsplit.api.http.errors import explain_invalid_body
 from beamsplit.errors import InvalidRequest
 from beamsplit.runtime.offload import offload
@@ -20,6 +22,7 @@ LONE_SURROGATE = regex.compile(
 )
 """Half of an emoji's two escapes, which a client leaves when it cuts a UTF-16 string short."""
 PARSE_BYTE_S = 5e-10
+USUAL_TYPES = ("application/json", "application/json; charset=utf-8")
 
 
 def parse_json(body: bytes) -> Any:
@@ -86,6 +89,43 @@ class BodyRoute(APIRoute):
             return await handler(request)
 
         return bounded
+
+
+class ShortcutMiddleware:
+    """Calls a plain endpoint itself, since FastAPI's way there costs as much as a short prompt.
+
+    A plain endpoint takes a JSON body, the context and perhaps headers, and returns a `Response`.
+    FastAPI serves every other, and any request with an unusual `Content-Type`."""
+
+    def __init__(self, app: ASGIApp, routers: Iterable[APIRouter]) -> None:
+        self._app = app
+        routes = (route for router in routers for route in router.routes)
+        self._routes = {r.path: r for r in routes if isinstance(r, BodyRoute) and _is_plain(r)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = None
+        if scope.get("method") == "POST":
+            route = self._routes.get(scope["path"].removeprefix(scope.get("root_path", "")))
+        if route is None:
+            return await self._app(scope, receive, send)
+        request = BoundedRequest(scope, receive)
+        headers, takes = request.headers, route.dependant
+        if headers.get("content-type") not in USUAL_TYPES or headers.get("content-length") == "0":
+            return await self._app(scope, receive, send)
+        request.body_type = takes.body_params[0].field_info.annotation
+        named = {field.name: headers.get(field.alias) for field in takes.header_params}
+        response = await route.endpoint(await request.json(), scope["context"], **named)
+        await response(scope, receive, send)
+        return None
+
+
+def _is_plain(route: APIRoute) -> bool:
+    takes = route.dependant
+    if route.methods != {"POST"} or len(takes.body_params) != 1 or len(takes.dependencies) != 1:
+        return False
+    body = takes.body_params[0].field_info.annotation
+    plain = [body, RequestContext, *[str | None] * len(takes.header_params), Response]
+    return list(get_type_hints(route.endpoint).values()) == plain
 
 
 @cache

@@ -51,7 +51,8 @@ def graph(folder, store, **variables):
 def replicas_that_responded(server):
     logs = Path(re.search(r"Logs are in (\S+)", server.process.output)[1])
     return sum(
-        "POST /v1/responses 200" in log.read_text() for log in logs.glob("replica_*ingress*")
+        bool(re.search(r'"POST /v1/responses".*"status": 200', log.read_text()))
+        for log in logs.glob("replica_*ingress*")
     )
 
 

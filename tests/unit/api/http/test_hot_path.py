@@ -3,9 +3,17 @@
 import asyncio
 from dataclasses import fields
 
+import httpx
+import pytest
+
+from beamsplit.api.anthropic.handlers import ANTHROPIC
+from beamsplit.api.http.body import ShortcutMiddleware
 from beamsplit.api.http.overload import REQUESTS_PER_ITERATION, OverloadMiddleware
+from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.generation import Delta, Logprob
 from deployments.transport.channel import decode_frame, encode_frame
+from tests.inprocess import serving
+from tests.scripted import scripted_model
 
 POST = {"type": "http", "method": "POST"}
 
@@ -50,3 +58,28 @@ def test_a_delta_crosses_the_hop_with_every_field():
     delta = Delta("Hi", (1, 2), logprobs, "stop", 3, "END", logprobs)
     assert all(getattr(delta, field.name) != field.default for field in fields(Delta))
     assert decode_frame(encode_frame([(1, delta)])) == [(1, delta)]
+
+
+def test_the_endpoints_that_run_a_model_take_the_shortcut():
+    shortcut = ShortcutMiddleware(None, [*OPENAI.routers, *ANTHROPIC.routers])
+    names = ("chat/completions", "completions", "responses", "messages", "embeddings", "rerank")
+    assert {f"/v1/{name}" for name in names} <= shortcut._routes.keys()
+    # It returns a model, which only FastAPI knows how to write.
+    assert "/v1/messages/count_tokens" not in shortcut._routes
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    with serving({"models": [scripted_model()]}) as server:
+        yield server
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses", "/tokenize"])
+@pytest.mark.parametrize("body", [b"", b"{", b"null", b"[]", b'{"messages": 1, "input": 1}'])
+def test_the_shortcut_refuses_a_body_as_fastapis_way_does(scripted, path, body):
+    short, long = (
+        httpx.post(scripted.url + path, content=body, headers={"content-type": kind})
+        for kind in ("application/json", "application/JSON")
+    )
+    assert short.status_code == long.status_code == 400
+    assert short.json() == long.json()
