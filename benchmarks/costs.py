@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 import psutil
 
 from beamsplit.settings import MIB
-from benchmarks import costly, servers, workloads
+from benchmarks import costly, replies, servers, workloads
 from benchmarks.clock import ENGINE
 from benchmarks.servers import MAIN, NO_CPUS, Server, running
 from tests.servers import beamsplit_serve
@@ -139,10 +140,10 @@ def cpu_s(server: Server, roles: tuple[str, ...] = ()) -> float:
 
 
 @contextmanager
-def added_memory(server: Server) -> Iterator[list[float]]:
-    """Yields a list whose maximum is the most MiB that the deployments held above their start."""
-    replicas = [p for role, p in server.processes() if role in ("ingress", "media", "vision")]
-    (ingress,) = (process for role, process in server.processes() if role == "ingress")
+def added_memory(
+    replicas: list[psutil.Process], list_workers: Callable[[], list[psutil.Process]]
+) -> Iterator[list[float]]:
+    """Yields a list whose maximum is the most MiB that these processes held above their start."""
     done, samples = threading.Event(), [0.0]
 
     def resident(children: list[psutil.Process]) -> float:
@@ -154,12 +155,12 @@ def added_memory(server: Server) -> Iterator[list[float]]:
 
     def watch(start: float) -> None:
         while not done.is_set():
-            children = ingress.children()
+            children = list_workers()
             for _ in range(10):
                 samples.append(resident(children) - start)
                 time.sleep(0.005)
 
-    thread = threading.Thread(target=watch, args=(resident(ingress.children()),))
+    thread = threading.Thread(target=watch, args=(resident(list_workers()),))
     thread.start()
     try:
         yield samples
@@ -210,9 +211,12 @@ async def neighbour(client: Client) -> AsyncIterator[Neighbour]:
 
 async def requests(client: Client) -> None:
     print("| Request | Status | Seconds | CPU s | Added MiB | Longest gap, ms | Usual gap, ms |")
+    processes = list(client.server.processes())
+    replicas = [process for role, process in processes if role in ("ingress", "media", "vision")]
+    (ingress,) = (process for role, process in processes if role == "ingress")
     for name, make in CASES.items():
         send = make()
-        with added_memory(client.server) as memory:
+        with added_memory(replicas, ingress.children) as memory:
             before, began = cpu_s(client.server), time.perf_counter()
             statuses = await send(client)
             seconds = time.perf_counter() - began
@@ -238,6 +242,20 @@ async def growth(client: Client) -> None:
             costs.append(1000 * (cpu_s(client.server, ("ingress", "media")) - before) / repeats)
         figures = f"{costs[0]:.0f} | {costs[1]:.0f} | {costs[1] / costs[0]:.1f}"
         print(f"| {name} | {size:,} | {statuses} | {figures} |", flush=True)
+
+
+def print_reply_costs() -> None:
+    print("| Reply | N | Streamed | MiB | Longest turn, ms | CPU s | Against N / 10 | Added MiB |")
+    with replies.serving_instantly() as server:
+        for name, reply in replies.REPLIES.items():
+            for stream in (False, True)[: 1 + reply.streams]:
+                measure = partial(replies.measure_reply, server, reply, stream=stream)
+                tenth = statistics.median(measure(reply.size // 10).cpu_s for _ in range(3))
+                with added_memory([psutil.Process()], list) as memory:
+                    cost = measure(reply.size)
+                figures = f"{cost.size / MIB:.0f} | {1000 * cost.longest_turn_s:.0f}"
+                figures += f" | {cost.cpu_s:.2f} | {cost.cpu_s / tenth:.1f} | {max(memory):.0f}"
+                print(f"| {name} | {reply.size:,} | {stream} | {figures} |", flush=True)
 
 
 async def flood(client: Client) -> None:
@@ -340,13 +358,14 @@ async def _run(server: Server, parts: list[Callable[[Client], Coroutine[Any, Any
 
 def main() -> None:
     parts = {part.__name__: part for part in (requests, growth, flood, starved)}
+    known = [*parts, "replies"]
     parser = argparse.ArgumentParser("python -m benchmarks.costs", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
-    names = parser.parse_args().parts or list(parts)
-    if unknown := set(names) - parts.keys():
-        parser.error(f"there is no part {min(unknown)!r}; use any of: {', '.join(parts)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(known)}")
+    names = parser.parse_args().parts or known
+    if unknown := set(names) - set(known):
+        parser.error(f"there is no part {min(unknown)!r}; use any of: {', '.join(known)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
-    if on_default := [parts[name] for name in names if name != "starved"]:
+    if on_default := [parts[name] for name in names if name not in ("starved", "replies")]:
         for source in ("HuggingFaceTB/SmolLM2-360M-Instruct", SMOLVLM):
             downloaded(source)
         with beamsplit_serve() as endpoint:
@@ -357,6 +376,8 @@ def main() -> None:
         model["engine_args"] = {"max_num_seqs": STARVED_SLOTS, "max_model_len": 131072}
         with running(beamsplit=servers.beamsplit(MAIN, [model], {})) as up:
             asyncio.run(_run(up["beamsplit"], [starved]))
+    if "replies" in names:
+        print_reply_costs()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Writes large JSON a piece at a time, so that it is never whole in memory and stalls nobody."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import orjson
@@ -12,6 +12,9 @@ PIECE_S = 0.001
 """About how long one piece takes to make."""
 # JSON escapes this byte, so it can mark where a lazy list belongs.
 GAP = b"\0"
+
+Encoded = bytes | Iterator[bytes]
+"""Bytes, or their pieces, which are made only as they are asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ def make_list(
     return items if count * item_s > PIECE_S else list(items)
 
 
-def encode_json(value: Any) -> bytes | Iterator[bytes]:
+def encode_json(value: Any) -> Encoded:
     """Encodes a value at once or, if it holds lazy lists, in pieces."""
     lists: list[LazyList] = []
 
@@ -68,18 +71,24 @@ def _fill_gaps(outline: list[bytes], lists: list[LazyList]) -> Iterator[bytes]:
     yield outline[-1]
 
 
-def list_pieces(encoded: bytes | Iterator[bytes]) -> Iterator[bytes]:
+def list_pieces(encoded: Encoded) -> Iterator[bytes]:
     return iter((encoded,)) if isinstance(encoded, bytes) else encoded
 
 
-async def pace(encoded: bytes | Iterator[bytes]) -> AsyncIterator[bytes]:
+def concatenate(parts: Sequence[Encoded]) -> Encoded:
+    """Joins the parts at once, unless one of them is in pieces."""
+    whole = [part for part in parts if isinstance(part, bytes)]
+    return b"".join(whole) if len(whole) == len(parts) else chain(*map(list_pieces, parts))
+
+
+async def pace(encoded: Encoded) -> AsyncIterator[bytes]:
     """Yields the pieces, with a turn of the event loop after each."""
     for piece in list_pieces(encoded):
         yield piece
         await asyncio.sleep(0)
 
 
-async def join_pieces(encoded: bytes | Iterator[bytes]) -> bytes:
+async def join_pieces(encoded: Encoded) -> bytes:
     if isinstance(encoded, bytes):
         return encoded
     # A large join releases the GIL.

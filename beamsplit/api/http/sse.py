@@ -11,7 +11,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from beamsplit.api.http.errors import fault_for, make_envelope
-from beamsplit.api.http.pieces import encode_json, join_pieces, list_pieces, pace
+from beamsplit.api.http.pieces import (
+    Encoded,
+    concatenate,
+    encode_json,
+    join_pieces,
+    list_pieces,
+    pace,
+)
 from beamsplit.errors import ApiError, Unavailable
 from beamsplit.runtime.cutoff import raise_if_cut
 from beamsplit.runtime.streams import start_now
@@ -36,6 +43,14 @@ HEADERS = [
 
 def encode_event(data: Json) -> bytes:
     return b"".join([b"data: ", *list_pieces(encode_json(data)), b"\n\n"])
+
+
+def encode_large_event(data: Json, is_named: bool = False) -> Encoded:
+    """Encodes an event in pieces if it holds lazy lists.
+
+    Those do not count towards `MOST_UNSENT_BYTES`, so what they refer to must be bounded."""
+    name = f"event: {data['type']}\n".encode() if is_named else b""
+    return concatenate([name + b"data: ", encode_json(data), b"\n\n"])
 
 
 def encode_named_event(data: Json) -> bytes:

@@ -62,7 +62,12 @@ def list_choices(
     write: Callable[[int, Choice], Any], choices: Sequence[Choice], reply: Reply
 ) -> LazyList | list[Any]:
     """Writes a whole reply's choices, each of which may repeat its prompt."""
-    longest = max(item.tokens for item in reply.inputs) + max(len(c.token_ids) for c in choices)
-    # A single choice gains nothing from being written apart from the rest.
-    choice_s = TOKEN_S * longest * (len(choices) > 1)
+    choice_s = estimate_choice_s(reply, max(len(choice.token_ids) for choice in choices))
     return make_list(lambda: starmap(write, enumerate(choices)), len(choices), choice_s)
+
+
+def estimate_choice_s(reply: Reply, tokens: int = 0) -> float:
+    """Estimates the time to write one choice of several, with its prompt and so many tokens.
+
+    An only choice counts as 0, since nothing is gained by writing it apart from the rest."""
+    return TOKEN_S * (max(item.tokens for item in reply.inputs) + tokens) * (reply.choices > 1)

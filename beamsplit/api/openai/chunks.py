@@ -1,12 +1,22 @@
 """The stream of chunks that Chat Completions and Completions share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import orjson
 
-from beamsplit.api.http.sse import DONE, PLACEHOLDER, Write, encode_event, make_template
+from beamsplit.api.http.pieces import Encoded, concatenate, make_list
+from beamsplit.api.http.sse import (
+    DONE,
+    PLACEHOLDER,
+    Write,
+    encode_event,
+    encode_large_event,
+    make_template,
+)
+from beamsplit.api.openai.choices import estimate_choice_s
 from beamsplit.pipeline.reply import Reply, Update
 from beamsplit.prompts.parsing.events import CallArguments
 
@@ -31,16 +41,18 @@ async def stream_chunks(
     if include_usage:
         head = {**head, "usage": None}
 
-    def encode(update: Update, opening: bool) -> bytes:
+    def list_chunks(update: Update, opening: bool) -> Iterator[dict[str, Any]]:
         nonlocal first
-        events = []
+        choice_s = estimate_choice_s(reply) if opening else 0
         for each in choices(update, opening):
-            chunk = {**head, "choices": [each]}
+            chunk = {**head, "choices": make_list(partial(iter, [each]), 1, choice_s)}
             if running_usage:
                 chunk["usage"] = reply.usage()
-            events.append(encode_event(chunk | first if first else chunk))
+            yield chunk | first if first else chunk
             first = None
-        return b"".join(events)
+
+    def encode(update: Update) -> bytes:
+        return b"".join(map(encode_event, list_chunks(update, False)))
 
     # Most chunks hold only a piece of text, so each kind has the bytes that go around that text.
     templates: dict[tuple[int, object], list[bytes]] = {}
@@ -55,12 +67,17 @@ async def stream_chunks(
             kind = choice, piece.index if type(piece) is CallArguments else type(piece)
             if kind not in templates:
                 sample = Update(choice, [replace(piece, text=PLACEHOLDER)], (), None)
-                templates[kind] = make_template(encode(sample, False))
+                templates[kind] = make_template(encode(sample))
             write(orjson.dumps(piece.text).join(templates[kind]))
             return
-        events = encode(update, choice not in opened)
-        opened.add(choice)
-        if unfinished := unfinished - bool(update.finish):
+        if choice in opened:
+            events: Encoded = encode(update)
+        else:
+            # A choice's first chunks may hold the whole prompt, with its logprobs.
+            events = concatenate(list(map(encode_large_event, list_chunks(update, True))))
+            opened.add(choice)
+        unfinished -= bool(update.finish)
+        if unfinished or not isinstance(events, bytes):
             write(events)
         else:
             last = events  # They share one write with the ending.

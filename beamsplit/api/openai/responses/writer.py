@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from beamsplit.api.http.errors import make_envelope
-from beamsplit.api.http.sse import Json, Write, encode_named_event
+from beamsplit.api.http.pieces import concatenate
+from beamsplit.api.http.sse import Json, Write, encode_large_event, encode_named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
@@ -70,7 +71,11 @@ class ResponseWriter:
         return self._take_snapshot()
 
     async def stream(self, reply: Reply, write: Write) -> None:
-        await self._report_events(reply, lambda events: write(self._encode_all(events)))
+        def report(events: Iterable[ResponseEvent]) -> None:
+            numbered = itertools.starmap(self._number, events)
+            write(concatenate([encode_large_event(each, is_named=True) for each in numbered]))
+
+        await self._report_events(reply, report)
 
     def keep_alive(self) -> bytes:
         """Writes a keep-alive as an event, since Codex's idle timer does not count a comment."""
@@ -191,13 +196,21 @@ class ResponseWriter:
         return {**self._response, "usage": self._write_usage(), "output": output}
 
     def _write_milestone(self, name: str) -> ResponseEvent:
-        return f"response.{name}", {"response": self._take_snapshot()}
+        response = self._take_snapshot()
+        # These are written at once, so they leave out the logprobs that the deltas have carried.
+        for item in response["output"] if name in ("in_progress", "failed") else ():
+            for part in item["content"] if item["type"] == "message" else ():
+                part["logprobs"] = []
+        return f"response.{name}", {"response": response}
 
     def _encode_all(self, events: Iterable[ResponseEvent]) -> bytes:
         return b"".join(itertools.starmap(self._encode, events))
 
     def _encode(self, kind: str, fields: Json) -> bytes:
-        return encode_named_event({"type": kind, "sequence_number": next(self._sequence), **fields})
+        return encode_named_event(self._number(kind, fields))
+
+    def _number(self, kind: str, fields: Json) -> Json:
+        return {"type": kind, "sequence_number": next(self._sequence), **fields}
 
 
 def choose_code(error: ApiError) -> str:
