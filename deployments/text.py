@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from beamsplit.engines.protocol import CacheSize
-from beamsplit.errors import ApiError, ReplicaLost
+from beamsplit.errors import ApiError, HandedOver, ReplicaLost
 from beamsplit.generation import Delta, Generation, Sink, merge_deltas
 from beamsplit.scheduling.prefixes import RecentPrompts
 from beamsplit.scheduling.scheduler import ReplicaScheduler
@@ -76,6 +76,8 @@ class TextModel(ModelReplica):
             sink = send if stream else _merge_in_bulk(send)
             with self._departure.replies.guard():
                 await self._scheduler.write_reply(self._generate, generation, sink)
+        except HandedOver as handover:
+            return handover
         except ChannelClosed:
             return ReplicaLost("The model's replica cannot reach the ingress.", code="replica_lost")
         except Exception as error:

@@ -69,10 +69,10 @@ class FailedStart(ClusterRecord):
         return self.is_mistake or self.count >= LASTING_FAILURES
 
 
-class Vacancy(ClusterRecord):
+class LastHandover(ClusterRecord):
     """A model's replica has handed its replies over. The next one to start deletes this."""
 
-    key = "Vacancy"
+    key = "LastHandover"
 
     since: float = 0
 

@@ -13,10 +13,10 @@ from deployments.cluster.records import (
     POLICY,
     FailedStart,
     LastFailure,
+    LastHandover,
     LastLoss,
     Records,
     ReplicaReport,
-    Vacancy,
     WaitNotes,
 )
 from deployments.internals.controller import read_application_details
@@ -79,7 +79,7 @@ class Deployment:
     """Its last start, if that failed."""
     next_try_s: float = 0
     """How long Serve still waits before it tries that again."""
-    has_vacancy: bool = False
+    awaits_successor: bool = False
     """Whether a replica has lately handed its replies over, and none has started since."""
 
     @property
@@ -149,7 +149,7 @@ class SnapshotReader:
         self.reports = Records(application, ReplicaReport)
         self._notes = Records(application, WaitNotes)
         self._failed_starts = Records(application, FailedStart)
-        self._vacancies = Records(application, Vacancy)
+        self._handovers = Records(application, LastHandover)
         self._losses = Records(application, LastLoss)
         self._failures = {model.name: LastFailure(application, model) for model in models}
 
@@ -178,8 +178,10 @@ class SnapshotReader:
         if failure and failure.version == deployment.version:
             next_try_s = max(0, failure.next_try_at - now)
             deployment = replace(deployment, failure=failure, next_try_s=next_try_s)
-        if deployment.target and (vacancy := self._vacancies.get(deployment.name)):
-            deployment = replace(deployment, has_vacancy=now < vacancy.since + deployment.drain_s)
+        if deployment.target and (handover := self._handovers.get(deployment.name)):
+            deployment = replace(
+                deployment, awaits_successor=now < handover.since + deployment.drain_s
+            )
         return deployment
 
 

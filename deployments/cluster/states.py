@@ -87,7 +87,7 @@ def _describe_model(
         state = replace(state, detail=state.detail if note else detail, next_try_s=next_try_s)
         if is_down and deployment.failure.is_lasting and not note:
             state = replace(state, state="failed")
-    is_coming = is_being_replaced(deployment) or deployment.has_vacancy
+    is_coming = is_being_replaced(deployment) or deployment.awaits_successor
     is_expected = bool(note) or (is_coming and not failure)
     return replace(
         state,

@@ -13,7 +13,7 @@ from beamsplit.errors import HandedOver
 from beamsplit.runtime.cutoff import Cutoff
 from beamsplit.runtime.loops import start_loop
 from deployments.cluster.handover import find_dependent_ingresses
-from deployments.cluster.records import Records, Vacancy
+from deployments.cluster.records import LastHandover, Records
 from deployments.cluster.snapshot import NotBuilt, SnapshotReader
 from deployments.internals.constants import INGRESS_LINGERS_S
 from deployments.internals.replicas import delay_draining, drain_this_replica, limit_this_replica
@@ -32,7 +32,7 @@ class Departure:
         self._model, self._replica = context.deployment, context.replica_id.unique_id
         self._interface = interface
         self._reader = SnapshotReader(context.app_name)
-        self._vacancies = Records(context.app_name, Vacancy)
+        self._handovers = Records(context.app_name, LastHandover)
         self.is_leaving = False
         """Whether routers should stop using the replica, although Serve still lists it."""
         self.replies = Cutoff()
@@ -50,7 +50,7 @@ class Departure:
         self.replies.cut(HandedOver(problem, code="replica_lost").about(self._model))
         # If no other replica is left, this has the replies wait for the one that is coming.
         start_loop(
-            asyncio.to_thread, self._vacancies.write, self._model, Vacancy(since=time.time())
+            asyncio.to_thread, self._handovers.write, self._model, LastHandover(since=time.time())
         )
 
     async def _outlast_old_ingresses(self) -> None:

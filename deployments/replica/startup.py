@@ -20,7 +20,13 @@ from beamsplit.engines.protocol import Engine, load_engine, require_installed
 from beamsplit.errors import ConfigError
 from beamsplit.hub import DiskFullError, HubOutage, LikelyMistake
 from beamsplit.settings import ModelSettings
-from deployments.cluster.records import FailedStart, LastFailure, Records, ReplicaReport, Vacancy
+from deployments.cluster.records import (
+    FailedStart,
+    LastFailure,
+    LastHandover,
+    Records,
+    ReplicaReport,
+)
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.versions import hash_interface
 from deployments.internals.messages import spell_exception
@@ -89,7 +95,7 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
     report(max_model_len=length, failed_adapters=failed, ready_at=time.time())
     failure.write("")
     failed_starts.delete(model.name)
-    Records(context.app_name, Vacancy).delete(model.name)
+    Records(context.app_name, LastHandover).delete(model.name)
     return engine
 
 

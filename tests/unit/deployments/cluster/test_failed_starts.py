@@ -95,6 +95,6 @@ def test_whether_a_failing_model_holds_up_the_application(models, is_blocking):
 
 
 def test_replies_that_were_handed_over_wait_for_the_replica_that_is_coming():
-    assert state_of(model("m", pending(), has_vacancy=True)).is_on_its_way
+    assert state_of(model("m", pending(), awaits_successor=True)).is_on_its_way
     assert not state_of(model("m", pending())).is_on_its_way
-    assert not state_of(failing(has_vacancy=True)).is_on_its_way
+    assert not state_of(failing(awaits_successor=True)).is_on_its_way
