@@ -11,7 +11,7 @@ REMEMBERED_TOKENS = 100_000
 REMEMBERED_TURNS = 1024
 REFRESH_S = 0.25
 # The longest gap seen so far is probably not the longest there is.
-MARGIN = 1.25
+MARGIN = 1.1
 
 
 class PrefillRate:

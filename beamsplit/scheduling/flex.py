@@ -18,6 +18,8 @@ SPARE_SLOTS = 1 / 32
 # It starts replies up to the first share of the cache, and is paused above the second.
 START_FILL = 0.9
 PAUSE_FILL = 0.96
+# An engine rounds each reply up to whole pages, and the reply grows between two plans.
+ROUNDING_TOKENS = 64
 # It has only this much prefill outstanding, since an engine's step cannot be interrupted. A longer
 # prompt is read into the prefix cache a piece at a time.
 PIECE_S = 0.06
@@ -76,6 +78,7 @@ class FlexTier:
         if now >= self._wary_until and not self._others.running:
             self._fill(entitled, slots + spare, self._cache_tokens, reserved, math.inf, now)
             return
+        reserved += ROUNDING_TOKENS * (len(self.running) + len(self._others.running))
         piece = max(SMALLEST_PIECE, PIECE_S * self._rate.tokens_per_s)
         self._give_way(entitled, slots, PAUSE_FILL * self._cache_tokens - reserved, piece)
         is_reading = any(turn.unread for turn in self._others.running)

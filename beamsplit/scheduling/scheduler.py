@@ -36,7 +36,8 @@ class ReplicaScheduler:
     def __init__(self, model: ModelSettings, slots: int, cache: CacheSize, most_held: int) -> None:
         self._model, self._slots, self._cache, self._most_held = model, slots, cache, most_held
         self._rate = PrefillRate()
-        self._working_set = WorkingSet(cache, model.max_hold_s, self._rate)
+        # A deadline is noticed only at the next plan, which a busy loop may delay.
+        self._working_set = WorkingSet(cache, max(model.max_hold_s - 2 * PLAN_S, 0), self._rate)
         self._flex = FlexTier(slots, cache, self._rate, self._working_set)
         self._timer: asyncio.TimerHandle | None = None
         self._flex_calls = 0

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,6 +54,8 @@ SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
 LAST_FRAME_S = 10
 QUEUE_RETRY_S = 0.25
+# So few of the calls in a model's queue are flex that they neither fill it nor delay the others.
+QUEUED_FLEX = 16
 
 
 class RemoteBackend:
@@ -69,6 +71,7 @@ class RemoteBackend:
         self._longest_s = settings.longest_stream_s
         self._media = media
         self._models = models
+        self._queued_flex = {name: asyncio.Semaphore(QUEUED_FLEX) for name in models}
         self._metrics = metrics
         self._inbox = Inbox(ray.util.get_node_ip_address())
         self._outcomes: set[asyncio.Task[None]] = set()
@@ -173,7 +176,9 @@ class RemoteBackend:
                 media = await asyncio.gather(*map(self._fetch_pixels, generation.media))
                 generation = replace(generation, media=tuple(media))
                 mailbox = await self._call_when_queue_allows(model, generation, stream, affinity)
-            self._metrics.queue.observe(queue_s := time.monotonic() - asked, {"model": model})
+            queue_s = time.monotonic() - asked
+            if generation.tier != "flex":
+                self._metrics.queue.observe(queue_s, {"model": model})
             on_taken(mailbox.destination.replica, queue_s)
             try:
                 await mailbox.forward(sink)
@@ -189,7 +194,8 @@ class RemoteBackend:
         deadline = time.monotonic() + self._wait_s
         while True:
             try:
-                return await self._call(model, generation, stream, affinity)
+                async with self._queued_flex[model] if generation.tier == "flex" else nullcontext():
+                    return await self._call(model, generation, stream, affinity)
             except Overloaded:
                 has_begun = generation.progress.token_ids or generation.held_s
                 is_late = not has_begun or time.monotonic() > deadline

@@ -33,4 +33,4 @@ def test_the_gain_holds(variant, seed):
     plain, scheduled = (run_fleet(fields, replicas, seed, hold_s) for hold_s in (0, 60))
     assert scheduled.done >= gain * plain.done
     held = [each.notices[-1][0] - each.asked for each in scheduled.outcomes if each.notices]
-    assert max(held, default=0) <= 60.11
+    assert max(held, default=0) <= 60
