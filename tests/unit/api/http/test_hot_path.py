@@ -55,7 +55,7 @@ async def test_neither_a_hang_up_in_the_queue_nor_a_health_check_holds_anyone_up
 
 def test_a_delta_crosses_the_hop_with_every_field():
     logprobs = (Logprob(1, -0.5, ((1, -0.5),)),)
-    delta = Delta("Hi", (1, 2), logprobs, "stop", 3, "END", logprobs)
+    delta = Delta("Hi", (1, 2), logprobs, "stop", 3, "END", logprobs, True)
     assert all(getattr(delta, field.name) != field.default for field in fields(Delta))
     assert decode_frame(encode_frame([(1, delta)])) == [(1, delta)]
 
