@@ -44,9 +44,9 @@ def read_results(client, file_id):
     return [json.loads(line) for line in data.splitlines()]
 
 
-def run_batch(client, lines, endpoint=CHAT, **options):
+def run_batch(client, lines, endpoint=CHAT, timeout_s=60, **options):
     """Returns the ended batch, its output and its errors."""
-    ended = wait_for_batch(client, start_batch(client, lines, endpoint, **options))
+    ended = wait_for_batch(client, start_batch(client, lines, endpoint, **options), timeout_s=timeout_s)
     files = ended.output_file_id, ended.error_file_id
     return ended, *(read_results(client, file_id) for file_id in files)
 
