@@ -53,6 +53,7 @@ class Batch(Struct, frozen=True):
     errored: int = 0
     unfinished: int = 0
     """The lines that had no reply when it was cancelled or expired."""
+    result_bytes: int = 0
     tokens: dict[str, int] = {}
     output_file_id: str | None = None
     error_file_id: str | None = None

@@ -14,9 +14,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from beamsplit.admission.usage import Caller
-from beamsplit.errors import ApiError
+from beamsplit.errors import ApiError, NotFound, TooLarge
 from beamsplit.jobs.batch import Batch, BatchFormat, BatchStatus, Outcome, Unfinished
-from beamsplit.jobs.lines import BatchInput
+from beamsplit.jobs.lines import BatchInput, Problem
 from beamsplit.jobs.window import Window
 from beamsplit.jobs.worker import LeasedJob, ask_patiently, race
 from beamsplit.pipeline.resolution.files import FILE_PREFIX, UploadedFile
@@ -40,7 +40,10 @@ async def run_batch(format: BatchFormat, job: LeasedJob[Batch]) -> None:
         await job.run_until_stopped(held.enter_async_context(turn))
         lines = held.enter_context(closing(BatchInput(parse, format.most_lines)))
         assert job.record.file
-        await lines.load(gateway.store.files.read(job.record.file))
+        try:
+            await lines.load(gateway.store.files.read(job.record.file))
+        except NotFound as loss:
+            lines.problems.append(Problem(loss.any_code, loss.message))
         if problems := tuple(lines.problems):
             await job.finish(lambda b: replace(b.advance("failed"), problems=problems))
             gateway.metrics.batches.inc(1, {"status": "failed"})
@@ -55,6 +58,7 @@ class BatchRun:
         self._saved: dict[Log, set[int]] = {}
         self._unsaved: dict[Log, dict[int, bytes]] = {log: {} for log in LOGS}
         self._unsaved_bytes, self._has_saved = 0, asyncio.Event()
+        self._result_bytes = self._batch.result_bytes
         self._tokens = Counter[str]()
 
     async def run(self) -> None:
@@ -98,10 +102,18 @@ class BatchRun:
                 window.latest = lifetime.usage
                 return await self._format.answer(batch.endpoint, data, self._job.jobs, lifetime)
 
-        outcome = await ask_patiently(ask)
+        outcome = self._refuse_if_full() or await ask_patiently(ask)
         result = self._write_result(index, outcome)
         self._unsaved["errored" if isinstance(outcome, ApiError) else "succeeded"][index] = result
         self._unsaved_bytes += len(result)
+        self._result_bytes += len(result)
+
+    def _refuse_if_full(self) -> TooLarge | None:
+        """The store takes whatever a batch has finished, so this bounds what a batch may add."""
+        if self._result_bytes <= (limit := self._gateway.settings.store.max_bytes):
+            return None
+        problem = f"The batch's results have passed {limit:,} bytes (store.max_bytes)"
+        return TooLarge(f"{problem}. Send this line in another batch.", code="store_full")
 
     async def _save_often(self) -> None:
         while True:
@@ -112,7 +124,8 @@ class BatchRun:
         """Stores the new results. Each stays in memory until the store has it."""
         for log, unsaved in self._unsaved.items():
             if results := dict(unsaved):
-                counts = {log: len(self._saved[log]) + len(results)}
+                counts: dict[str, int] = {log: len(self._saved[log]) + len(results)}
+                counts["result_bytes"] = self._result_bytes
                 await self._job.append(log, results, partial(replace, **counts))
                 self._saved[log].update(results)
                 self._unsaved_bytes -= sum(len(unsaved.pop(index)) for index in results)

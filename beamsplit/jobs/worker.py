@@ -136,7 +136,7 @@ class Jobs:
         self.gateway, self.kinds = gateway, kinds
         self.running: dict[str, LeasedJob[Any]] = {}
         self.windows = Windows(gateway)
-        self._is_leaving = False
+        self._is_leaving, self._claiming = False, asyncio.Lock()
 
     async def submit(
         self,
@@ -155,7 +155,7 @@ class Jobs:
     async def take_over(self) -> None:
         """Starts the jobs whose leases have lapsed. An ingress calls this every few seconds."""
         with suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(CLAIM_WAIT_S):
+            async with asyncio.timeout(CLAIM_WAIT_S), self._claiming:
                 for kind in self.kinds if self.gateway.store.is_on and not self._is_leaving else ():
                     for lease in await kind.records(self.gateway).claim(LEASE_S, CLAIMS_AT_ONCE):
                         logger.info("This ingress takes over %s.", lease.id)
@@ -163,7 +163,8 @@ class Jobs:
 
     async def hand_back(self) -> None:
         """Stops this ingress's jobs, so that another need not wait for their leases to lapse."""
-        self._is_leaving, jobs = True, list(self.running.values())
+        async with self._claiming:
+            self._is_leaving, jobs = True, list(self.running.values())
         for job in jobs:
             job.loop.stop()
         with suppress(TimeoutError):

@@ -59,6 +59,10 @@ class FileStore:
             raise
         return StoredFile(name, row.size)
 
+    async def require_room(self, owner: str) -> None:
+        """Raises `TooLarge` if the owner has filled its share, before work that ends in a file."""
+        await self._space.require(owner.splitlines()[0], 1)
+
     async def read(
         self, file: StoredFile, start: int = 0, stop: int | None = None
     ) -> AsyncIterator[bytes]:

@@ -46,7 +46,9 @@ def read_results(client, file_id):
 
 def run_batch(client, lines, endpoint=CHAT, timeout_s=60, **options):
     """Returns the ended batch, its output and its errors."""
-    ended = wait_for_batch(client, start_batch(client, lines, endpoint, **options), timeout_s=timeout_s)
+    ended = wait_for_batch(
+        client, start_batch(client, lines, endpoint, **options), timeout_s=timeout_s
+    )
     files = ended.output_file_id, ended.error_file_id
     return ended, *(read_results(client, file_id) for file_id in files)
 

@@ -186,7 +186,7 @@ async def download_results(batch_id: str, context: Context) -> Response:
         for file_id in await _list_result_ids(batch_id, context)
     ]
     files = [record.file for record in records if record and record.file]
-    if len(files) < len(records):
+    if not files or len(files) < len(records):
         raise NotFound(f"The results of {quote(batch_id)} are no longer stored.")
     pieces = (piece for file in files async for piece in context.gateway.store.files.read(file))
     return send_download(pieces, sum(file.size for file in files))
@@ -229,7 +229,7 @@ def _split_requests(body: bytes) -> Sequence[Any]:
             if (first := places.setdefault(self.custom_id, index)) != index:
                 same = f"{quote(self.custom_id)} is that of requests[{first}] too"
                 raise InvalidRequest(f"{param}.custom_id: {same}; each needs its own.", param)
-            if memoryview(self.params)[0] != ord("{"):
+            if not str(memoryview(self.params), "utf-8").startswith("{"):
                 raise InvalidRequest(f"{param}.params must be an object.", f"{param}.params")
 
     class BatchItems(msgspec.Struct):
@@ -258,9 +258,9 @@ def _describe(batch_id: str, batch: Batch) -> MessageBatch:
             "ended" if batch.has_ended else "canceling" if is_cancelled else "in_progress"
         ),
         request_counts=MessageCounts(
-            processing=batch.total - batch.succeeded - batch.errored - batch.unfinished,
+            processing=0 if batch.has_ended else batch.total - batch.succeeded - batch.errored,
             succeeded=batch.succeeded,
-            errored=batch.errored,
+            errored=batch.total if batch.status == "failed" else batch.errored,
             canceled=batch.unfinished if is_cancelled else 0,
             expired=0 if is_cancelled else batch.unfinished,
         ),

@@ -34,9 +34,9 @@ class LineHandler(NamedTuple):
     defaults: Mapping[str, Any] = {}
 
 
-def parse_object(data: bytes, limits: IngressSettings) -> dict[str, Any]:
-    """Parses a line, within the limits on a body. This blocks."""
-    if len(data) > SHORT_LINE_BYTES:
+def parse_object(data: bytes, limits: IngressSettings | None) -> dict[str, Any]:
+    """Parses a line, within the limits on a body unless it has been checked. This blocks."""
+    if limits and len(data) > SHORT_LINE_BYTES:
         check_structure(data, limits)
     try:
         value = parse_json(data)
@@ -53,7 +53,7 @@ async def run_line(handler: LineHandler, data: bytes, field: str, context: Reque
     """Gives the request in a line's `field` to its handler, and returns the reply's body."""
 
     def validate() -> Any:
-        body = {**handler.defaults, **parse_json(data)[field]}
+        body = {**handler.defaults, **parse_object(data, None)[field]}
         for name in ("stream", "stream_options", "background"):
             body.pop(name, None)
         return validate_body(body, handler.body_type)
@@ -80,6 +80,7 @@ async def start_batch(
 ) -> tuple[str, Batch]:
     """Stores a batch, which holds its file until it ends, and starts it at this ingress."""
     caller = context.caller
+    await context.gateway.store.files.require_room(caller.owner)
     batch_id, now = make_record_id(prefix), time.time()
     batch = Batch(endpoint, caller.team, caller.owner, now, now + WINDOW_S, **fields)
     await context.jobs.submit(kind, batch_id, caller.owner, batch, KEPT_S, file)

@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's SDKs run batches, and every line gets one result."""
 
+import asyncio
 import json
 from collections import Counter
 
@@ -13,6 +14,8 @@ from beamsplit.api.batches import anthropic as message_batches
 from beamsplit.api.batches import common
 from beamsplit.api.batches import openai as batches
 from beamsplit.errors import Overloaded, ReplicaLost, Unavailable
+from beamsplit.jobs import worker
+from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import say
 from tests.servers import eventually
@@ -150,6 +153,27 @@ def test_a_line_waits_out_an_outage_but_one_that_keeps_killing_replicas_fails(se
     assert error["response"]["status_code"] >= 400
 
 
+def test_a_batch_cannot_fill_the_store_without_end(text_model):
+    limits = {"max_bytes": 20_000, "max_files_bytes": 60_000}
+    with serving({"models": [text_model], "store": limits}) as server:
+        ended, output, errors = run_batch(server.client, make_sayings(200))
+        again = {"input_file_id": ended.input_file_id, "endpoint": ended.endpoint}
+        assert server.send("/v1/batches", again).error["code"] == "store_full"
+    assert (20 < len(output) < 80, len(output + errors)) == (True, 200)
+    assert {error["response"]["body"]["error"]["code"] for error in errors} == {"store_full"}
+
+
+def test_an_ingress_that_leaves_hands_its_batch_over_at_once(start_ingress, monkeypatch):
+    monkeypatch.setattr(worker, "LEASE_S", 1000)
+    with start_ingress() as leaving, start_ingress() as other:
+        leaving.backend.allowed = 0
+        batch = start_batch(leaving.client, make_sayings(20))
+        eventually(lambda: leaving.backend.open)
+        asyncio.run_coroutine_threadsafe(leaving.app.state.jobs.hand_back(), leaving.loop)
+        assert wait_for_batch(other.client, batch).request_counts.completed == 20
+        assert leaving.backend.open == 0
+
+
 def test_batches_are_listed_newest_first_in_pages(server):
     ids = [run_batch(server.client, make_sayings(1))[0].id for _ in range(3)]
     assert [batch.id for batch in server.client.batches.list(limit=2)][:3] == ids[::-1]
@@ -264,3 +288,13 @@ def test_a_bad_batch_of_messages_is_refused_at_once(server, monkeypatch, request
     answer = server.send("/v1/messages/batches", {"requests": requests})
     assert (answer.status, answer.json["type"]) == (400, "error")
     assert words in answer.error["message"]
+
+
+def test_a_batch_of_messages_that_is_not_utf_8_or_is_too_deep_gets_no_server_error(server):
+    def send(params):
+        body = b'{"requests": [{"custom_id": "a", "params": {"a": %b}}]}' % params
+        return server.send("/v1/messages/batches", body)
+
+    assert [send(b'"caf\xe9"').status, send(b"[" * 10**5 + b"]" * 10**5).status] == [400, 400]
+    _, results = wait_for_messages(server, send(b"[" * 300 + b"]" * 300).json["id"])
+    assert results["a"].error.error.type == "invalid_request_error"

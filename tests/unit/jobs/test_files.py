@@ -104,6 +104,18 @@ def test_an_id_gives_the_prompt_that_the_file_itself_would(server):
         assert ask(path, field, first, second) == expected
 
 
+def test_an_embedding_takes_an_id_as_it_takes_an_image(server):
+    photo = upload(server, "a.png", PHOTO).id
+    by_id, inline = (
+        server.send("/v1/embeddings", {"input": item})
+        for item in ({"file_id": photo}, {"image": PHOTO_URL})
+    )
+    assert by_id.json == inline.json
+    server.client.files.delete(photo)
+    for file_id in (photo, "file-other"):
+        assert server.send("/v1/embeddings", {"input": {"file_id": file_id}}).status == 404
+
+
 def test_a_deleted_file_is_refused_in_a_question_and_noted_in_a_history(server):
     notes = upload(server, "notes.txt", NOTES).id
     question = [{"role": "user", "content": [{"type": "input_file", "file_id": notes}]}]
