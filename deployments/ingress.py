@@ -15,6 +15,7 @@ from beamsplit.metrics import Metrics
 from beamsplit.runtime.cutoff import Cutoff
 from beamsplit.runtime.loops import start_loop
 from beamsplit.settings import Settings
+from deployments.cluster.gpus import list_gpu_holders
 from deployments.cluster.listening import ReadyLine, require_tls_honoured
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.serve_mode import find_serve_mode, log_serve_mode
@@ -109,12 +110,14 @@ class IngressReplica:
 
         async def on_snapshot(snapshot: Snapshot) -> None:
             gateway.catalogue.learn_contexts(self._cluster.states)
+            gateway.meter.see_replicas(list_gpu_holders(snapshot))
             gateway.store.sweep_if_due()
             await self._jobs.take_over()
             await ready_line.print_when_ready(snapshot)
             await shared.stop_other_versions(snapshot)
 
         app = create_app(gateway, host=host)
+        self._meter = gateway.meter
         self._requests: Cutoff = app.state.requests
         self._jobs = app.state.jobs
         call_at_last_moment(partial(self._requests.cut, STOPPING))
@@ -134,3 +137,9 @@ class IngressReplica:
         await self._requests.wait_until_idle(wait_s)
         self._requests.cut(STOPPING)
         await asyncio.gather(self._jobs.hand_back(), self._requests.wait_until_idle(LAST_WRITE_S))
+        await self._meter.close()
+
+    async def __del__(self) -> None:
+        """Serve calls this once a replica has drained, as at an update or a scale-down."""
+        if meter := getattr(self, "_meter", None):
+            await meter.close()

@@ -10,7 +10,11 @@ from importlib.metadata import version
 from beamsplit.errors import ConfigError
 from beamsplit.hub import DiskFullError, HubOutage
 
-CLIENT_COMMANDS = {"verify": "graphs.verify.command", "batch": "graphs.batch"}
+CLIENT_COMMANDS = {
+    "verify": "graphs.verify.command",
+    "batch": "graphs.batch",
+    "usage": "graphs.usage",
+}
 """The commands that call a running server. Each module has `NAME` and `add_NAME_flags`."""
 UVICORN = "deployments.uvicorn_internals"
 # Ray reads these as it is imported.

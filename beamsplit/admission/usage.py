@@ -1,5 +1,6 @@
 """Who made a request, and the one record of what it used."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -24,6 +25,16 @@ class Caller:
     """A batch's line runs in the flex tier, and waits however long the queue is."""
 
 
+@dataclass(slots=True)
+class Stay:
+    """A period in which a replica worked on one of a request's replies."""
+
+    replica: str
+    model: str
+    start: float
+    stop: float = math.inf
+
+
 @dataclass(slots=True, eq=False)
 class UsageRecord:
     """The team's limits, the log, the metrics and the console all read this one record."""
@@ -38,7 +49,11 @@ class UsageRecord:
     tier: Tier = "default"
     replicas: list[str] = field(default_factory=list)
     """The model replicas that took it: more than one after a failover, or for several choices."""
+    stays: list[Stay] = field(default_factory=list)
+    """Those that have not yet been counted into GPU-seconds."""
     prompt_length: int = 0
+    cached_tokens: int = 0
+    """Of the prompt. It is set as the request ends."""
     completion_tokens: int = 0
     """So far."""
     is_taken: bool = False

@@ -20,7 +20,7 @@ from beamsplit.api.http.overload import OverloadMiddleware
 from beamsplit.api.http.uploads import UploadMiddleware
 from beamsplit.api.openai.protocol import OPENAI
 from beamsplit.api.openapi import DescribedApp
-from beamsplit.api.web import console, pages, reference
+from beamsplit.api.web import console, pages, reference, usage
 from beamsplit.jobs.worker import Jobs
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.runtime.cutoff import Cutoff
@@ -58,7 +58,7 @@ def create_app(
         },
     )
     routers = [router for protocol in protocols for router in protocol.routers]
-    for router in (*routers, pages.router, console.router, reference.router):
+    for router in (*routers, pages.router, console.router, usage.router, reference.router):
         app.include_router(router)
     app.mount(ASSETS_PATH, reference.ASSETS)
 

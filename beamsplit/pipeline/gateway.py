@@ -27,6 +27,7 @@ from beamsplit.runtime.memory import MemoryPool
 from beamsplit.settings import Settings
 from beamsplit.store.shared import Shared, SharedObjects
 from beamsplit.store.store import Store, StoreIdentity
+from beamsplit.telemetry.meter import Meter
 from beamsplit.telemetry.observer import Observer
 from beamsplit.telemetry.recorder import Recorder
 
@@ -56,7 +57,8 @@ class Gateway:
         self.preparer = Preparer(settings, self.catalogue, backend, metrics)
         self._runner = Runner(settings, self.catalogue, backend, metrics)
         recorder = Recorder(shared, self.states)
-        self._observer = Observer(metrics, recorder, bool(settings.ingress.teams_file))
+        self.meter = Meter(self.store.usage)
+        self._observer = Observer(metrics, recorder, self.meter, bool(settings.ingress.teams_file))
 
     def open(
         self, caller: Caller, endpoint: str = "", is_counted: bool = True
@@ -88,6 +90,7 @@ class Gateway:
                 inputs = await reservation.outwait(prepare)
                 # Run: reserve the tokens, and set up one generation for each choice.
                 reply = await self._runner.generate(model, inputs, settled, reservation, usage)
+                held.callback(_record_cache_hit, reply, usage)
                 if candidates.route:
                     # Only a first token shows that the route need not fall back.
                     held.callback(reply.close)
@@ -140,3 +143,7 @@ class Gateway:
 
     async def states_for(self, caller: Caller) -> dict[str, ModelState]:
         return self.resolver.names_for(caller).screen_states(await self.states(wait_s=1))
+
+
+def _record_cache_hit(reply: Reply, usage: UsageRecord) -> None:
+    usage.cached_tokens = reply.cached_tokens

@@ -32,6 +32,7 @@ from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Request
 from beamsplit.runtime.streams import run_together
 from beamsplit.settings import Settings
+from beamsplit.telemetry.stays import time_pooling, time_reply
 
 # Recording a value costs as much as writing a chunk, so one gap in this many is recorded.
 GAP_SAMPLING = 16
@@ -74,13 +75,13 @@ class Runner:
 
         run, choices = self._stream if request.stream else self._collect, []
         for item, generation in zip(inputs, generations, strict=True):
-            ask = partial(
+            write_reply = partial(
                 self._backend.write_reply,
                 model.deployment,
                 stream=request.stream,
                 affinity=item.affinity,
-                on_taken=usage.record_replica,
             )
+            ask = partial(time_reply, write_reply, usage)
             for index in range(request.n):
                 limited = apply_limits(follow_holds(ask, reservation), request, model.prompter)
                 choice = sampling.derive_choice(generation, index)
@@ -176,9 +177,8 @@ class Runner:
         async def make_calls() -> None:
             for rows in waiting:
                 batch = [inputs[row] for row in rows]
-                call = partial(
-                    self._backend.pool, model.name, batch, request_id, usage.record_replica
-                )
+                pool = partial(self._backend.pool, model.name, batch, request_id)
+                call = partial(time_pooling, pool, usage)
                 async with reservation.hold_slot():
                     vectors[rows] = await self._failover(model.name).retry(call)
 

@@ -73,18 +73,26 @@ class Fragments:
         self._table = table
         self._data, self._holders = make_key("fragment", owner), make_key("holders", owner)
 
-    async def hold(self, change: Transaction, names: Iterable[str], draft: Draft) -> int:
-        """Adds a holder of these fragments to `change`. Returns how many new bytes it stores."""
-        wanted, size = set(names), 0
-        listed = list(wanted | draft.fragments.keys())
-        counts = dict(zip(listed, await self._read_counts(listed), strict=True))
+    async def hold(
+        self, change: Transaction, names: Iterable[str], draft: Draft, may_guess: bool
+    ) -> int:
+        """Adds a holder of these fragments to `change`. Returns how many new bytes it stores.
+
+        A new list is seldom stored already, so `may_guess` spares the read if there is nothing
+        else. The commit fails if the guess was wrong."""
+        wanted, size, counts = set(names), 0, dict[str, int]()
+        if not (is_guess := may_guess and all(name[0] == LIST for name in draft.fragments)):
+            listed = list(wanted | draft.fragments.keys())
+            counts = dict(zip(listed, await self._read_counts(listed), strict=True))
         pending, seen = list(wanted), set()
         while pending:
             change.add[key := f"{self._holders}/{(name := pending.pop())}"] += 1
             if name in seen:
                 continue
             seen.add(name)
-            if name not in counts:
+            if is_guess:
+                counts[name] = name not in draft.fragments
+            elif name not in counts:
                 (counts[name],) = await self._read_counts([name])
             if counts[name]:
                 change.at_least[key] = 1

@@ -1,6 +1,7 @@
 """The format of a stored response, and who may read one. docs/store.md describes both."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections import Counter, defaultdict
@@ -173,9 +174,10 @@ class ResponseStore:
                 "store",
             )
         key, data = make_key("response", response_id), msgspec.msgpack.encode(row)
-        while True:
+        fragments = Fragments(self._table, owner)
+        for attempt in itertools.count():
             change = Transaction()
-            size = await Fragments(self._table, owner).hold(change, row.list_held(), draft)
+            size = await fragments.hold(change, row.list_held(), draft, may_guess=not attempt)
             size += _measure(data)
             change.replace(key, None, data)
             change.put[_make_age_key(response_id, row)] = b"%d" % size

@@ -8,6 +8,8 @@ from beamsplit.errors import TooLarge
 from beamsplit.store.table import RowTable, Transaction, make_key, split_key
 
 CAPACITY_S = 60
+# While this much was free this recently, a write does not ask again.
+AMPLE_BYTES, AMPLE_S = 512 * 2**20, 1
 
 Evict = Callable[[str, int, str], Awaitable[bool]]
 """Takes an owner, how many bytes are wanted, and the id of a response that must stay. Erases the
@@ -21,6 +23,7 @@ class Space:
         self._table, self._setting, self._limit, self._has_rows = table, setting, limit, has_rows
         self._total, self._owners = make_key("total", setting), make_key("held", setting)
         self._capacity, self._capacity_at = math.inf, -math.inf
+        self._free, self._free_at = 0, -math.inf
         self.evict: Evict | None = None
 
     def charge(self, change: Transaction, owner: str, size: int) -> None:
@@ -45,7 +48,10 @@ class Space:
         limit = await self._read_limit()
         if size > limit:
             return False
-        while (lacking := int((await self._table.get([self._total]))[0] or 0) + size - limit) > 0:
+        self._free -= size
+        if self._free > AMPLE_BYTES and time.monotonic() < self._free_at + AMPLE_S:
+            return True
+        while (lacking := await self._measure_lack(limit, size)) > 0:
             counts = await self._table.read_all(self._owners)
             held = {split_key(key)[-1]: int(count) for key, count in counts.items()}
             held[owner] = held.get(owner, 0) + size
@@ -59,6 +65,11 @@ class Space:
                 if large == owner:
                     return False
         return True
+
+    async def _measure_lack(self, limit: int, size: int) -> int:
+        (total,) = await self._table.get([self._total])
+        self._free, self._free_at = limit - int(total or 0) - size, time.monotonic()
+        return -self._free
 
     async def _read_limit(self) -> int:
         if self._has_rows and time.monotonic() > self._capacity_at + CAPACITY_S:

@@ -18,6 +18,7 @@ from beamsplit.store.responses import ResponseStore
 from beamsplit.store.shared import Shared
 from beamsplit.store.space import Space
 from beamsplit.store.table import RowTable
+from beamsplit.store.usage import UsageStore
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class Store:
         file_space = Space(table, "max_files_bytes", settings.max_files_bytes, has_rows=False)
         self.files = FileStore(table, _open_objects(settings, shared, identity), file_space)
         self.responses = ResponseStore(settings, table, self._space, version_1)
+        self.usage = UsageStore(table)
         self._sweeping, self._swept_at = Loop(self.sweep), -math.inf
 
     def records(self, kind: str, shape: type[T], version: int = 1) -> RecordStore[T]:
@@ -56,7 +58,7 @@ class Store:
     async def sweep(self) -> None:
         """Erases what has expired. Readers already take it for gone."""
         eraser = RecordEraser(self.table, self._space, self.files)
-        for part in (self.responses, eraser, self.files):
+        for part in (self.responses, eraser, self.files, self.usage):
             with suppress(Unavailable):
                 await part.sweep()
 

@@ -25,9 +25,14 @@ LAST = "\x7f"
 REPEAT_LOG_S = 60
 
 
-class Versioned(msgspec.Struct):
+class _Header(msgspec.Struct):
     version: int
     """Of the format. Adding a field that has a default does not need a new one."""
+
+
+class Versioned(_Header):
+    """What every version of a record starts with."""
+
     owner: str
 
 
@@ -133,8 +138,8 @@ def split_key(key: str) -> list[str]:
 
 
 def decode(data: bytes, shape: type[T], version: int, name: str) -> T:
-    """Decodes a record that is `Versioned`, unless a newer release wrote it."""
-    if (found := msgspec.msgpack.decode(data, type=Versioned).version) > version:
+    """Decodes a record that has a `version`, unless a newer release wrote it."""
+    if (found := msgspec.msgpack.decode(data, type=_Header).version) > version:
         raise Unavailable(
             f"{name} is stored in version {found} of its format, and this server reads up to "
             f"version {version}. A newer release of Beamsplit can read it.",

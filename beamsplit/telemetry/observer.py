@@ -1,27 +1,31 @@
-"""Reports each request's usage to its trace, the console, the metrics and the log."""
+"""Reports each request's usage to its trace, the console, the store, the metrics and the log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from beamsplit.admission.usage import UsageRecord
 from beamsplit.metrics import Metrics
+from beamsplit.telemetry.meter import Meter
 from beamsplit.telemetry.recorder import Recorder
 from beamsplit.telemetry.request_log import log_request
 from beamsplit.telemetry.spans import trace_request
 
 
 class Observer:
-    def __init__(self, metrics: Metrics, recorder: Recorder, has_teams: bool) -> None:
+    def __init__(self, metrics: Metrics, recorder: Recorder, meter: Meter, has_teams: bool) -> None:
+        self._meter = meter
         self._metrics, self._recorder, self._has_teams = metrics, recorder, has_teams
 
     @contextmanager
     def observe(self, usage: UsageRecord) -> Iterator[None]:
         with trace_request(usage):
             self._recorder.begin(usage)
+            self._meter.begin(usage)
             try:
                 yield
             finally:
                 self._recorder.end(usage)
+                self._meter.end(usage)
                 if usage.is_counted:
                     self._count(usage)
                 log_request(usage)

@@ -149,6 +149,11 @@ def test_every_route_shows_a_team_nothing_of_another(server):
         else:
             seen.append(call(server, "ours", method, path)[1])
     seen.append(ours.send("/v1/models/own-lora").text)
+    assert ("GET", "/usage") in routes_of(server)
+    for query in ("start=2020-01-01", "start=2020-01-01&format=csv", "start=2020-01-01&by=model"):
+        assert MARK in theirs.send(f"/usage?{query}").text
+        seen.append(ours.send(f"/usage?{query}").text)
+        assert "own-lora" in seen[-1]
     assert [text for text in seen if any(mark in text for mark in (MARK, *ids))] == []
 
     def continued(response_id):
