@@ -107,7 +107,9 @@ class Runner:
             nonlocal last, chunks
             now = time.monotonic()
             usage.completion_tokens += len(delta.token_ids)
-            if not chunks:
+            if generation.tier == "flex":
+                pass  # It waits on purpose, so its times would set off the latency alerts.
+            elif not chunks:
                 usage.first_token_s = usage.first_token_s or now - last
                 self._metrics.first_token.observe(now - last, tags)
             elif chunks % GAP_SAMPLING == 1 and delta.token_ids:

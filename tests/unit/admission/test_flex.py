@@ -74,10 +74,12 @@ def test_a_request_or_its_team_asks_for_flex(server, path, body, read, echo, key
 
 
 def test_the_tier_is_echoed_in_chunks_and_only_when_it_matters(server):
+    timed = len(server.metrics["beamsplit_time_to_first_token_seconds"])
     chunks = with_key(server, "live").client.chat.completions.create(
         model="m", messages=say("Hi"), stream=True, **FLEX
     )
     assert {chunk.service_tier for chunk in chunks} == {"flex"}
+    assert len(server.metrics["beamsplit_time_to_first_token_seconds"]) == timed
     assert ask(server, "live", service_tier="priority").json["service_tier"] == "default"
     assert "service_tier" not in ask(server, "live").json
 

@@ -158,3 +158,18 @@ def test_ray_tells_a_dead_actors_process():
     assert callable(actors)
     for key in ("State", "Pid", "StartTime"):
         assert f'"{key}"' in inspect.getsource(GlobalState._gen_actor_info)
+
+
+async def test_discounted_calls_take_no_slot_and_are_still_drained(monkeypatch):
+    for name in ("max_ongoing_requests", "get_num_ongoing_requests"):
+        monkeypatch.setattr(Replica, name, vars(Replica)[name])
+    assert "self.get_num_ongoing_requests()" in inspect.getsource(Replica._drain_ongoing_requests)
+    monkeypatch.setattr(Replica, "_drain_ongoing_requests", mock.AsyncMock())
+    replica = object.__new__(Replica)
+    replica._deployment_config, replica._reserved_slots = mock.Mock(max_ongoing_requests=99), ()
+    replica._metrics_manager = mock.Mock(get_num_ongoing_requests=lambda: 7)
+    replicas.limit_this_replica(4)
+    replicas.discount_calls(lambda: 5)
+    assert (replica.max_ongoing_requests, replica.get_num_ongoing_requests()) == (9, 2)
+    await replica._drain_ongoing_requests()
+    assert replica.get_num_ongoing_requests() == 7
