@@ -48,6 +48,7 @@ test-slow: $(addprefix $(VENV)/,slow-installed node/installed harness/installed 
 		.venv-vllm/installed .venv-simgpu/installed
 	$(BIN)/pytest tests/slow $(ARGS)
 	.venv-vllm/bin/pytest tests/slow/test_vision_vllm.py tests/slow/test_resume_vllm.py $(VLLM_ARGS)
+	.venv-simgpu/bin/pytest tests/slow/test_foreign_vllm.py $(VLLM_ARGS)
 
 bench: .venv-simgpu/ray-llm/installed
 	.venv-simgpu/bin/python -m benchmarks $(ARGS)

@@ -60,11 +60,15 @@ class EngineSpec:
     """Whether, on a GPU, it tunes its own CPU threads unless OMP_NUM_THREADS is set."""
     check: str | None = None
     """A function, as `module:name`, that yields the mistakes in a model's settings."""
+    check_checkpoint: str | None = None
+    """A function, as `module:name`, that says why it cannot run a checkpoint that generates."""
     server: str | None = None
     """A context manager, as `module:name`, that keeps its server up for `beamsplit serve`."""
     pooling_path: str | None = None
     """Its class for a model that embeds or reranks, if that is not the one in `path`."""
     takes_adapters: bool = False
+    fixes_lora_at_start: bool = False
+    """Whether it takes adapters only if it started with one, or with `enable_lora`."""
     adapts_vision: bool = False
     """Whether it applies an adapter outside the language model too."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol, get_args
 
 from llguidance import LLTokenizer
@@ -16,8 +17,10 @@ from beamsplit.checkpoints import sampling, tasks, tokenizer_config
 from beamsplit.checkpoints.ignored import describe_ignored
 from beamsplit.checkpoints.modules import WEIGHT_FILES
 from beamsplit.checkpoints.pooling import Pooling, find_longest_input, read_pooling
+from beamsplit.checkpoints.renderers import CodedTemplate, find_coded_template
+from beamsplit.checkpoints.tokenizer import convert_to_rust, load_tekken, needs_tekken
 from beamsplit.errors import ConfigError
-from beamsplit.families import OTHER_VIDEO, OTHER_VISION, Family, family_of
+from beamsplit.families import OTHER_VIDEO, OTHER_VISION, TEXT, Family, family_of
 from beamsplit.generation import MediaKind
 from beamsplit.settings import ModelSettings, SamplingDefaults
 
@@ -28,6 +31,13 @@ FORMATS = ("beamsplit.legacy.llava:OriginalLlava", "beamsplit.legacy.namo:Namo")
 # class, which has no chat template and cannot encode a control token from its text.
 STANDARD_TOKENIZER = {"mistral_format": False}
 NOT_TRUSTED = "its own code runs only if you set the model's trust_remote_code"
+NO_RUST_TOKENIZER = (
+    "its tokenizer is written in Python, and could not be converted; set the model's `tokenizer` "
+    "to a folder that has its tokenizer.json"
+)
+PARTS = ("text_config", "vision_config")
+# What Mistral's params.json leaves unsaid.
+MISTRAL_DEFAULTS = {"architectures": ["MistralForCausalLM"], "max_position_embeddings": 128_000}
 _IMPORTING = threading.Lock()
 
 
@@ -58,6 +68,11 @@ class Checkpoint:
         self._config = config = self._read_config()
         self.conversion = conversion_for(settings, self._source, config)
         self.family = self.conversion.family if self.conversion else family_of(config)
+        self.architectures = tasks.list_architectures(config)
+        self.is_text_only = self._lacks_processor_files()
+        """Whether it takes images only through Mistral's own library, and so takes none here."""
+        if self.is_text_only:
+            self.family = TEXT
         self.task = settings.task or tasks.detect_task(
             settings.source, self._source, config, self.family
         )
@@ -99,10 +114,46 @@ class Checkpoint:
         return folder
 
     def download(self) -> None:
-        """Fetches all that the model's engine will read."""
+        """Fetches all that the model's engine will read, unless it could not serve the model."""
         _ = self.tokenizer_folder
         if self.settings.spec.loads_weights:
+            self.require_runnable()
             self.weights_folder()
+            self.draft_folder()
+
+    def draft_folder(self) -> Path | None:
+        """Returns the folder of the model that drafts for this one, downloading it if need be."""
+        draft = self.settings.draft
+        return hub.fetch_all_files(*draft) if draft else None
+
+    def require_runnable(self) -> None:
+        """Refuses a generator that a built-in engine would fail on. It reads no weights."""
+        settings = self.settings
+        if self.task != "generate" or self.conversion or not settings.spec.check_checkpoint:
+            return
+        try:
+            problem = pkgutil.resolve_name(settings.spec.check_checkpoint)(self)
+            if not (problem or hasattr(self.tokenizer, "backend_tokenizer")):
+                problem = NO_RUST_TOKENIZER
+            _ = problem or settings.chat_template or self.coded_template
+        except hub.HubOutage:
+            raise
+        except (ImportError, OSError, ValueError) as error:
+            problem = NOT_TRUSTED if "trust_remote_code" in str(error) else str(error)
+        if problem:
+            raise ConfigError(f"{settings.source} cannot be served: {problem}")
+
+    @cached_property
+    def has_transformers_code(self) -> bool:
+        """Whether transformers has the model's classes, or may load the checkpoint's own."""
+        if self.is_mistral_format:
+            return False
+        is_own = self.settings.trust_remote_code and "auto_map" in self._config
+        return is_own or self._config.get("model_type") in _find_auto_class("CONFIG_MAPPING")
+
+    @property
+    def is_mistral_format(self) -> bool:
+        return not (self._source / "config.json").exists()
 
     @cached_property
     def tokenizer_folder(self) -> Path:
@@ -112,7 +163,9 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = self._load("AutoTokenizer", self.tokenizer_folder, **STANDARD_TOKENIZER)
+        tokenizer = self._stated_tokenizer
+        if self.task == "generate" and not hasattr(tokenizer, "backend_tokenizer"):
+            tokenizer = convert_to_rust(tokenizer, self.tokenizer_folder) or tokenizer
         # SmolVLM2's <video> is no token. The model never sees it, but prompts need an id for it.
         missing = set(self.placeholder_tokens.values()) - tokenizer.get_added_vocab().keys()
         if missing:
@@ -121,13 +174,33 @@ class Checkpoint:
         return tokenizer
 
     @cached_property
+    def engine_tokenizer_folder(self) -> Path:
+        """Where an engine that loads its own tokenizer finds `tokenizer`, converted if need be."""
+        folder = self.tokenizer_folder
+        is_converted = self.task == "generate" and self.tokenizer is not self._stated_tokenizer
+        if not (is_converted or needs_tekken(folder)):
+            return folder
+        self._converted = TemporaryDirectory(prefix="beamsplit-tokenizer-")
+        self.tokenizer.save_pretrained(self._converted.name)
+        return Path(self._converted.name)
+
+    @cached_property
+    def coded_template(self) -> CodedTemplate | None:
+        return find_coded_template(self.architectures, self._stated_tokenizer)
+
+    @cached_property
     def processor(self) -> Any:
         return self._load("AutoProcessor", self.folder, **STANDARD_TOKENIZER)
 
     @cached_property
     def model_config(self) -> Any:
         """transformers' reading of config.json, which fills in the keys that the file omits."""
-        return self._load("AutoConfig", self.folder)
+        if self.conversion or self.has_transformers_code:
+            return self._load("AutoConfig", self.folder)
+        # The engine has its own classes for this model, and the file's keys must do.
+        plain = _find_auto_class("PreTrainedConfig")
+        parts = {key: plain(**self._config[key]) for key in PARTS if self._config.get(key)}
+        return plain(**self._config | parts)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -252,6 +325,8 @@ class Checkpoint:
         for file, keys in (("config.json", self._config), (tokenizer_config.FILE, stated)):
             if keys.get("auto_map") and not settings.trust_remote_code:
                 yield describe_ignored(file, "auto_map", keys["auto_map"], NOT_TRUSTED)
+        if self.is_text_only:
+            yield "it takes only text here: for images, use a copy in transformers' format"
         if (self._source / "adapter_config.json").exists():
             yield "its adapter_config.json is ignored: list the adapter under `adapters`"
 
@@ -259,6 +334,22 @@ class Checkpoint:
     def _tokenizer_config(self) -> dict[str, Any]:
         stated = dict(hub.read_optional_json(self.tokenizer_folder / tokenizer_config.FILE))
         return stated if self.task == "generate" else {**stated, **self.pooling.tokenizer_options}
+
+    @cached_property
+    def _stated_tokenizer(self) -> Any:
+        folder, config = self.tokenizer_folder, {}
+        if needs_tekken(folder):
+            _find_auto_class("TokenizersBackend")
+            return load_tekken(folder)
+        if not (self.conversion or self.has_transformers_code):
+            config = {"config": self.model_config}
+        return self._load("AutoTokenizer", folder, **STANDARD_TOKENIZER, **config)
+
+    def _lacks_processor_files(self) -> bool:
+        takes_images = self.family.images or "vision_encoder" in self._config
+        has_processor = any(self._source.glob("*processor_config.json"))
+        is_ours = needs_tekken(self._source) and not has_processor
+        return takes_images and (is_ours or self.is_mistral_format)
 
     def _load(self, name: str, folder: Path, **options: Any) -> Any:
         trusted = self.settings.trust_remote_code
@@ -268,6 +359,8 @@ class Checkpoint:
         source = self.settings.source
         if (self._source / "config.json").exists():
             return hub.read_json(self._source / "config.json")
+        if (self._source / "params.json").exists() and needs_tekken(self._source):
+            return MISTRAL_DEFAULTS | hub.read_json(self._source / "params.json")
         if (self._source / "adapter_config.json").exists():
             raise ConfigError(
                 f"{source} holds only a LoRA adapter. List it under its base model's `adapters`, "

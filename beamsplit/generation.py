@@ -2,10 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from beamsplit.settings import AdapterSettings
+
 
 MediaKind = Literal["image", "video"]
 PartKind = Literal[MediaKind, "document"]
@@ -223,8 +227,8 @@ class Generation:
     """The token that stands for each kind of `media`."""
     blocks: Blocks | None = None
     """Set by the router, when it has several replicas to choose from."""
-    adapter: str | None = None
-    """The name of the LoRA adapter to apply."""
+    adapter: "AdapterSettings | None" = None
+    """The LoRA adapter to apply. A replica that does not have it yet loads it."""
     tier: Tier = "default"
     team: str = ""
     priority: float = 1

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,16 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils._paths import filter_repo_objects
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from beamsplit.checkpoints import buckets
 from beamsplit.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 # Repositories often hold the same weights again for other runtimes.
 OTHER_RUNTIMES = ["onnx/*", "original/*", "runs/*", "consolidated*"]
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 REFUSALS = (401, 403, 404)
 
 
@@ -44,6 +49,8 @@ def is_here(source: str, revision: str | None = None, config: str = "config.json
     """Whether the source is a folder on this machine, or its config is in the model cache."""
     if is_folder(source):
         return True
+    if buckets.is_bucket(source):
+        return buckets.has_file(source, revision, config)
     try:
         return isinstance(try_to_load_from_cache(source, config, revision=revision), str)
     except HFValidationError:
@@ -59,6 +66,8 @@ def fetch_all_files(source: str, revision: str | None = None) -> Path:
     folder = _fetch_folder(source, revision, [*SMALL_FILES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
         folder = _fetch_folder(source, revision, ["pytorch_model*.bin"])
+    if (folder / "params.json").exists() and not any(map(any, map(folder.glob, WEIGHTS))):
+        folder = _fetch_folder(source, revision, ["consolidated*"], ignored=[])
     return folder
 
 
@@ -70,6 +79,8 @@ def fetch_files(source: str, revision: str | None, names: list[str]) -> None:
 def resolve_commit(source: str, revision: str | None) -> str:
     """Returns the commit that a branch or tag names, or last named if the hub is down."""
     try:
+        if buckets.is_bucket(source):
+            return revision or buckets.resolve_revision(source)
         return resolve_revision(source, revision=revision).resolved
     except Exception as error:
         raise _explain(error, source) from error
@@ -86,17 +97,33 @@ def read_optional_json(path: Path) -> Any:
     return read_json(path) if path.exists() else {}
 
 
-def _fetch_folder(source: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch_folder(
+    source: str, revision: str | None, patterns: list[str], ignored: list[str] = OTHER_RUNTIMES
+) -> Path:
     if (local := Path(source).expanduser()).is_dir():
         return local.resolve()
     try:
+        if buckets.is_bucket(source):
+            choose = partial(filter_repo_objects, allow_patterns=patterns, ignore_patterns=ignored)
+            return buckets.fetch(source, revision, choose)
         return Path(
             snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
     except Exception as error:
         raise _explain(error, source) from error
+
+
+def _explain_bucket(error: Exception, source: str) -> Exception:
+    if isinstance(error, ConfigError):
+        return error
+    reason = str(error).partition("\n")[0]
+    if isinstance(error, FileNotFoundError) or re.search(r"\b40[0134]\b|NoSuchBucket", reason):
+        return LikelyMistake(
+            f"{source} cannot be read: {reason[:500]}. Check `source`, and the node's credentials"
+        )
+    return HubOutage(f"could not download {source}: {reason}")
 
 
 def _explain(error: Exception, source: str) -> Exception:
@@ -109,6 +136,8 @@ def _explain(error: Exception, source: str) -> Exception:
             f"the disk that holds {constants.HF_HUB_CACHE} is full, so {source} cannot be "
             "downloaded; free some room, or set HF_HOME to a folder on a larger disk"
         )
+    if buckets.is_bucket(source):
+        return _explain_bucket(error, source)
     if is_offline_mode():
         return LikelyMistake(
             f"{source} is not in the model cache and HF_HUB_OFFLINE is set; "

@@ -63,11 +63,18 @@ def list_changes(old: Config | None, new: Config) -> Iterator[Change]:
         if reasons:
             order = "new" if options[name].get("max_surge_percent") else "old"
             yield Change(name, f"restart, {order} replicas first", reasons)
-        elif applied := [key for key in overridden if key != "name"]:
+        elif applied := [
+            key for key in (*overridden, *_compare_adapters(old, new, name)) if key != "name"
+        ]:
             yield Change(name, "change in place", applied)
         else:
             yield Change(name, "keep running", [])
     yield from (Change(name, "drain and be removed", []) for name in before if name not in after)
+
+
+def _compare_adapters(old: Config, new: Config, name: str) -> list[str]:
+    before, after = ([m.adapters for m in c.settings.models if m.name == name] for c in (old, new))
+    return ["adapters"] if before != after else []
 
 
 def _find_shared(config: Config) -> dict[str, Any]:

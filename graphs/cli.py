@@ -48,7 +48,10 @@ def main(arguments: list[str] | None = None) -> None:
     for name, value in (LOCAL_RAY | token).items():
         os.environ.setdefault(name, value)
     try:
-        flags = _build_parser(arguments).parse_args(arguments)
+        flags, others = (parser := _build_parser(arguments)).parse_known_args(arguments)
+        if others and not (getattr(flags, "model", None) and hasattr(flags, "engine")):
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
+        flags.vllm_flags = others
         flags.run(flags)
     except (ConfigError, DiskFullError, HubOutage) as error:
         sys.exit(f"beamsplit: {error}")

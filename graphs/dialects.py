@@ -20,6 +20,7 @@ def describe(model: ModelSettings) -> Iterator[str]:
         return
     here = tuple(each for each in model.adapters if hub.is_here(each.source, each.revision, CONFIG))
     checkpoint = Checkpoint(model.model_copy(update={"adapters": here}))
+    checkpoint.require_runnable()
     loaded: Model | PoolingModel
     if checkpoint.task == "generate":
         yield from _describe_dialect(loaded := Model.load(model, checkpoint))

@@ -11,6 +11,7 @@ from beamsplit.admission.teams.file import digest_of, read_bytes, read_teams
 from beamsplit.admission.teams.operators import KEY_FILE, parse_key_file, read_keys
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.checkpoints.adapter_config import CONFIG
+from beamsplit.checkpoints.buckets import is_bucket
 from beamsplit.engines.adapters import Adapters
 from beamsplit.errors import ConfigError
 from beamsplit.pipeline.resolution.names import Names
@@ -90,6 +91,8 @@ def _is_local(source: str) -> bool:
     """Whether a source is a local path.
 
     `models/mine` could be a hub id, but is surely a path where a folder `models` exists."""
+    if is_bucket(source):
+        return False
     return not HUB_ID.fullmatch(source) or ("/" in source and Path(source).parent.is_dir())
 
 

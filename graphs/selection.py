@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import pkgutil
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any, get_args
 from beamsplit.capabilities import BUILT_IN_ENGINES, Task, engine_spec
 from beamsplit.errors import ConfigError
 from beamsplit.settings import RESERVED_NAMES, ToolFormat
+from beamsplit.settings.models import PARALLEL_SIZES
 from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
+from graphs.vllm_flags import apply_vllm_flags
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ def _make_engine_flag(name: str, key: str, engines: str, help: str, **options: A
     return Flag(name, f"models.engine_args.{key}", help, options, tuple(engines.split(", ")))
 
 
+VLLM_ARGUMENTS = "beamsplit.engines.vllm.checks:list_argument_names"
 SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 COUNT, NUMBER = {"type": int, "metavar": "N"}, {"type": float, "metavar": "X"}
 FLAGS = (
@@ -84,7 +88,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     choice.add_argument(
         "--config", type=Path, metavar="FILE", help="a Serve config (default: two small models)"
     )
-    choice.add_argument("--model", metavar="SOURCE", help="one model: a hub id or a folder")
+    choice.add_argument(
+        "--model", metavar="SOURCE", help="one model: a hub id, a folder or a bucket"
+    )
+    parser.epilog = "With --model, it also takes the flags of `vllm serve`, such as -tp 4."
     for flag in FLAGS:
         parser.add_argument(flag.name, help=flag.help, **flag.options)
 
@@ -140,18 +147,28 @@ def _configure_one_model(flags: argparse.Namespace) -> Yaml:
         # Otherwise it takes them all: `auto` spreads over them, and `cuda:N` counts among them.
         gpus = min(gpus, 1)
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(flags.model).resolve().name).strip("_.-")
-    return {
+    model: Yaml = {
         "name": name if name not in ("", *RESERVED_NAMES) else "model",
         "source": flags.model,
         "engine": engine,
         "resources": {"cpus": 0, "gpus": gpus},
     }
+    if words := getattr(flags, "vllm_flags", None):
+        if engine != "vllm":
+            flag = words[0].partition("=")[0]
+            raise ConfigError(f"{flag} is not a flag of Beamsplit's, and vLLM's need --engine vllm")
+        apply_vllm_flags(words, model, pkgutil.resolve_name(VLLM_ARGUMENTS)())
+        if any(model.get("engine_args", {}).get(key, 1) != 1 for key in PARALLEL_SIZES):
+            del model["resources"]["gpus"]
+    return model
 
 
 def _choose_engine(flags: argparse.Namespace, gpus: int) -> str:
     vllm = importlib.util.find_spec("vllm") is not None
     engine = "vllm" if vllm and gpus else "transformers"
     why = "no GPU was found" if not gpus else f"vLLM is {'' if vllm else 'not '}installed"
+    if words := getattr(flags, "vllm_flags", None):
+        engine, why = "vllm", f"{words[0].partition('=')[0]} is taken for one of its flags"
     for flag, _ in _list_given(flags):
         if len(flag.engines) == 1:
             engine, why = flag.engines[0], f"{flag.name} needs it"

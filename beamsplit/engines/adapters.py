@@ -1,13 +1,14 @@
 """Reads a model's LoRA adapters, in PEFT's format, and checks that each fits the model."""
 
+import asyncio
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from beamsplit import hub
 from beamsplit.checkpoint import Checkpoint
@@ -20,13 +21,15 @@ from beamsplit.checkpoints.adapter_config import (
     require_plain_lora,
 )
 from beamsplit.checkpoints.weights import read_weights
-from beamsplit.errors import ConfigError, Unavailable
+from beamsplit.errors import ConfigError, ReplicaLost, Unavailable
 from beamsplit.settings import AdapterSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+Loaded = TypeVar("Loaded")
 
 WEIGHTS, PICKLED = "adapter_model.safetensors", "adapter_model.bin"
 MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
@@ -49,6 +52,8 @@ class Adapter:
     config: Mapping[str, Any]
     layers: Mapping[str, str]
     """The model's name for each layer that it adapts, and the name that it was saved under."""
+    ignored: tuple[str, ...] = ()
+    """What its files ask for, and do not get."""
 
     @property
     def rank(self) -> int:
@@ -64,6 +69,11 @@ class Adapter:
         return matrices
 
 
+def describe_fault(name: str, error: BaseException) -> str:
+    cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+    return f"Adapter {name!r} cannot be used with its base model: {cause}"
+
+
 class Adapters:
     """A model's LoRA adapters.
 
@@ -73,31 +83,17 @@ class Adapters:
         self._checkpoint = checkpoint
         self.usable: dict[str, Adapter] = {}
         self.faults: dict[str, str] = {}
-        self.ignored: list[str] = []
-        """What the usable ones' files ask for, and do not get."""
         for settings in checkpoint.settings.adapters:
             try:
-                self.usable[settings.name] = self._read(settings)
+                self.usable[settings.name] = self.read(settings)
             except Exception as error:
-                self.faults[settings.name] = self.fault(settings.name, error)
+                self.faults[settings.name] = describe_fault(settings.name, error)
 
-    def log_ignored(self) -> None:
-        for note in self.ignored:
-            logger.warning("Model %r: %s", self._checkpoint.settings.name, note)
+    @property
+    def ignored(self) -> list[str]:
+        return [note for adapter in self.usable.values() for note in adapter.ignored]
 
-    def require(self, name: str) -> None:
-        if name not in self.usable:
-            # While an edited config is rolled out, a replica may not know the adapter yet.
-            fault = self.faults.get(name)
-            if fault is None:
-                raise Unavailable(f"Adapter {name!r} is not loaded yet.", "model")
-            raise Unavailable(fault, "model", "model_failed")
-
-    def fault(self, name: str, error: Exception) -> str:
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
-        return f"Adapter {name!r} cannot be used with its base model: {cause}"
-
-    def _read(self, settings: AdapterSettings) -> Adapter:
+    def read(self, settings: AdapterSettings) -> Adapter:
         folder = hub.fetch_all_files(settings.source, settings.revision)
         if not (folder / WEIGHTS).exists():
             hub.fetch_files(settings.source, settings.revision, [PICKLED])
@@ -118,10 +114,8 @@ class Adapters:
             raise ConfigError(f"its {file.name} is empty")
         for layer, saved in layers.items():
             self._require_fit(layer, saved, find_rank(config, saved), shapes)
-        self.ignored += (
-            f"adapter {settings.name!r}: {note}" for note in self._name_ignored(folder, config)
-        )
-        return Adapter(file, config, layers)
+        notes = (f"adapter {settings.name!r}: {n}" for n in self._name_ignored(folder, config))
+        return Adapter(file, config, layers, tuple(notes))
 
     def _find_layer(self, saved: str) -> str:
         """Finds the model's name for a layer, which depends on the class and release that loaded
@@ -191,6 +185,52 @@ class Adapters:
             for name, part in model.named_modules()
             if isinstance(part, torch.nn.Linear) and part in parts
         }
+
+
+class LoadedAdapters(Generic[Loaded]):
+    """The adapters that an engine holds, each in the form that `load` gives.
+
+    One is loaded when the config lists it or a request names it. So while a config is rolled out,
+    the old ingress and the new can both be served."""
+
+    def __init__(self, reader: Adapters, load: Callable[[Adapter], Awaitable[Loaded]]) -> None:
+        self._reader, self._load = reader, load
+        self._loads: dict[AdapterSettings, asyncio.Task[Loaded]] = {}
+
+    async def get(self, settings: AdapterSettings) -> Loaded:
+        if settings not in self._loads:
+            self._loads[settings] = asyncio.create_task(self._read_and_load(settings))
+        try:
+            return await asyncio.shield(self._loads[settings])
+        except ReplicaLost:
+            raise
+        except Exception as error:
+            raise Unavailable(
+                describe_fault(settings.name, error), "model", "model_failed"
+            ) from None
+
+    async def keep(self, wanted: Sequence[AdapterSettings]) -> dict[str, str]:
+        """Loads these, forgets the others, and returns the cause for each that failed.
+
+        A reply that is running keeps the adapter that it began with."""
+        self._loads = {
+            settings: load
+            for settings, load in self._loads.items()
+            if settings in wanted and not (load.done() and load.exception())
+        }
+        faults = {}
+        for settings in wanted:
+            try:
+                await self.get(settings)
+            except Unavailable as fault:
+                faults[settings.name] = fault.message
+        return faults
+
+    async def _read_and_load(self, settings: AdapterSettings) -> Loaded:
+        adapter = await asyncio.to_thread(self._reader.read, settings)
+        for note in adapter.ignored:
+            logger.warning("%s", note)
+        return await self._load(adapter)
 
 
 def _strip_wrappers(layer: str) -> str:

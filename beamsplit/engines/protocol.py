@@ -42,7 +42,8 @@ class Engine(Protocol):
     """One that shortens the context to fit its memory also has `max_model_len`.
 
     One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
-    One that takes adapters also has `failed_adapters`, the cause for each that it cannot use.
+    One that takes adapters also has `adapters`, its `LoadedAdapters`, and `failed_adapters`, the
+    cause for each that it could not use as it started.
     One that decides how many replies it makes at once also has that number as `capacity`.
     One whose KV cache has a fixed size also has `cache_size`, a `CacheSize`.
     One that has processes of its own also has `shutdown()`, which ends them and may block.

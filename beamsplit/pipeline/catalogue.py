@@ -52,7 +52,11 @@ class Catalogue:
         """Gives the model, or why it cannot be had. By default it waits only briefly."""
         if name in self.bases:
             base = await self.peek(self.bases[name], wait_s)
-            return replace(base, name=name, adapter=name) if isinstance(base, Model) else base
+            if not isinstance(base, Model):
+                return base
+            # The checkpoint's copy of the settings names the commit.
+            (adapter,) = (each for each in base.checkpoint.settings.adapters if each.name == name)
+            return replace(base, name=name, adapter=adapter)
         started, load = self._loads.get(name, (0, None))
         failed = load is not None and load.done() and isinstance(load.result(), Unavailable)
         if load is None or (failed and time.monotonic() > started + RELOAD_AFTER_S):

@@ -12,7 +12,7 @@ from beamsplit.prompts.passage_template import PassageTemplate, find_template
 from beamsplit.prompts.passages import PassageTokenizer
 from beamsplit.prompts.prompter import Prompter
 from beamsplit.prompts.template import read_template_sources
-from beamsplit.settings import ModelSettings
+from beamsplit.settings import AdapterSettings, ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ class Model(ServedModel):
 
     prompter: Prompter
     engine: EngineSpec
-    adapter: str | None = None
-    """Set, to `name`, if this is one of the checkpoint's LoRA adapters."""
+    adapter: AdapterSettings | None = None
+    """Set if this is one of the checkpoint's LoRA adapters."""
 
     @classmethod
     def load(cls, settings: ModelSettings, checkpoint: Checkpoint | None = None) -> "Model":

@@ -1,4 +1,4 @@
-"""A checkpoint's Jinja chat template, and what trial renderings show that it can do."""
+"""A checkpoint's chat template, and what trial renderings show that it can do."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from beamsplit.checkpoint import Checkpoint
+from beamsplit.checkpoints.renderers import CodedTemplate
 from beamsplit.conversation import Role, Tool
 from beamsplit.errors import ConfigError, InvalidRequest, quote
 from beamsplit.generation import MediaKind
@@ -43,6 +44,8 @@ def read_template_sources(checkpoint: Checkpoint) -> dict[str, str]:
     """Reads the templates by name: `default`, and sometimes `tool_use`. Empty if there is none."""
     if setting := checkpoint.settings.chat_template:
         return {"default": _read_configured(setting)}
+    if checkpoint.task == "generate" and checkpoint.coded_template:
+        return {"default": checkpoint.coded_template}
     if checkpoint.family.images:
         # The processor's, which knows about images. The tokenizer's may be the base model's.
         if (path := checkpoint.folder / "chat_template.jinja").exists():
@@ -66,6 +69,8 @@ def _read_configured(setting: str) -> str:
 
 
 def render_chat(source: str, turns: list[Turn], tools: Any, opens: bool, /, **options: Any) -> str:
+    if isinstance(source, CodedTemplate):
+        return source.render(turns, tools=tools, add_generation_prompt=opens, **options)
     # transformers declares a string, but returns the renderings and their spans.
     result: Any = render_jinja_template(
         [turns], tools=tools, chat_template=source, add_generation_prompt=opens, **options

@@ -110,6 +110,7 @@ class EngineArgs(BaseModel):
     pipeline_parallel_size: PositiveInt = 1
     data_parallel_size: PositiveInt = 1
     prefill_context_parallel_size: PositiveInt = 1
+    speculative_config: dict[str, Any] | None = None
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
 
 
@@ -179,6 +180,8 @@ class ModelSettings(Section):
     def _adaptable(self) -> Self:
         if self.adapters and not self.spec.takes_adapters:
             raise ValueError(f"engine {self.engine!r} takes no adapters; use vllm or transformers")
+        if self.adapters and self.resources.nodes > 1:
+            raise ValueError("a model on several nodes takes no adapters; merge them into it")
         return self
 
     @model_validator(mode="after")
@@ -225,6 +228,19 @@ class ModelSettings(Section):
         if self.resources.gpus is not None:
             return self.resources.gpus
         return self.shards if self.spec.reserves_gpus else 0
+
+    @property
+    def draft(self) -> tuple[str, str | None] | None:
+        """The source and revision of the model that drafts its tokens, if one does."""
+        speculation = self.engine_args.get("speculative_config") or {}
+        # `model` may also name a method, such as ngram.
+        source = speculation.get("model") or ""
+        return (source, speculation.get("revision")) if "/" in source else None
+
+    @property
+    def starts_with_lora(self) -> bool:
+        is_asked = self.adapters or self.engine_args.get("enable_lora")
+        return self.spec.fixes_lora_at_start and bool(is_asked)
 
     @property
     def max_model_len(self) -> int | None:

@@ -34,11 +34,14 @@ def split_settings(settings: Settings) -> dict[str, dict[str, Any]]:
     return {
         "ingress": settings.model_dump(mode="json"),
         "media": settings.media.model_dump(mode="json"),
-        **{
-            model.name: strip_ingress_settings(model).model_dump(mode="json")
-            for model in settings.models
-        },
+        **{model.name: _dump_fixed_settings(model) for model in settings.models},
     }
+
+
+def _dump_fixed_settings(model: ModelSettings) -> dict[str, Any]:
+    """Lists what a replica reads only as it starts. Adapters come and go while it runs."""
+    fixed = strip_ingress_settings(model).model_dump(mode="json")
+    return fixed | {"adapters": model.starts_with_lora}
 
 
 def hash_versions(settings: Settings) -> dict[str, str]:
@@ -49,9 +52,8 @@ def hash_versions(settings: Settings) -> dict[str, str]:
 
 def hash_interface(model: ModelSettings) -> str:
     """Hashes the settings on which an ingress and a replica must agree to share a request."""
-    shared = strip_ingress_settings(model).model_dump(
-        mode="json", exclude={"resources", "hang_timeout_s", "max_hold_s"}
-    )
+    own = ("resources", "hang_timeout_s", "max_hold_s")
+    shared = {key: value for key, value in _dump_fixed_settings(model).items() if key not in own}
     shared["engine_args"] = [shared["engine_args"].get(key) for key in SHARED_ENGINE_ARGS]
     return digest(shared)
 

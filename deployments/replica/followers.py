@@ -22,6 +22,8 @@ from beamsplit.settings import ModelSettings
 
 # Ray's name for what `accelerator_type` asks of a node, and how much of it.
 ACCELERATOR, ACCELERATOR_SHARE = "accelerator_type:", 0.001
+# Set when the replica shuts its engine down, after which its followers are expected to end.
+stopping = threading.Event()
 
 
 def build_group_options(actor: dict[str, Any], nodes: int) -> dict[str, Any]:
@@ -83,6 +85,8 @@ class Followers:
 
     def _watch(self, runs: list[Any], on_loss: Callable[[str], object]) -> None:
         (ended,), _ = ray.wait(runs)
+        if stopping.is_set():
+            return
         cause = "its ranks stopped"
         try:
             ray.get(ended)

@@ -10,14 +10,16 @@ from typing import Any, ClassVar, NoReturn
 from ray import serve
 
 from beamsplit.errors import ApiError, ReplicaLost, to_api_error
-from beamsplit.settings import ModelSettings, Settings
+from beamsplit.runtime.loops import Loop, start_loop
+from beamsplit.settings import AdapterSettings, ModelSettings, Settings
 from deployments.cluster.records import LastLoss, Records
 from deployments.cluster.versions import hash_interface
 from deployments.internals.grpc import keep_grpc_flowing
 from deployments.internals.links import offer_links
 from deployments.internals.replicas import limit_this_replica
+from deployments.replica import followers
+from deployments.replica.adapters import keep_adapters
 from deployments.replica.departure import Departure
-from deployments.replica.followers import build_group_options
 from deployments.replica.guard import EngineGuard
 from deployments.replica.load_average import LoadAverage
 from deployments.replica.options import MODEL_ROUTER, build_worker_options
@@ -63,10 +65,11 @@ class ModelReplica:
         options["max_surge_percent"] = SURGE_PERCENT if model.gpus else 0
         options["ray_actor_options"] |= _build_gpu_options(model)
         if (nodes := model.resources.nodes) > 1:
-            options |= build_group_options(options["ray_actor_options"], nodes)
+            options |= followers.build_group_options(options["ray_actor_options"], nodes)
             # Serve shows the router's arguments in its status, but not the group.
             options["request_router_config"]["request_router_kwargs"]["nodes"] = nodes
-        return options | {"name": model.name}
+        adapters = [adapter.model_dump() for adapter in model.adapters]
+        return options | {"name": model.name, "user_config": {"adapters": adapters}}
 
     async def __init__(self, model: ModelSettings) -> None:  # type: ignore[misc]
         set_up_process()
@@ -80,7 +83,17 @@ class ModelReplica:
         self._load = LoadAverage(self._engine)
         self._interface = hash_interface(model)
         self._departure = Departure(self._interface)
+        self._settings = model
+        self._keeping_adapters: Loop | None = None
         collect_garbage_seldom()
+
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        """Starts to load the adapters. It does not wait, since Serve holds calls meanwhile."""
+        if self._keeping_adapters:
+            self._keeping_adapters.stop()
+        if hasattr(self._engine, "adapters"):
+            wanted = list(map(AdapterSettings.model_validate, config.get("adapters", ())))
+            self._keeping_adapters = start_loop(keep_adapters, self._engine, self._settings, wanted)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._load.take() | {"slots": self._slots}
@@ -99,6 +112,7 @@ class ModelReplica:
 
     def __del__(self) -> None:
         """Shuts the engine down. Serve calls this after the drain, and then kills the process."""
+        followers.stopping.set()
         if shutdown := getattr(vars(self).get("_engine"), "shutdown", None):
             shutdown()
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.adapters import Adapters, LoadedAdapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import SLOWEST_GPU_TOKENS_PER_S, EngineLoad
 from beamsplit.engines.text import Detokenizer
@@ -42,13 +42,11 @@ class TransformersEngine:
         if self.batches and capacity > 1:
             thread.submit(model.store_weights_by_column).result()
         runner: ModelRunner = (BatchedRunner if self.batches else PlainRunner)(checkpoint, model)
-        self._adapters = Adapters(checkpoint)
-        self._adapters.log_ignored()
-        self.failed_adapters = self._adapters.faults
-        if self._adapters.usable:
-            runner = LoraRunner(runner, model, self._adapters)
+        adapters, lora = Adapters(checkpoint), LoraRunner(runner, model)
+        self.failed_adapters = adapters.faults
+        self.adapters, self._lora = LoadedAdapters(adapters, lora.load), lora
         self.prefixes = PrefixCache(args.prefix_cache_bytes if self.batches else 0)
-        self._scheduler = Scheduler(runner, self.prefixes, capacity, thread)
+        self._scheduler = Scheduler(lora, self.prefixes, capacity, thread)
 
     @property
     def load(self) -> EngineLoad:
@@ -66,7 +64,10 @@ class TransformersEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:
         if generation.adapter:
-            self._adapters.require(generation.adapter)
+            # The runner holds it weakly, so this keeps it for as long as the reply runs.
+            self._lora.in_use[generation.adapter] = _held = await self.adapters.get(
+                generation.adapter
+            )
         loop, grammar = asyncio.get_running_loop(), generation.grammar
         matcher = await asyncio.to_thread(self._matchers.start, generation) if grammar else None
         outbox: asyncio.Queue[Delta | Exception] = asyncio.Queue()

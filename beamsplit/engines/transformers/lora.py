@@ -1,68 +1,80 @@
 """Applies each reply's LoRA adapter to its own tokens, in a pass that many replies share."""
 
-from collections import defaultdict
-from functools import partial
-from weakref import WeakKeyDictionary
+import asyncio
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.adapters import Adapter
 from beamsplit.engines.transformers.model import LoadedModel
 from beamsplit.engines.transformers.runners import ModelRunner
 from beamsplit.engines.transformers.sequence import Chunk, Sequence
 from beamsplit.generation import Generation
+from beamsplit.settings import AdapterSettings
 
-Matrices = dict[str, tuple[Tensor, Tensor]]
-"""One layer's two matrices, for each adapter that has them. The second is already scaled."""
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """One adapter's two matrices for each of its layers. The second is already scaled."""
+
+    layers: dict[torch.nn.Module, tuple[Tensor, Tensor]]
 
 
 class LoraRunner:
     """Wraps a runner. The base's weights never change: a hook adds to each adapted layer."""
 
-    def __init__(self, runner: ModelRunner, model: LoadedModel, adapters: Adapters) -> None:
-        self._runner = runner
-        self._device = model.module.device
-        self._names: WeakKeyDictionary[Sequence, str | None] = WeakKeyDictionary()
-        self._rows: dict[str, Tensor | None] = {}
+    def __init__(self, runner: ModelRunner, model: LoadedModel) -> None:
+        self._runner, self._module = runner, model.module
+        self.in_use: WeakValueDictionary[AdapterSettings, Matrices] = WeakValueDictionary()
+        self._adapters: WeakKeyDictionary[Sequence, Matrices] = WeakKeyDictionary()
+        self._hooked: set[torch.nn.Module] = set()
+        self._rows: dict[Matrices, Tensor | None] = {}
         """In the pass that is running, each adapter's tokens. None is all that there are."""
         self._tokens = 0
-        layers: defaultdict[torch.nn.Module, Matrices] = defaultdict(dict)
-        for name, adapter in adapters.usable.items():
-            for path, (down, up) in adapter.read_matrices().items():
-                layer = model.module.get_submodule(path)
-                target = layer.weight.device, model.module.dtype
-                layers[layer][name] = down.to(*target), up.to(*target)
-        for layer, matrices in layers.items():
-            layer.register_forward_hook(partial(self._adapt, matrices))
+
+    async def load(self, adapter: Adapter) -> Matrices:
+        layers = {}
+        for path, (down, up) in (await asyncio.to_thread(adapter.read_matrices)).items():
+            layer = self._module.get_submodule(path)
+            target = layer.weight.device, self._module.dtype
+            layers[layer] = down.to(*target), up.to(*target)
+        return Matrices(layers)
 
     def start(self, generation: Generation) -> Sequence:
         sequence = self._runner.start(generation)
-        self._names[sequence] = generation.adapter
+        if generation.adapter:
+            self._adapters[sequence] = matrices = self.in_use[generation.adapter]
+            for layer in matrices.layers.keys() - self._hooked:
+                layer.register_forward_hook(self._adapt)
+                self._hooked.add(layer)
         return sequence
 
     def plan(self, sequences: list[Sequence]) -> list[list[Chunk]]:
         return self._runner.plan(sequences)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
-        owners = [self._names[chunk.sequence] for chunk in chunks for _ in range(chunk.size)]
-        names = set(owners)
-        self._tokens = len(owners)
-        self._rows = {
-            name: self._rows_of(name, owners) if len(names) > 1 else None for name in names if name
-        }
+        if self._hooked:
+            owners = [self._adapters.get(c.sequence) for c in chunks for _ in range(c.size)]
+            distinct = set(owners)
+            self._tokens = len(owners)
+            self._rows = {
+                each: self._find_rows(each, owners) if len(distinct) > 1 else None
+                for each in filter(None, distinct)
+            }
         return self._runner.run(chunks)
 
-    def _rows_of(self, name: str, owners: list[str | None]) -> Tensor:
-        rows = [row for row, owner in enumerate(owners) if owner == name]
-        return torch.tensor(rows, device=self._device)
+    def _find_rows(self, adapter: Matrices, owners: list[Matrices | None]) -> Tensor:
+        rows = [row for row, owner in enumerate(owners) if owner is adapter]
+        return torch.tensor(rows, device=self._module.device)
 
-    def _adapt(
-        self, matrices: Matrices, _: torch.nn.Module, inputs: tuple[Tensor], output: Tensor
-    ) -> None:
-        for name in self._rows.keys() & matrices.keys():
-            (down, up), rows, states = matrices[name], self._rows[name], inputs[0]
+    def _adapt(self, layer: torch.nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        for adapter, rows in self._rows.items():
+            if layer not in adapter.layers:
+                continue
+            (down, up), states = adapter.layers[layer], inputs[0]
             if rows is None:
                 output += linear(linear(states, down), up)
                 continue

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from beamsplit.capabilities import ALL_TASKS, EngineSpec
+from beamsplit.checkpoint import Checkpoint
 from beamsplit.settings import MIB, ModelSettings, Section
 
 CAPACITY = 8
@@ -34,6 +35,12 @@ def mistakes(model: ModelSettings) -> Iterator[str]:
         )
 
 
+def find_problem(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.has_transformers_code:
+        return None
+    return "transformers has no class for it; use the vllm engine, or set trust_remote_code"
+
+
 SPEC = EngineSpec(
     "beamsplit.engines.transformers.engine:TransformersEngine",
     arguments=TransformersArgs,
@@ -43,5 +50,6 @@ SPEC = EngineSpec(
     capacity=CAPACITY,
     takes_adapters=True,
     adapts_vision=True,
+    check_checkpoint=f"{__name__}:find_problem",
     check=f"{__name__}:mistakes",
 )

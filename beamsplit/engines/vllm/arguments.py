@@ -36,7 +36,7 @@ def build_engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str
     arguments: dict[str, Any] = {
         "model": str(checkpoint.weights_folder()),
         "served_model_name": settings.name,
-        "tokenizer": str(checkpoint.tokenizer_folder),
+        "tokenizer": str(checkpoint.engine_tokenizer_folder),
         "trust_remote_code": settings.trust_remote_code,
         "max_model_len": FIT_TO_MEMORY,
     }
@@ -55,6 +55,10 @@ def build_engine_arguments(checkpoint: Checkpoint, known: list[str]) -> dict[str
         **_disable_reasoning(settings.engine_args.get("structured_outputs_config", {})),
         "backend": "guidance",
     }
+    if draft := checkpoint.draft_folder():
+        arguments["speculative_config"] = arguments["speculative_config"] | {"model": str(draft)}
+    if checkpoint.is_text_only:
+        arguments["limit_mm_per_prompt"] = {"image": 0, "audio": 0}
     if checkpoint.family.images and checkpoint.task == "generate":
         arguments["limit_mm_per_prompt"] = limit_mm_per_prompt(checkpoint)
         arguments["mm_processor_kwargs"] = build_processor_kwargs(checkpoint)

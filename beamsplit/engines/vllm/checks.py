@@ -1,6 +1,7 @@
 """Finds the mistakes in a vLLM model's settings, without importing vLLM."""
 
 import ast
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -73,6 +74,8 @@ GUARDED: dict[str, tuple[tuple[object, ...], str]] = {
     "runner": (("auto", "generate"), "stops the model from generating"),
     "mm_encoder_only": ((False,), "stops the model from generating"),
 }
+# These tables of vLLM's registry list the models that it has dropped.
+DROPPED = ("_PREVIOUSLY_SUPPORTED_MODELS", "_OOT_SUPPORTED_MODELS")
 
 
 def mistakes(model: ModelSettings) -> Iterator[str]:
@@ -158,3 +161,31 @@ def read_declared_names(package: Path) -> list[str]:
         for field in node.body
         if isinstance(field, ast.AnnAssign)
     ]
+
+
+def find_unknown_architecture(checkpoint: Checkpoint) -> str | None:
+    """Says if vLLM lacks the model. It cannot tell where vLLM is absent, or has plug-ins."""
+    names, args = set(checkpoint.architectures), checkpoint.settings.engine_args
+    spec = importlib.util.find_spec("vllm")
+    # vLLM runs other models through transformers' code, or the checkpoint's own.
+    if checkpoint.has_transformers_code or "hf_overrides" in args or not (spec and spec.origin):
+        return None
+    if names & _read_registry(Path(spec.origin).parent) or _has_plugins():
+        return None
+    return "neither this vLLM nor this transformers has its architecture; upgrade them"
+
+
+def _read_registry(package: Path) -> set[object]:
+    module = ast.parse((package / "model_executor/models/registry.py").read_bytes())
+    return {
+        key.value
+        for node in module.body
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) not in DROPPED
+        for key in getattr(node.value, "keys", ())
+        if isinstance(key, ast.Constant)
+    }
+
+
+def _has_plugins() -> bool:
+    plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
+    return any(not each.module.startswith(("vllm.", "beamsplit.")) for each in plugins)

@@ -10,14 +10,14 @@ from functools import partial
 from vllm.outputs import RequestOutput
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.adapters import Adapters, LoadedAdapters
 from beamsplit.engines.matchers import Matchers
 from beamsplit.engines.protocol import TOO_COMPLEX
 from beamsplit.engines.text import Detokenizer, ReplyText
 from beamsplit.engines.vllm.base import VllmBase
 from beamsplit.engines.vllm.calls import OnIds, OnOutput, VllmCall
 from beamsplit.engines.vllm.internals import keeps_logprobs_apart, tap_batches
-from beamsplit.engines.vllm.lora.requests import LoraRequests, build_lora_arguments
+from beamsplit.engines.vllm.lora.requests import LoraLoader, build_lora_arguments
 from beamsplit.engines.vllm.prompt import build_tokens_prompt
 from beamsplit.engines.vllm.resume import ResumedReply, generate_in_runs
 from beamsplit.engines.vllm.sampling import (
@@ -39,11 +39,9 @@ class VllmEngine(VllmBase):
         self._matchers = Matchers(checkpoint)
         adapters = Adapters(checkpoint)
         self.failed_adapters = adapters.faults
-        super().__init__(
-            checkpoint, **build_lora_arguments(adapters, checkpoint.settings.engine_args)
-        )
+        super().__init__(checkpoint, **build_lora_arguments(adapters, checkpoint.settings))
         tap_batches(self._llm)
-        self._loras = LoraRequests(self._llm, adapters)
+        self.adapters = LoadedAdapters(adapters, LoraLoader(self._llm).load)
         self.max_model_len: int = self._llm.model_config.max_model_len
         if self.max_model_len < checkpoint.max_model_len:
             logger.warning(
@@ -104,7 +102,7 @@ class VllmEngine(VllmBase):
     async def _call(
         self, generation: Generation, on_output: OnOutput, on_ids: OnIds | None = None
     ) -> None:
-        lora = await self._loras.load(generation.adapter) if generation.adapter else None
+        lora = await self.adapters.get(generation.adapter) if generation.adapter else None
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):

@@ -15,5 +15,7 @@ SPEC = EngineSpec(
     spans_nodes=True,
     picks_capacity=True,
     sets_threads=True,
+    check_checkpoint="beamsplit.engines.vllm.checks:find_unknown_architecture",
+    fixes_lora_at_start=True,
     check="beamsplit.engines.vllm.checks:mistakes",
 )

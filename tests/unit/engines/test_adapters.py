@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.adapters import WEIGHTS, Adapters
+from beamsplit.engines.protocol import load_engine
 from beamsplit.engines.vllm.lora.files import find_folder
 from beamsplit.errors import ConfigError, ReplicaLost
 from beamsplit.generation import Generation, Sampling
 from beamsplit.scheduling.prefixes import split_into_blocks
-from beamsplit.settings import ModelSettings, parse_settings
+from beamsplit.settings import AdapterSettings, ModelSettings, parse_settings
+from deployments.cluster.versions import hash_interface, hash_versions
 from graphs.cli import main
 from graphs.preflight import find_unfit_adapters
 from tests.inprocess import LocalBackend, serving
@@ -119,8 +121,52 @@ def test_adapters_are_listed_as_models_but_auto_takes_the_base(served):
     )
 
 
+async def test_a_running_engine_takes_new_adapters_and_drops_old_ones(served):
+    server, expected = served
+    north, south = server.settings.models[0].adapters[1:]
+    checkpoint = Checkpoint(server.settings.models[0].model_copy(update={"adapters": ()}))
+    engine, ids = load_engine(checkpoint), tuple(checkpoint.tokenizer.encode(PROMPT))
+
+    def start(adapter):
+        return engine.generate(
+            Generation("", ids, Sampling(TOKENS, temperature=0), adapter=adapter)
+        )
+
+    async def read(deltas):
+        return "".join([delta.text async for delta in deltas])
+
+    assert await engine.adapters.keep([north]) == {}
+    first = await anext(running := start(north))
+    # The same name now stands for other weights, whose replies must share no cache with the old.
+    renamed = south.model_copy(update={"name": "north"})
+    faults = await engine.adapters.keep([renamed, server.settings.models[0].adapters[0]])
+    assert list(faults) == ["wide"]
+    assert first.text + await read(running) == expected["north"]
+    assert await read(start(renamed)) == expected["south"]
+    assert await read(start(None)) == expected["base"]
+    assert await read(start(north)) == expected["north"]
+
+
+@pytest.mark.parametrize(
+    ("model", "restarts"),
+    [
+        ({"engine": "transformers"}, False),
+        ({"engine_args": {"enable_lora": True}}, False),
+        ({"adapters": [{"name": "old", "source": "a/old"}]}, False),
+        ({}, True),
+    ],
+)
+def test_only_a_vllm_that_started_without_lora_restarts_for_an_adapter(model, restarts):
+    before = {"name": "base", "source": "a/b"} | model
+    after = before | {"adapters": [{"name": "new", "source": "a/new"}]}
+    old, new = (parse_settings({"models": [each]}) for each in (before, after))
+    assert (hash_versions(old)["base"] != hash_versions(new)["base"]) == restarts
+    assert (hash_interface(old.models[0]) != hash_interface(new.models[0])) == restarts
+
+
 def test_the_router_keeps_adapters_prefixes_apart():
-    prompts = (Generation("", (1,) * 600, Sampling(1), adapter=name) for name in (None, "a", "b"))
+    adapters = [None, *(AdapterSettings(name=name, source="a/b") for name in "ab")]
+    prompts = (Generation("", (1,) * 600, Sampling(1), adapter=each) for each in adapters)
     assert len({key for prompt in prompts for key in split_into_blocks(prompt)}) == 6
 
 

@@ -1,6 +1,7 @@
 """Builds the arguments and the requests through which vLLM loads LoRA adapters."""
 
 import asyncio
+import itertools
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -11,52 +12,57 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from beamsplit.engines.adapters import Adapters
+from beamsplit.engines.adapters import Adapter, Adapters
 from beamsplit.engines.vllm.lora.files import find_folder
-from beamsplit.errors import Unavailable
+from beamsplit.errors import ConfigError, ReplicaLost
+from beamsplit.settings import ModelSettings
 
 # Each adapter that a batch can hold takes GPU memory, whether or not it is in use.
 ADAPTERS_IN_A_BATCH = 8
+# vLLM fixes the highest rank as it starts. This leaves room for most adapters that come later.
+LEAST_RANK = 64
 
 
-def build_lora_arguments(adapters: Adapters, stated: dict[str, Any]) -> dict[str, Any]:
+def build_lora_arguments(adapters: Adapters, model: ModelSettings) -> dict[str, Any]:
     """Defaults, for what the operator's `engine_args` do not say."""
-    if not (count := len(adapters.usable)):
+    if not model.starts_with_lora:
         return {}
-    rank = max(adapter.rank for adapter in adapters.usable.values())
-    # On a CPU, vLLM 0.32 applies its last slot to the base's requests, so that slot stays empty.
-    slots = count + 1 if current_platform.is_cpu() else min(count, ADAPTERS_IN_A_BATCH)
+    count, stated = len(adapters.usable), model.engine_args
+    rank = max([LEAST_RANK, *(adapter.rank for adapter in adapters.usable.values())])
+    slots = min(count + 1, ADAPTERS_IN_A_BATCH)
+    if current_platform.is_cpu():
+        slots = count + ADAPTERS_IN_A_BATCH
     return {
         "enable_lora": True,
         "max_loras": min(slots, stated.get("max_cpu_loras", slots)),
-        "max_cpu_loras": max(count, stated.get("max_loras", slots)),
+        "max_cpu_loras": max(count + ADAPTERS_IN_A_BATCH, stated.get("max_loras", slots)),
         "max_lora_rank": min(size for size in get_args(MaxLoRARanks) if size >= rank),
     }
 
 
-class LoraRequests:
-    """Loads each adapter before its first use, since vLLM dies if one fails to load in a step."""
+class LoraLoader:
+    """Loads an adapter before its first use, since vLLM dies if one fails to load in a step."""
 
-    def __init__(self, llm: AsyncLLM, adapters: Adapters) -> None:
-        self._llm, self._adapters = llm, adapters
-        adapters.log_ignored()
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm, self._numbers = llm, itertools.count(1)
         self._copies = TemporaryDirectory(prefix="beamsplit-adapters-")
-        self._requests = {
-            name: LoRARequest(
-                name, number, str(find_folder(adapter, Path(self._copies.name, name)))
-            )
-            for number, (name, adapter) in enumerate(adapters.usable.items(), 1)
-        }
-        self._loads: dict[str, asyncio.Task[bool]] = {}
 
-    async def load(self, name: str) -> LoRARequest:
-        self._adapters.require(name)
-        if name not in self._loads:
-            self._loads[name] = asyncio.create_task(self._llm.add_lora(self._requests[name]))
+    async def load(self, adapter: Adapter) -> LoRARequest:
+        config: Any = self._llm.vllm_config.lora_config
+        if adapter.rank > config.max_lora_rank:
+            raise ConfigError(
+                f"its rank is {adapter.rank}, and the model started with room for "
+                f"{config.max_lora_rank}; raise engine_args.max_lora_rank, which restarts it"
+            )
+        number = next(self._numbers)
+        # On a CPU, vLLM 0.32 applies its last slot to the base's requests, so that stays empty.
+        if current_platform.is_cpu() and number >= config.max_loras:
+            raise ConfigError("on a CPU, no more adapters fit; raise engine_args.max_loras")
+        folder = await asyncio.to_thread(find_folder, adapter, Path(self._copies.name, str(number)))
+        # The prefix cache keeps adapters apart by this name, so it must change with the files.
+        request = LoRARequest(f"adapter-{number}", number, str(folder))
         try:
-            await asyncio.shield(self._loads[name])
+            await self._llm.add_lora(request)
         except EngineDeadError:
-            raise
-        except Exception as error:
-            raise Unavailable(self._adapters.fault(name, error), "model", "model_failed") from None
-        return self._requests[name]
+            raise ReplicaLost("vLLM's engine process died.") from None
+        return request
