@@ -114,3 +114,9 @@ def steady_load(send, clients, pause_s=0):
 def failures(answers):
     assert answers
     return [(answer.status, answer.text) for answer in answers if answer.status != 200]
+
+
+def start_streams(endpoint, model, count, tokens):
+    fields = {"temperature": 0, "ignore_eos": True}
+    bodies = [request(model, f"Count {n}.", tokens, **fields) for n in range(count)]
+    return [each.wait_until_flowing() for each in [Stream(endpoint, b) for b in bodies]]

@@ -206,12 +206,12 @@ class Cluster:
         replicas = deployments.get(name, {}).get("replicas", [])
         return {replica["pid"] for replica in replicas if replica["state"] == state}
 
-    def wait_for(self, name, count, without=()):
+    def wait_for(self, name, count, without=(), timeout_s=240):
         def met():
             pids = self.replicas(name)
             return [pids] if len(pids) == count and pids.isdisjoint(without) else None
 
-        return eventually(met, 240, f"{count} replicas of {name}", pause_s=0.5)[0]
+        return eventually(met, timeout_s, f"{count} replicas of {name}", pause_s=1)[0]
 
     def update(self):
         """Deploy the config, and wait until only its replicas are left."""

@@ -39,7 +39,7 @@ CASES = list(itertools.product(KINDS, range(4)))
 # Longer than it takes to notice a silent replica, which must not depend on the controller.
 CONTROLLER_FROZEN_S = 20
 NOTICE_S = 13
-HANG_S = 10
+HANG_S = 20
 # With no suspect's token for this long, the trials are over.
 RECESS_S = 2
 
@@ -67,7 +67,7 @@ def cluster(orders):
         cluster.set_scaling("media", REPLICAS["media"])
         cluster.application["args"]["media"]["fetch"] = {"allow": ["127.0.0.1"]}
         # A long stream can meet two losses in one round, and two more in the next.
-        cluster.application["args"]["ingress"]["max_failovers"] = 4
+        cluster.application["args"]["ingress"] |= {"max_failovers": 4, "replica_wait_s": 240}
         cluster.wait_until_serving()
         Chaos(cluster, orders, 0).wait_until_whole()
         yield cluster
@@ -178,7 +178,7 @@ class Chaos:
                 return found == REPLICAS
 
         try:
-            eventually(is_whole, 240, "every replica of each tier", pause_s=1)
+            eventually(is_whole, 240, "every replica of each tier", pause_s=2)
         except AssertionError:
             status = self.cluster.dashboard.send("/api/serve/applications/").text
             print("Harmed:", self.gone, "Serve's status:", status)
