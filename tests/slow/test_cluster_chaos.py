@@ -40,7 +40,7 @@ CASES = list(itertools.product(KINDS, range(4)))
 CONTROLLER_FROZEN_S = 20
 NOTICE_S = 13
 HANG_S = 20
-# With no suspect's token for this long, the trials are over.
+# With no suspect in any engine for this long, the trials are over.
 RECESS_S = 2
 
 
@@ -54,8 +54,7 @@ def photos():
 
 @pytest.fixture(scope="module")
 def orders(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("chaos")).joinpath("trial").touch()
-    return folder
+    return tmp_path_factory.mktemp("chaos")
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +129,8 @@ class Chaos:
                 third.pop()(spared)
             self.wait_until_whole()
             self.wait_for_recess()
+            # The machine soon gives the numbers of ended processes to new ones.
+            self.gone.clear()
             yield
 
     def aim(self, victim, how):
@@ -165,10 +166,20 @@ class Chaos:
 
     def wait_for_recess(self):
         """A replica that is lost during a trial convicts that suspect, whatever the cause."""
-        began, trial = time.time(), self.orders / "trial"
-        eventually(
-            lambda: time.time() > max(began, trial.stat().st_mtime) + RECESS_S, 120, "the trials"
-        )
+        quiet_since = time.monotonic()
+
+        def is_over():
+            nonlocal quiet_since
+            for marker in self.orders.glob("trial-*"):
+                if (pid := int(marker.name.split("-")[1])) in self.gone or not psutil.pid_exists(
+                    pid
+                ):
+                    marker.unlink(missing_ok=True)
+                else:
+                    quiet_since = time.monotonic()
+            return time.monotonic() > quiet_since + RECESS_S
+
+        eventually(is_over, 120, "the trials to end")
 
     def wait_until_whole(self):
         def is_whole():
@@ -183,8 +194,6 @@ class Chaos:
             status = self.cluster.dashboard.send("/api/serve/applications/").text
             print("Harmed:", self.gone, "Serve's status:", status)
             raise
-        # The machine soon gives the numbers of ended processes to new ones.
-        self.gone.clear()
 
 
 def say(*words):

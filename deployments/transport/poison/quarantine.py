@@ -40,7 +40,7 @@ TRIAL_GROWTH = 4
 FRESH_S = 0.25
 HEAD_NODE_S = 2
 # A connection breaks at once, but only a ping shows that its replica is gone.
-DEATH_S = 3 * liveness.PING_GAP_S
+DEATH_S = 2 * liveness.PING_GAP_S + liveness.SILENT_TICKS * liveness.TICK_S
 
 Work = Generation | Sequence[PoolingInput]
 T = TypeVar("T")
@@ -121,13 +121,13 @@ class Quarantine:
         """Returns the key of the suspect that was on trial when the replica died, if any."""
         read = partial(_ask_head_node, self._verdicts.read_trial, replica)
         deadline = asyncio.get_running_loop().time() + DEATH_S
-        while suspect := await read():
-            if liveness.is_lost(replica):
-                return suspect
-            if asyncio.get_running_loop().time() > deadline:
-                break
+        suspect = await read()
+        while suspect and not liveness.is_lost(replica):
             await asyncio.sleep(FRESH_S)
-        return ""
+            # A replica that goes on to another trial is alive.
+            if await read() != suspect or asyncio.get_running_loop().time() > deadline:
+                return ""
+        return suspect or ""
 
     async def _convict(self, model: str, key: str, request_id: str) -> None:
         logger.error(
