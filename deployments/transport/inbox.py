@@ -20,7 +20,8 @@ MOST_MERGED = 64
 LONGEST_FLUSH_S = 0.025
 # After a flush that took this long, the loop is left to other work for as long again.
 # The pause grows with the square of the flush, so a crowded ingress spends less time writing.
-EVEN_ROUND_S = 0.005
+# It grows with each new reply too, so a burst of requests is taken in first.
+EVEN_ROUND_S = 0.03
 LONGEST_REST_S = 0.05
 SWEEP_S = 1
 
@@ -122,6 +123,8 @@ class Inbox:
         self._unread: dict[Mailbox, None] = {}
         self._is_resting = False
         self._last_round_s = 0.0
+        self._arrivals = 0
+        """How many mailboxes were opened since the last pause began."""
         self._listening: asyncio.Task[str] | None = None
         self._sweeping = Loop(self._sweep)
 
@@ -131,6 +134,7 @@ class Inbox:
         url = await asyncio.shield(self._listening)
         mailbox = Mailbox(ReplyAddress(url, self._secret, next(self._numbers)), first_s, next_s)
         self._mailboxes[mailbox.address.reply] = mailbox
+        self._arrivals += 1
         self._sweeping.start()
         return mailbox
 
@@ -197,8 +201,9 @@ class Inbox:
 
         So one slow flush, as for a photo, does not lengthen the pause."""
         before_s, self._last_round_s = self._last_round_s, time.thread_time() - began
-        rest_s = min(min(before_s, self._last_round_s) ** 2 / EVEN_ROUND_S, LONGEST_REST_S)
-        asyncio.get_running_loop().call_later(rest_s, self._flush)
+        rest_s = min(before_s, self._last_round_s) ** 2 / EVEN_ROUND_S * (1 + self._arrivals)
+        self._arrivals = 0
+        asyncio.get_running_loop().call_later(min(rest_s, LONGEST_REST_S), self._flush)
 
     async def _sweep(self) -> None:
         """Fails the silent replies. A timeout on each chunk would double a chunk's cost."""

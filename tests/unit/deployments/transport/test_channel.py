@@ -192,3 +192,29 @@ async def test_a_busy_ingress_merges_tokens_but_never_holds_a_first_or_last_one(
     send(END)
     await forwarding
     assert written.get_nowait() == Delta(" a a a", (1, 1, 1), finish_reason="stop")
+
+
+@pytest.mark.parametrize(("arrivals", "is_held_back"), [(1, False), (16, True)])
+async def test_only_a_burst_of_requests_holds_back_the_next_step_of_many_streams(
+    inbox, clock, monkeypatch, arrivals, is_held_back
+):
+    (mailbox, _), pauses = await opened(inbox, Outboxes()), []
+    flush_s, step_s = 0.007, 0.016
+
+    def write(_):
+        clock.seconds += flush_s
+
+    forwarding = asyncio.create_task(mailbox.forward(write))
+    await asyncio.sleep(0)
+    inbox._deliver([(mailbox.address.reply, WORD)], mailbox.socket)
+    with monkeypatch.context() as patch:
+        loop = asyncio.get_running_loop()
+        patch.setattr(loop, "call_later", lambda pause_s, call: pauses.append(pause_s) or call())
+        patch.setattr(inbox._sweeping, "start", lambda: None)
+        for _ in range(3):
+            for _ in range(arrivals):
+                await inbox.open(600, 600)
+            inbox._deliver([(mailbox.address.reply, WORD)], mailbox.socket)
+            await asyncio.sleep(0)
+    forwarding.cancel()
+    assert (flush_s + pauses[-1] > step_s) == is_held_back
