@@ -18,7 +18,6 @@ from beamsplit.generation import (
     ProgressRecorder,
     Sink,
     Vectors,
-    merge_deltas,
 )
 from beamsplit.metrics import Metrics
 from beamsplit.pipeline import sampling
@@ -30,6 +29,7 @@ from beamsplit.pipeline.limits import apply_limits
 from beamsplit.pipeline.models import Model, PoolingModel
 from beamsplit.pipeline.reply import Reply
 from beamsplit.pipeline.request import Request
+from beamsplit.runtime.packed import HeldChoice
 from beamsplit.runtime.streams import run_together
 from beamsplit.settings import Settings
 from beamsplit.telemetry.stays import time_pooling, time_reply
@@ -129,37 +129,36 @@ class Runner:
         usage: UsageRecord,
         sink: Sink,
     ) -> None:
-        """Gives the sink a whole choice as one delta. If its replica is lost, it starts again.
+        """Gives the sink a choice once it is whole. If its replica is lost, it starts again.
 
         One that is handed over has already run for a long time, so it goes on from where it was.
         Tokens count as they arrive, so a client that gives up is charged for them."""
-        received: list[Delta] = []
+        held = HeldChoice()
 
         def take(delta: Delta) -> None:
             usage.completion_tokens += len(delta.token_ids)
-            received.append(delta)
+            held.add(delta)
 
         recorder = ProgressRecorder(generation, take)
         # On vLLM, a reply with a seed would go on with other random numbers.
         is_seeded = generation.sampling.seed is not None
         can_go_on = model.engine.resumes and not (generation.prompt or is_seeded)
 
-        async def collect() -> Delta:
-            nonlocal recorder
+        async def collect() -> None:
+            nonlocal recorder, held
             try:
                 await ask(recorder.remainder, recorder)
             except ReplicaLost as loss:
                 if not (can_go_on and isinstance(loss, HandedOver)):
                     # Tokens that a lost replica wrote are not charged.
-                    usage.completion_tokens -= sum(len(delta.token_ids) for delta in received)
-                    received.clear()
+                    usage.completion_tokens -= held.tokens
+                    held = HeldChoice()
                     recorder = ProgressRecorder(generation, take)
                 raise
-            return merge_deltas(received)
 
         async with reservation.hold_slot():
-            whole = await self._failover(model.name).retry(collect)
-        sink(whole)
+            await self._failover(model.name).retry(collect)
+        await held.replay(sink)
 
     async def pool(
         self,
