@@ -1,18 +1,20 @@
 """The head node's disk: an SQLite file for rows, and a folder for files."""
 
 import asyncio
+import fcntl
 import math
 import os
 import shutil
+import socket
 import sqlite3
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
@@ -24,6 +26,8 @@ from beamsplit.store.shared import Shared
 FOLDER_VARIABLE = "BEAMSPLIT_STORE_FOLDER"
 DATABASE_NAME = "store.db"
 FILES_NAME = "files"
+# Containers on one machine have the same id, though their host names differ.
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 Location = tuple[str, str, int | None]
 """The path from the config, or an empty one; the application's name; and the server's port.
@@ -40,7 +44,8 @@ class HeadDisk:
     def __init__(self) -> None:
         self._tables: dict[Location, SqliteTable] = {}
         self._folders: dict[tuple[str, int | None], Path] = {}
-        self._locks: list[object] = []
+        self._locks = ExitStack()
+        weakref.finalize(self, self._locks.close)
         self._opening = threading.RLock()
 
     async def get(self, location: Location, keys: Sequence[str]) -> list[bytes | None]:
@@ -80,6 +85,9 @@ class HeadDisk:
         with self._opening:
             if location not in self._tables:
                 path = self._find_path(location, DATABASE_NAME)
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                if location[0]:
+                    self._locks.enter_context(_bind_to_this_machine(path))
                 self._tables[location] = SqliteTable(path, location[1])
             return self._tables[location]
 
@@ -111,7 +119,7 @@ class HeadDisk:
                 f"another server with the same application name and port is using {folder}. "
                 f"Give one of them another name, store.url or {FOLDER_VARIABLE}"
             ) from None
-        self._locks.append(lock)
+        self._locks.callback(lock.release)
         return folder
 
 
@@ -133,6 +141,30 @@ def name_default_folder(application: str, port: int) -> Path:
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
     root = Path(os.environ.get(FOLDER_VARIABLE) or data / "beamsplit").expanduser()
     return root / f"{quote(application, safe='')}-{port}"
+
+
+def _bind_to_this_machine(database: Path) -> IO[str]:
+    """Holds a lock that other machines can see, since they would corrupt a database in use.
+
+    SQLite's processes agree through shared memory, which a network's file system does not share."""
+    machine = BOOT_ID.read_text().strip() if BOOT_ID.exists() else socket.gethostname()
+    prefix = f"{database.name}.machine-"
+    own = database.with_name(prefix + machine)
+    with ExitStack() as opened:
+        fcntl.flock(held := opened.enter_context(own.open("a+")), fcntl.LOCK_SH)
+        for other in database.parent.iterdir():
+            if other.name.startswith(prefix) and other != own:
+                with other.open("a+") as file:
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        raise StoreDown(
+                            f"a server on another machine is using {database}. To share a store "
+                            "between machines, set store.url to a Redis"
+                        ) from None
+                    other.unlink(missing_ok=True)
+        opened.pop_all()
+    return held
 
 
 def _write_durably(path: Path, data: bytes) -> None:

@@ -16,6 +16,8 @@ from beamsplit.store.backend import READ_BYTES, StoreDown, allow_seconds
 
 # The share of Redis's maxmemory that rows may fill. The rest is for its own overhead.
 USABLE_SHARE = 0.6
+# An empty Redis takes about this much. With a lower limit it is out of order, and says so itself.
+LEAST_BYTES = 2**20
 
 GET = """
 local values, size = {}, 0
@@ -100,7 +102,7 @@ class RedisRows:
                 memory = await self._redis.info("memory")
             except ResponseError:  # Some hosted services refuse this command.
                 return math.inf
-        return USABLE_SHARE * int(memory.get("maxmemory", 0)) or math.inf
+        return max(USABLE_SHARE * int(memory.get("maxmemory", 0)) or math.inf, LEAST_BYTES)
 
 
 class RedisVersion1:

@@ -28,7 +28,6 @@ class SqliteTable:
     """Does what `Rows` describes, on a thread of its own."""
 
     def __init__(self, path: Path, name: str) -> None:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if not path.exists():
             path.touch(0o600)
         self._name = '"{}"'.format(f"rows of {name}".replace('"', '""'))

@@ -13,6 +13,7 @@ import pytest
 
 from beamsplit.errors import ConfigError, Unavailable
 from beamsplit.settings import StoreSettings, parse_settings
+from beamsplit.store.backends import disk
 from beamsplit.store.backends.disk import FOLDER_VARIABLE
 from beamsplit.store.shared import SharedObjects
 from beamsplit.store.store import Store, StoreIdentity
@@ -96,6 +97,36 @@ async def test_two_servers_of_one_user_never_share_the_default_store(home, caplo
         await recall(open_server(), "r")
     assert f"another server with the same application name and port is using {home}" in caplog.text
     assert await recall(first, "r") == ["Hi"]
+
+
+async def test_a_named_database_is_shared_only_within_one_machine(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(disk, "BOOT_ID", boot_id := tmp_path / "boot_id")
+    boot_id.write_text("first")
+    url, head = f"sqlite://{tmp_path}/s.db", SharedObjects()
+    await say(Store(StoreSettings(url=url), head, StoreIdentity("app")), "r", "Hi")
+    assert await recall(
+        Store(StoreSettings(url=url), near := SharedObjects(), StoreIdentity("app")), "r"
+    )
+    boot_id.write_text("second")
+    far = open_server(url=url)
+    for shared in (head, near):
+        with pytest.raises(Unavailable):
+            await recall(far, "r")
+        shared._objects[disk.HeadDisk]._locks.close()
+    assert "a server on another machine is using" in caplog.text
+    assert await recall(far, "r") == ["Hi"]
+
+
+async def test_a_full_disk_is_named_and_loses_nothing_that_was_stored(caplog):
+    store = Store(StoreSettings(), head := SharedObjects(), StoreIdentity())
+    await say(store, "r1", "Hi")
+    (table,) = head._objects[disk.HeadDisk]._tables.values()
+    table._db.execute("PRAGMA max_page_count = 20")
+    with pytest.raises(Unavailable):
+        await say(store, "r2", "x" * 10**6)
+    assert "disk is full" in caplog.text
+    await say(store, "r3", "Bye", "r1")
+    assert (await recall(store, "r2"), await recall(store, "r3")) == (None, ["Hi", "ok", "Bye"])
 
 
 async def test_deleting_takes_the_bytes_off_the_disk(home):
