@@ -1,6 +1,7 @@
 """The store and the usage of a real `beamsplit serve`, with nothing set up, through `kill -9`."""
 
 import json
+import re
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -35,7 +36,7 @@ def test_responses_and_usage_outlive_the_stores_actor_and_the_whole_server(tmp_p
             yield process
 
     def find(process, title):
-        return [each for each in process.family() if title in "".join(each.cmdline())]
+        return [each for each in process.family() if re.search(title, " ".join(each.cmdline()))]
 
     def respond(**fields):
         body = {"model": "m", "input": "Hi.", "max_output_tokens": 16, "store": True}
@@ -47,7 +48,7 @@ def test_responses_and_usage_outlive_the_stores_actor_and_the_whole_server(tmp_p
         return {row["tier"]: row for row in report["data"]} | {"all": report["total"]}
 
     with serve() as process:
-        (replica,) = find(process, "ServeReplica:beamsplit:m")[:1]
+        (replica,) = find(process, r"ServeReplica:beamsplit:m\b")[:1]
         first = respond()
         kill(find(process, "HeadDisk"))
         assert server.send(f"/v1/responses/{first['id']}").json == first

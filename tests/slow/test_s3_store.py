@@ -1,61 +1,25 @@
 """Files in a real S3 server, SeaweedFS, on loopback."""
 
 import hashlib
-import json
-import os
 import random
 import tracemalloc
-from contextlib import suppress
-from unittest import mock
 
 import pytest
-from obstore.exceptions import BaseError
 from obstore.store import from_url
 
 from beamsplit.errors import Unavailable
 from beamsplit.settings import StoreSettings
 from beamsplit.store.shared import SharedObjects
 from beamsplit.store.store import Store, StoreIdentity
-from tests.servers import free_port, started
 from tests.suites.records import RecordsContract, stream
-from tests.support.programs import find_program
+from tests.support.s3 import s3_server
 
-SECRET = "test-secret"
 FILES_URL = "s3://bucket/folder"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def s3(tmp_path_factory):
-    folder, ports = tmp_path_factory.mktemp("s3"), {}
-    identity = {"name": "test", "credentials": [{"accessKey": "key", "secretKey": SECRET}]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity | {"actions": ["Admin"]}]}))
-    for service in ("master", "volume", "filer", "s3"):
-        ports |= {f"{service}.port": free_port(), f"{service}.port.grpc": free_port()}
-    command = [
-        find_program("weed", "s3", "seaweedfs"),
-        "server",
-        "-s3",
-        "-s3.config=s3.json",
-        "-dir=.",
-    ]
-    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=1024"]
-    command += ["-master.telemetry=false", "-s3.port.iceberg=0"]
-    command += [*(f"-{name}={port}" for name, port in ports.items())]
-    variables = {
-        "AWS_ACCESS_KEY_ID": "key",
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_REGION": "us-east-1",
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_ALLOW_HTTP": "true",
-    }
-
-    def takes_a_file():
-        # SeaweedFS makes the bucket for an administrator's first write.
-        with suppress(BaseError, OSError):
-            return from_url("s3://bucket").put("ready", b"1")
-
-    with started(command, cwd=folder) as process, mock.patch.dict(os.environ, variables):
-        process.wait_until(takes_a_file, 180)
+    with s3_server(tmp_path_factory.mktemp("s3")):
         yield
 
 

@@ -102,14 +102,13 @@ async def test_two_servers_of_one_user_never_share_the_default_store(home, caplo
 async def test_a_named_database_is_shared_only_within_one_machine(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(disk, "BOOT_ID", boot_id := tmp_path / "boot_id")
     boot_id.write_text("first")
-    url, head = f"sqlite://{tmp_path}/s.db", SharedObjects()
-    await say(Store(StoreSettings(url=url), head, StoreIdentity("app")), "r", "Hi")
-    assert await recall(
-        Store(StoreSettings(url=url), near := SharedObjects(), StoreIdentity("app")), "r"
-    )
+    url, heads = f"sqlite://{tmp_path}/s.db", [SharedObjects(), SharedObjects()]
+    first, near = (Store(StoreSettings(url=url), head, StoreIdentity("app")) for head in heads)
+    await say(first, "r", "Hi")
+    assert await recall(near, "r") == ["Hi"]
     boot_id.write_text("second")
     far = open_server(url=url)
-    for shared in (head, near):
+    for shared in heads:
         with pytest.raises(Unavailable):
             await recall(far, "r")
         shared._objects[disk.HeadDisk]._locks.close()
