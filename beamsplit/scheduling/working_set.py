@@ -86,19 +86,7 @@ class WorkingSet:
         self._passed_in_flex += tokens
 
     def release(self, now: float) -> None:
-        """Starts the held turns that are due or that fit, the least served team's first."""
-        while self.held:
-            turn = min(self.held, key=lambda turn: turn.arrived)
-            if now < turn.arrived + self._max_hold_s:
-                unread = [turn.unread for turn in self.running]
-                backlog = BACKLOG_S * self._rate.tokens_per_s
-                if sum(unread) - max(unread, default=0) > backlog:
-                    return
-                if sum(unread) > backlog or not self._is_any_due(now):
-                    turn, is_owed = self._choose_fairly(now)
-                    need = turn.context - self._blocks.count_shared(turn.blocks)
-                    if not (is_owed or self._make_room(need + self._count_growth(), now)):
-                        return
+        while self.held and (turn := self._choose_next(now)):
             del self.held[turn]
             self._start(turn, now)
 
@@ -211,6 +199,23 @@ class WorkingSet:
         turns = (*self.running, *self._idle)
         return GROWTH * sum(turn.own for turn in turns if not turn.is_first)
 
+    def _choose_next(self, now: float) -> ScheduledTurn | None:
+        """Gives a held turn that should start now: one that is late, owed a place, due, or fits."""
+        oldest = min(self.held, key=lambda turn: turn.arrived)
+        if now >= oldest.arrived + self._max_hold_s:
+            return oldest
+        turn, is_owed = self._choose_fairly(now)
+        if is_owed:
+            return turn
+        unread = [each.unread for each in self.running]
+        backlog = BACKLOG_S * self._rate.tokens_per_s
+        if sum(unread) <= backlog and self._is_any_due(now):
+            return oldest
+        if sum(unread) - max(unread, default=0) > backlog:
+            return None
+        need = turn.context - self._blocks.count_shared(turn.blocks) + self._count_growth()
+        return turn if self._make_room(need, now) else None
+
     def _is_any_due(self, now: float) -> bool:
         start, pace = now, DUE_PREFILL_SHARE * self._rate.tokens_per_s
         for turn in sorted(self.held, key=lambda turn: turn.arrived):
@@ -223,11 +228,13 @@ class WorkingSet:
     def _choose_fairly(self, now: float) -> tuple[ScheduledTurn, bool]:
         """Gives the oldest turn of the team that has the least of the cache for its priority.
 
-        It also says whether that team is so far behind that it may evict others."""
-        shares = defaultdict[str, float](float)
+        It also says whether the turn is owed a place: whether its team would still be behind
+        another that had lost one."""
+        places = defaultdict[str, list[float]](list)
         expected = (turn for turn, is_expected in self._judge_idle(now) if is_expected)
         for turn in (*self.running, *expected):
-            shares[turn.team] += turn.own / turn.priority
+            places[turn.team].append(turn.own / turn.priority)
+        shares = defaultdict(float, {team: sum(sizes) for team, sizes in places.items()})
         turn = min(self.held, key=lambda turn: (shares[turn.team], turn.arrived))
-        after = shares[turn.team] + 2 * turn.own / turn.priority
-        return turn, after < max(shares.values(), default=0)
+        richest = max((sum(sizes) - max(sizes) for sizes in places.values()), default=0)
+        return turn, shares[turn.team] + turn.own / turn.priority < richest

@@ -10,7 +10,7 @@ from beamsplit.generation import Progress
 from tests.support.fleets import Fleet, ask, count_done, keep_asking, run_for, text
 from tests.support.paged_engine import RoutedIngress, ScheduledReplica, now, virtual
 
-# A quarter of the benchmarks' agents and of their cache.
+# The benchmarks' agents and their cache, scaled down.
 SMALL = {"cache_tokens": 48_000}
 AGENTS = 12
 
@@ -30,7 +30,7 @@ async def fill(replica, **fields):
 
 
 @virtual
-async def test_agents_that_outgrow_the_cache_take_over_twice_the_turns():
+async def test_agents_that_outgrow_the_cache_take_far_more_turns():
     fleets = {hold_s: Fleet(AGENTS) for hold_s in (0, 60)}
     for hold_s, fleet in fleets.items():
         await run_for(40, fleet.work([ScheduledReplica(max_hold_s=hold_s, **SMALL)]))
@@ -132,6 +132,27 @@ async def test_a_team_that_comes_late_gets_its_share_of_the_cache(priority, shar
     flood.cancel()
     turns = [count_done([o for o in fleet.outcomes if o.asked > 22]) for fleet in (late, early)]
     assert turns[0] / sum(turns) == pytest.approx(share, abs=0.13)
+
+
+@virtual
+async def test_a_small_team_is_not_held_behind_another_teams_overload():
+    replica, flood = ScheduledReplica(max_hold_s=5), Fleet(60, fields={"team": "flood"})
+    task = asyncio.create_task(flood.work([replica]))
+    await asyncio.sleep(10)
+    outcome = await ask(replica, text(8000), team="small")
+    task.cancel()
+    assert outcome.notices == []
+    assert sum(bool(each.notices) for each in flood.outcomes) > 40
+
+
+@virtual
+async def test_a_team_with_one_conversation_is_not_evicted_for_a_smaller_one():
+    replica = ScheduledReplica(**SMALL)
+    busy = asyncio.gather(*(ask(replica, text(22_000), 2000, team=team) for team in "ab"))
+    small = asyncio.create_task(ask(replica, text(4000), team="c"))
+    await asyncio.sleep(4)
+    assert replica.scheduler.held == 1
+    busy.cancel(), small.cancel()
 
 
 @virtual
