@@ -5,7 +5,7 @@ as an image, or is itself a list of parts. Each counts its holders, and goes wit
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from blake3 import blake3
@@ -127,17 +127,14 @@ class Fragments:
                 size += _measure(name)
         return size
 
-    async def join(self, parts: Splices, size: int) -> bytes:
-        """Puts a text of about `size` bytes together again."""
+    async def join(self, texts: Sequence[Splices], size: int) -> list[bytes | None]:
+        """Puts together texts of about `size` bytes in all. One that has lost a part is None."""
         found: dict[str, bytes] = {}
-        wanted = list_names(parts)
+        wanted = {name for parts in texts for name in list_names(parts)}
         while wanted:
-            read = await self._read(list(wanted))
-            if len(read) < len(wanted):
-                raise FragmentLost
-            found |= read
+            found |= (read := await self._read(list(wanted)))
             wanted = {c for item in read.items() for c in _list_children(*item)} - found.keys()
-        return await offload(JOIN_BYTE_S * size, lambda: b"".join(_expand(parts, found)))
+        return await offload(JOIN_BYTE_S * size, lambda: [_join(parts, found) for parts in texts])
 
     async def _read(self, names: Sequence[str]) -> dict[str, bytes]:
         values = await self._table.get([f"{self._data}/{name}" for name in names])
@@ -162,12 +159,17 @@ def _measure(name: str) -> int:
     return int(name[1:].partition("-")[0]) + 2 * ROW_BYTES
 
 
-def _expand(parts: Splices, found: Mapping[str, bytes]) -> Iterator[bytes]:
+def _join(parts: Splices, found: Mapping[str, bytes]) -> bytes | None:
     """Uses no recursion, since the lists of a long conversation nest deeply."""
-    pending = parts[::-1]
+    pending, pieces = parts[::-1], []
     while pending:
-        yield (part := pending.pop()).data
+        pieces.append((part := pending.pop()).data)
+        if not part.name:
+            continue
+        if part.name not in found:
+            return None
         if part.name.startswith(LIST):
             pending += msgspec.msgpack.decode(found[part.name], type=Splices)[::-1]
-        elif part.name:
-            yield found[part.name]
+        else:
+            pieces.append(found[part.name])
+    return b"".join(pieces)

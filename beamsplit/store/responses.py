@@ -112,13 +112,18 @@ class ResponseStore:
         if not self._settings.is_on:
             return {}
         rows = await self._find(response_ids, owner)
-        charge(sum(row.sizes[field] for row in rows.values() for field in fields))
-        values = await asyncio.gather(*(self._join(row, fields) for row in rows.values()))
-        found = {key: value for key, value in zip(rows, values, strict=True) if value is not None}
-        for response_id in response_ids:
-            if response_id not in rows:
-                found |= await self._read_version_1(response_id, owner, fields, charge)
-        return found
+        charge(size := sum(row.sizes[field] for row in rows.values() for field in fields))
+        found: dict[str, list[bytes]] = {}
+        for holder in {row.owner for row in rows.values()}:
+            own = {key: row for key, row in rows.items() if row.owner == holder}
+            texts = [row.list_parts(field) for row in own.values() for field in fields]
+            joined = iter(await Fragments(self._table, holder).join(texts, size))
+            for key in own:
+                values = [text for text in itertools.islice(joined, len(fields)) if text]
+                if len(values) == len(fields):
+                    found[key] = values
+        missing = [response_id for response_id in response_ids if response_id not in rows]
+        return found | await self._read_version_1(missing, owner, fields, charge)
 
     async def read_one(
         self,
@@ -229,28 +234,24 @@ class ResponseStore:
         }
         return {key: row for key, row in rows.items() if row.expires_at > time.time()}
 
-    async def _join(self, row: _ResponseRow, fields: Sequence[Field]) -> list[bytes] | None:
-        fragments = Fragments(self._table, row.owner)
-        try:
-            return [await fragments.join(row.list_parts(f), row.sizes[f]) for f in fields]
-        except FragmentLost:
-            return None
-
     async def _read_version_1(
-        self, response_id: str, owner: str, fields: Sequence[Field], charge: Charge
+        self, response_ids: Sequence[str], owner: str, fields: Sequence[Field], charge: Charge
     ) -> dict[str, list[bytes]]:
-        if not self._version_1:
-            return {}
-        keys = [VERSION_1_PREFIX + response_id]
+        found: dict[str, list[bytes]] = {}
+        if not (self._version_1 and response_ids):
+            return found
+        keys = [VERSION_1_PREFIX + response_id for response_id in response_ids]
         with self._table.report_outages():
-            (record,) = await self._version_1.get(keys, ["owner"])
-            if record.get("owner") not in owner.encode().splitlines():
-                return {}
-            # Such a record's size is known only once it is read, so only one is read at a time.
-            async with self._reading_version_1:
-                (record,) = await self._version_1.get(keys, ["owner", *fields])
-        charge(sum(map(len, record.values())))
-        return {response_id: [record[field] for field in fields]} if record else {}
+            for key, head in zip(keys, await self._version_1.get(keys, ["owner"]), strict=True):
+                if head.get("owner") not in owner.encode().splitlines():
+                    continue
+                # Its size is known only once it is read, so only one is read at a time.
+                async with self._reading_version_1:
+                    (record,) = await self._version_1.get([key], ["owner", *fields])
+                charge(sum(map(len, record.values())))
+                if record:
+                    found[key.removeprefix(VERSION_1_PREFIX)] = [record[name] for name in fields]
+        return found
 
     async def _evict(self, owner: str, wanted: int, keep: str) -> bool:
         keys = await self._table.scan(make_key("age", owner), ERASED_AT_ONCE)

@@ -257,6 +257,20 @@ class RecordsContract:
         await say(store, "r2", "second", "deleted", earlier=["first", "ok"])
         assert await recall(store, "r2") == ["first", "ok", "second"]
 
+    async def test_responses_are_read_together_and_a_damaged_one_is_missing(self, open_store):
+        store = open_store()
+        await say(store, "damaged", "d" * 600)
+        await store.table.remove(
+            [k for k in await list_keys(store) if k.startswith("fragment/a/s")]
+        )
+        for owner in "abc":
+            await say(store, f"of {owner}", owner * 600, owner=owner)
+        ids = ["of a", "damaged", "unknown", "of b", "of c"]
+        assert await store.responses.read(ids, "a\nb", ["input", "output"]) == {
+            f"of {owner}": [orjson.dumps([{"text": text}]) for text in (owner * 600, "ok")]
+            for owner in "ab"
+        }
+
     async def test_writes_and_deletes_that_race_lose_nothing_and_leak_nothing(self, open_store):
         stores, rng, kept = [open_store() for _ in range(3)], random.Random(1), {}
 
