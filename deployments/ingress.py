@@ -30,6 +30,7 @@ from deployments.internals.uvicorn import offer_chunk_writers
 from deployments.replica.notice import call_at_last_moment
 from deployments.replica.options import build_common_options
 from deployments.replica.process import collect_garbage_seldom, reuse_large_buffers, set_up_process
+from deployments.replica.retrying import forget_failed_starts, retry_if_start_fails
 from deployments.transport.handles import Handle, RemoteBackend
 from deployments.transport.liveness import is_silent
 from deployments.transport.matching import count_callable_replicas
@@ -86,6 +87,7 @@ class IngressReplica:
         from beamsplit.pipeline.gateway import Gateway
         from beamsplit.store.store import StoreIdentity
 
+        await asyncio.to_thread(retry_if_start_fails)
         keep_grpc_flowing()
         http = await asyncio.to_thread(read_http_options)
         require_tls_honoured(http)
@@ -124,6 +126,7 @@ class IngressReplica:
         await gateway.warm()
         start_loop(gateway.teams.follow)
         start_loop(self._cluster.follow, on_snapshot)
+        await asyncio.to_thread(forget_failed_starts)
         await self._cluster.take_over()
         collect_garbage_seldom()
         # A large body sets off a full collection, which would go through every library's objects.

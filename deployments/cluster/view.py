@@ -67,11 +67,11 @@ class ClusterView:
             if snapshot := await self._read():
                 await self._dismiss_old_replicas(snapshot)
                 self._log_shortages()
-                await on_snapshot(snapshot)
                 for model, is_blocking in find_statuses_to_change(snapshot):
                     await asyncio.to_thread(
                         set_failing_status, self.application, model.name, model.version, is_blocking
                     )
+                await on_snapshot(snapshot)
             for _ in range(QUIET_TICKS):
                 await asyncio.sleep(READ_S)
                 if self._is_wanted or not (snapshot and snapshot.is_settled):

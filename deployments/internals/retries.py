@@ -17,6 +17,7 @@ from ray.serve._private.common import (
     DeploymentID,
     DeploymentStatus,
     DeploymentStatusInfo,
+    DeploymentStatusInternalTrigger,
     DeploymentStatusTrigger,
 )
 from ray.serve.context import _get_global_client
@@ -29,13 +30,19 @@ MESSAGE_LENGTH = 4000
 
 
 def keep_retrying(
-    application: str, name: str, key: str, choose_pause: Callable[[int, str, bool], float]
+    application: str,
+    name: str,
+    key: str,
+    choose_pause: Callable[[int, str, bool], float],
+    is_vital: bool = False,
 ) -> None:
     """Has Serve try a failed start again for ever, and record each failure under `key`.
 
     `choose_pause` is a closure that gives the seconds to wait, from the number of failures in a
     row, Serve's message, and whether a replica has ever started. Deleting `key` resets the number.
-    A new version is tried at once. A controller that restarts forgets all this."""
+    A new version is tried at once. A controller that restarts forgets all this.
+
+    A deployment that `is_vital` gets its failed status when Serve would have given up on it."""
 
     def patch(state: Any) -> None:
         if "record_replica_startup_failure" in vars(state):
@@ -61,9 +68,12 @@ def keep_retrying(
             }
             with suppress(Exception):
                 store.internal_kv_put(place, json.dumps(record).encode(), True, **options)
-            state._curr_status_info = state._curr_status_info.update_message(
-                f"A replica failed to start. Retrying in {pause_s:g} s. Error:\n{message}"
-            )
+            story = f"A replica failed to start. Retrying in {pause_s:g} s. Error:\n{message}"
+            status = state._curr_status_info.update_message(story)
+            if is_vital and count >= state._failed_to_start_threshold:
+                failed = DeploymentStatusInternalTrigger.REPLICA_STARTUP_FAILED
+                status = status.handle_transition(failed, story)
+            state._curr_status_info = status
 
         def add_replicas(to_add: int, **keywords: Any) -> Any:
             is_paused = time.time() < next_tries.get(state.target_version.version_id, 0)

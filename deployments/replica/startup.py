@@ -3,8 +3,6 @@
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from typing import Any
 import ray
 from huggingface_hub import constants
 from ray import serve
-from ray.exceptions import RayError
 from safetensors import SafetensorError
 
 from beamsplit.checkpoint import Checkpoint
@@ -21,7 +18,6 @@ from beamsplit.errors import ConfigError
 from beamsplit.hub import DiskFullError, HubOutage, LikelyMistake
 from beamsplit.settings import ModelSettings
 from deployments.cluster.records import (
-    FailedStart,
     LastFailure,
     LastHandover,
     Records,
@@ -29,17 +25,12 @@ from deployments.cluster.records import (
 )
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.versions import hash_interface
-from deployments.internals.messages import spell_exception
-from deployments.internals.retries import keep_retrying
 from deployments.replica.followers import Followers
 from deployments.replica.process import keep_serve_log
+from deployments.replica.retrying import forget_failed_starts, retry_if_start_fails
 
 logger = logging.getLogger(__name__)
 
-# The pause after a failed start doubles from 2 s up to this.
-LONGEST_PAUSE_S = 30
-# Trying a fault of the config again helps only if someone has mended the node in the meantime.
-CONFIG_PAUSE_S = 600
 # A replica waits this long for the hub, from the first failure since a file last arrived.
 HUB_PATIENCE_S = 900
 HUB_RETRY_S = 5
@@ -68,11 +59,7 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
         args = {"max_num_seqs": capacity} | model.engine_args
         model = model.model_copy(update={"engine_args": args})
     failure.write("")
-    failed_starts = Records(context.app_name, FailedStart)
-    # A replica can start while the controller is down. The next one asks it again.
-    with suppress(RayError):
-        key = failed_starts.make_key(model.name)
-        keep_retrying(context.app_name, model.name, key, make_pause_rule())
+    retry_if_start_fails()
     try:
         require_installed(model.engine)
         followers = Followers(model, download := partial(_download, model, failure))
@@ -94,7 +81,7 @@ def start_engine(model: ModelSettings, capacity: int) -> Engine:
         logger.error("%s", fault)
     report(max_model_len=length, failed_adapters=failed, ready_at=time.time())
     failure.write("")
-    failed_starts.delete(model.name)
+    forget_failed_starts()
     Records(context.app_name, LastHandover).delete(model.name)
     return engine
 
@@ -104,18 +91,6 @@ def _exit_for_follower(model: ModelSettings, failure: LastFailure, cause: str) -
     logger.critical("Model %r: %s This replica is exiting.", model.name, cause)
     failure.write(cause)
     os._exit(1)
-
-
-def make_pause_rule() -> Callable[[int, str, bool], float]:
-    """Returns the rule as a closure, which is how `keep_retrying` needs it."""
-    final = spell_exception(ConfigError)
-
-    def choose_pause(failures: int, message: str, has_ever_started: bool) -> float:
-        if final in message and not has_ever_started:
-            return CONFIG_PAUSE_S
-        return min(2.0 ** min(failures, 10), LONGEST_PAUSE_S)
-
-    return choose_pause
 
 
 def _classify(error: Exception) -> type[Exception]:

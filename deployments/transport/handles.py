@@ -197,7 +197,7 @@ class RemoteBackend:
                 async with self._queued_flex[model] if generation.tier == "flex" else nullcontext():
                     return await self._call(model, generation, stream, affinity)
             except Overloaded:
-                has_begun = generation.progress.token_ids or generation.held_s
+                has_begun = generation.progress.token_ids or generation.held_s or generation.retry
                 is_late = not has_begun or time.monotonic() > deadline
                 if is_late and generation.tier != "flex":
                     raise

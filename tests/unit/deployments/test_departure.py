@@ -4,11 +4,12 @@ import asyncio
 from unittest import mock
 
 from beamsplit.checkpoint import Checkpoint
-from beamsplit.errors import HandedOver
-from beamsplit.generation import Generation, Sampling
+from beamsplit.errors import HandedOver, Overloaded
+from beamsplit.generation import Generation, Retry, Sampling
 from beamsplit.settings import ModelSettings
 from deployments import text
 from deployments.replica import departure, model
+from deployments.transport import handles
 from tests.scripted import ScriptedEngine, scripted_model
 
 
@@ -38,3 +39,13 @@ async def test_it_hands_over_open_and_late_replies_and_lives_to_shut_down(monkey
     assert [type(error) for (error,) in outcomes] == [HandedOver] * 3
     assert not list(tmp_path.iterdir())
     stubs._exit.assert_not_called()
+
+
+async def test_a_reply_that_was_moved_before_its_first_token_waits_out_a_full_queue(monkeypatch):
+    monkeypatch.setattr(handles, "QUEUE_RETRY_S", 0)
+    backend = mock.Mock(
+        _wait_s=30, _call=mock.AsyncMock(side_effect=[Overloaded("Full."), "taken"])
+    )
+    moved = Generation("id", (1, 2), Sampling(max_tokens=9), retry=Retry(("a replica",)))
+    call = handles.RemoteBackend._call_when_queue_allows
+    assert await call(backend, "m", moved, True, "") == "taken"

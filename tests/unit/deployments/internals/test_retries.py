@@ -14,7 +14,7 @@ from beamsplit.errors import ConfigError
 from deployments.cluster.records import FailedStart
 from deployments.internals import retries
 from deployments.internals.messages import spell_exception
-from deployments.replica.startup import make_pause_rule
+from deployments.replica.retrying import make_pause_rule
 
 
 class Controller:
@@ -87,6 +87,19 @@ def test_a_fault_of_the_config_is_left_until_the_config_changes(controller):
     controller.deploy("2")
     assert controller.starts_a_replica()
     assert controller.fail_a_start() == 2
+
+
+def test_an_ingress_is_called_failed_as_before_but_is_still_tried(controller):
+    del controller.state.record_replica_startup_failure
+    retries.keep_retrying("app", "m", "key", make_pause_rule(is_vital=True), is_vital=True)
+    statuses = []
+    for pause_s in (2, 4, 8, 16):
+        assert controller.fail_a_start(f"{spell_exception(ConfigError)}no key file") == pause_s
+        controller.now += pause_s
+        assert controller.starts_a_replica()
+        statuses.append(controller.state.curr_status_info.status)
+    assert statuses == ["UPDATING", "UPDATING", "DEPLOY_FAILED", "DEPLOY_FAILED"]
+    assert "no key file" in controller.state.curr_status_info.message
 
 
 @pytest.mark.parametrize(("is_blocking", "status"), [(True, "DEPLOY_FAILED"), (False, "UPSCALING")])
