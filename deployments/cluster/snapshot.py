@@ -172,7 +172,12 @@ class SnapshotReader:
         )
 
     def _add_history(self, deployment: Deployment) -> Deployment:
-        if deployment.status == "HEALTHY" and deployment.target:
+        # The status would not do: Serve calls a deployment healthy while it moves off a node.
+        if (
+            0
+            < deployment.target
+            <= sum(r.is_serving and not r.is_outdated for r in deployment.replicas)
+        ):
             return deployment
         failure, now = self._failed_starts.get(deployment.name), time.time()
         if failure and failure.version == deployment.version:

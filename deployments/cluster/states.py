@@ -59,7 +59,8 @@ def _describe_deployment(
         return ModelState("ready", running, detail)
     if deployment.status == "DEPLOY_FAILED" and not deployment.starting:
         return ModelState("failed", 0, detail)
-    is_asleep = deployment.status in ("HEALTHY", "DOWNSCALING") and not deployment.starting
+    is_wanted = deployment.starting or (deployment.failure and deployment.target)
+    is_asleep = deployment.status in ("HEALTHY", "DOWNSCALING") and not is_wanted
     return ModelState("asleep" if is_asleep else "starting", 0, detail)
 
 

@@ -65,6 +65,7 @@ def test_a_model_with_one_working_replica_is_ready_and_says_why_it_has_no_more()
 
 
 def test_a_model_that_went_to_sleep_after_failing_can_be_woken():
+    assert state_of(failing(status="HEALTHY", count=1)).state == "starting"
     assert state_of(failing(status="HEALTHY", target=0, next_try_s=0)).state == "asleep"
 
 

@@ -1,5 +1,6 @@
 """A snapshot reads Serve's details as its controller writes them for our graph."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -62,6 +63,22 @@ def test_a_snapshot_joins_serves_details_to_the_reports_and_keeps_those_during_a
     with pytest.raises(snapshot.NotBuilt):
         reader.read()
     assert stored
+
+
+@pytest.mark.parametrize(
+    ("state", "age_s", "awaits"),
+    [("STARTING", 1, True), ("STARTING", 601, False), ("RUNNING", 1, False)],
+)
+def test_a_model_that_serve_calls_healthy_may_await_a_successor(monkeypatch, state, age_s, awaits):
+    handover = records.LastHandover(since=time.time() - age_s).model_dump_json()
+    listed = details(build_app(build(SETTINGS), name="a").deployments[-1])
+    listed |= {"status": "HEALTHY", "replicas": [REPLICA | {"state": state, "version": "2"}]}
+    monkeypatch.setattr(records, "read_key", {"app/LastHandover/scripted": handover}.get)
+    monkeypatch.setattr(
+        snapshot, "read_application_details", lambda _: application({"scripted": listed})
+    )
+    monkeypatch.setattr(snapshot.ray, "nodes", list)
+    assert snapshot.SnapshotReader("app").read()["scripted"].awaits_successor == awaits
 
 
 @pytest.mark.parametrize(("started_at", "has_failed"), [(0, False), (2, True)])
