@@ -50,8 +50,8 @@ class FailedStart(ClusterRecord):
 
     key = "FailedStart"
 
-    version: str = ""
-    """Serve's version of the deployment."""
+    deploy: tuple[str, float] = ("", 0)
+    """Serve's version of the deployment, and when the application was deployed."""
     count: int = 1
     message: str = ""
     next_try_at: float = 0

@@ -161,8 +161,10 @@ class SnapshotReader:
         models = (each for name, each in details.items() if name not in ("ingress", "media"))
         reports = self.reports.read(r["replica_id"] for each in models for r in each["replicas"])
         notes = self._notes.get(POLICY) or WaitNotes()
+        deployments = [_parse_deployment(each, reports) for each in details.values()]
+        deployed_at = application.get("last_deployed_time_s", 0)
         return Snapshot(
-            {n: self._add_history(_parse_deployment(each, reports)) for n, each in details.items()},
+            {each.name: self._add_history(each, deployed_at) for each in deployments},
             [node for node in ray.nodes() if node["Alive"]],
             application["status"],
             application["route_prefix"] or "",
@@ -171,7 +173,7 @@ class SnapshotReader:
             {name: loss.story for name in self._failures if (loss := self._losses.get(name))},
         )
 
-    def _add_history(self, deployment: Deployment) -> Deployment:
+    def _add_history(self, deployment: Deployment, deployed_at: float) -> Deployment:
         # The status would not do: Serve calls a deployment healthy while it moves off a node.
         if (
             0
@@ -180,7 +182,7 @@ class SnapshotReader:
         ):
             return deployment
         failure, now = self._failed_starts.get(deployment.name), time.time()
-        if failure and failure.version == deployment.version:
+        if failure and failure.deploy == (deployment.version, deployed_at):
             next_try_s = max(0, failure.next_try_at - now)
             deployment = replace(deployment, failure=failure, next_try_s=next_try_s)
         if deployment.target and (handover := self._handovers.get(deployment.name)):

@@ -40,30 +40,33 @@ def keep_retrying(
 
     `choose_pause` is a closure that gives the seconds to wait, from the number of failures in a
     row, Serve's message, and whether a replica has ever started. Deleting `key` resets the number.
-    A new version is tried at once. A controller that restarts forgets all this.
+    Deploying again, changed or not, ends the pause. A controller that restarts forgets all this.
 
     A deployment that `is_vital` gets its failed status when Serve would have given up on it."""
 
-    def patch(state: Any) -> None:
+    def patch(state: Any, owner: Any) -> None:
         if "record_replica_startup_failure" in vars(state):
             return
         store: Any = internal_kv.internal_kv_get_gcs_client()
         place = key.encode()
         options = {"namespace": STORE_NAMESPACE.encode(), "timeout": ANSWER_S}
-        next_tries: dict[str, float] = {}
+        next_tries: dict[tuple[str, float], float] = {}
+
+        def identify_deploy() -> tuple[str, float]:
+            return state.target_version.version_id, owner.deployment_timestamp
 
         def record_failure(message: str) -> None:
-            version, count = state.target_version.version_id, 1
+            deploy, count = identify_deploy(), 1
             with suppress(Exception):
                 last = json.loads(store.internal_kv_get(place, **options))
-                count += last["count"] * (last["version"] == version)
+                count += last["count"] * (tuple(last["deploy"]) == deploy)
             pause_s = choose_pause(count, message, state._replica_has_started)
-            next_tries[version] = time.time() + pause_s
+            next_tries[deploy] = time.time() + pause_s
             record = {
-                "version": version,
+                "deploy": deploy,
                 "count": count,
                 "message": message[-MESSAGE_LENGTH:],
-                "next_try_at": next_tries[version],
+                "next_try_at": next_tries[deploy],
                 "has_ever_started": state._replica_has_started,
             }
             with suppress(Exception):
@@ -76,7 +79,7 @@ def keep_retrying(
             state._curr_status_info = status
 
         def add_replicas(to_add: int, **keywords: Any) -> Any:
-            is_paused = time.time() < next_tries.get(state.target_version.version_id, 0)
+            is_paused = time.time() < next_tries.get(identify_deploy(), 0)
             return type(state)._get_upscale_replicas(state, 0 if is_paused else to_add, **keywords)
 
         state.record_replica_startup_failure = record_failure
@@ -95,7 +98,7 @@ def set_failing_status(application: str, name: str, version: str, is_blocking: b
         else (DeploymentStatus.UPSCALING, DeploymentStatusTrigger.AUTOSCALING)
     )
 
-    def relabel(state: Any) -> None:
+    def relabel(state: Any, _: Any) -> None:
         if state.target_version.version_id == version and state._in_transition:
             message = state._curr_status_info.message
             state._curr_status_info = DeploymentStatusInfo(name, status, trigger, message)
@@ -103,12 +106,16 @@ def set_failing_status(application: str, name: str, version: str, is_blocking: b
     _change_deployment(application, name, relabel)
 
 
-def _change_deployment(application: str, name: str, change: Callable[[Any], None]) -> None:
-    """Runs `change` on the controller's event loop, with its state of the deployment."""
+def _change_deployment(application: str, name: str, change: Callable[[Any, Any], None]) -> None:
+    """Runs `change` on the controller's event loop, with its states of the deployment and of the
+    application."""
     deployment = DeploymentID(name, application)
 
     def run(controller: Any) -> None:
-        change(controller.deployment_state_manager._deployment_states[deployment])
+        change(
+            controller.deployment_state_manager._deployment_states[deployment],
+            controller.application_state_manager._application_states[application],
+        )
 
     client: Any = _get_global_client()
     ray.get(client._controller.__ray_call__.remote(run), timeout=ANSWER_S)

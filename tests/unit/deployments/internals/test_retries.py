@@ -1,11 +1,13 @@
 """The code that we run in Serve's controller, on Serve's own record of a deployment."""
 
+import inspect
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from ray import cloudpickle, serve
+from ray.serve._private.application_state import ApplicationState, ApplicationStateManager
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_deploy_args
 from ray.serve._private.deployment_state import DeploymentState, DeploymentStateManager
@@ -23,6 +25,8 @@ class Controller:
         name = DeploymentID("m", "app")
         self.state = DeploymentState(name, *(mock.MagicMock() for _ in range(4)))
         self.deployment_state_manager = SimpleNamespace(_deployment_states={name: self.state})
+        self.application = ApplicationState("app", *(mock.MagicMock() for _ in range(4)), False)
+        self.application_state_manager = mock.Mock(_application_states={"app": self.application})
         self.__ray_call__ = SimpleNamespace(remote=self.run)
         self.deploy("1")
 
@@ -82,7 +86,11 @@ def test_serve_never_gives_up_and_waits_longer_each_time(controller):
     assert controller.fail_a_start() == 2
 
 
-def test_a_fault_of_the_config_is_left_until_the_config_changes(controller):
+def test_a_fault_of_the_config_is_left_until_the_next_deploy(controller):
+    assert controller.fail_a_start(f"{spell_exception(ConfigError)}no such engine") == 600
+    assert not controller.starts_a_replica()
+    controller.application._deployment_timestamp += 1
+    assert controller.starts_a_replica()
     assert controller.fail_a_start(f"{spell_exception(ConfigError)}no such engine") == 600
     controller.deploy("2")
     assert controller.starts_a_replica()
@@ -123,6 +131,7 @@ def test_the_controller_needs_no_beamsplit_to_run_it(monkeypatch):
         with mock.patch.dict("sys.modules", dict.fromkeys(ours())):
             assert callable(cloudpickle.loads(pickled))
     assert "_deployment_states" in DeploymentStateManager.__init__.__code__.co_names
+    assert "self._application_states" in inspect.getsource(ApplicationStateManager.__init__)
 
 
 def ours():
