@@ -44,13 +44,13 @@ class LargeReply:
 
 REPLIES = {
     "Chat: 32 choices of N tokens, with 20 alternatives": LargeReply(
-        CHAT, lambda n: SCORED_CHAT | {"n": 32, "max_tokens": n}, 8000
+        CHAT, lambda n: SCORED_CHAT | {"n": 32, "max_tokens": n}, 2000
     ),
     "Completions: the same": LargeReply(
-        COMPLETIONS, lambda n: {"prompt": "Hi", "logprobs": 20, "n": 32, "max_tokens": n}, 8000
+        COMPLETIONS, lambda n: {"prompt": "Hi", "logprobs": 20, "n": 32, "max_tokens": n}, 2000
     ),
     "Chat: 32 choices of N tokens, with their ids": LargeReply(
-        CHAT, lambda n: HELLO | {"n": 32, "max_tokens": n, "return_token_ids": True}, 100_000
+        CHAT, lambda n: HELLO | {"n": 32, "max_tokens": n, "return_token_ids": True}, 30_000
     ),
     "Completions: an echo of N tokens, with logprobs": LargeReply(
         COMPLETIONS, lambda n: {"prompt": [1000] * n, "echo": True, "logprobs": 1}, 130_000
@@ -64,7 +64,7 @@ REPLIES = {
         COMPLETIONS, lambda n: {"prompt": [1000] * n, "prompt_logprobs": 20}, 12_000, streams=False
     ),
     "Responses: N tokens, with 20 alternatives": LargeReply(
-        RESPONSES, lambda n: SCORED_RESPONSE | {"max_output_tokens": n}, 100_000
+        RESPONSES, lambda n: SCORED_RESPONSE | {"max_output_tokens": n}, 30_000
     ),
     "Messages: N tokens": LargeReply("/v1/messages", lambda n: HELLO | {"max_tokens": n}, 130_000),
     "Embeddings: N vectors of 4,096": LargeReply(

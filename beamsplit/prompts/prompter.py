@@ -1,9 +1,14 @@
 """Builds a prompt from a conversation: its tokens, its grammar and how to parse the reply."""
 
+import pickle
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
+
+from cachetools import LRUCache
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.conversation import Conversation, Message, OutputFormat, Tool
@@ -29,7 +34,10 @@ from beamsplit.prompts.tokens import Tokens, check_unicode, unmark
 from beamsplit.prompts.tools import functionary, generic
 from beamsplit.prompts.tools.declarations import Declarations
 from beamsplit.prompts.tools.dialects import DIALECTS, GROUNDING_MARKERS
+from beamsplit.settings import MIB
 
+# As pickled. The tools themselves take about ten times as much.
+CACHED_TOOL_BYTES = 2 * MIB
 OPTIONS = "chat_template_kwargs"
 RESERVED_OPTIONS = frozenset(
     {
@@ -106,6 +114,10 @@ class Prompter:
         }
         self._inline = InlineReasoning(dialect)
         self._declarations = Declarations(self._make_tool_lister())
+        self._prepared_tools: LRUCache[bytes, tuple[tuple[Tool, ...], int]] = LRUCache(
+            CACHED_TOOL_BYTES, lambda entry: entry[1]
+        )
+        self._lock = threading.Lock()
 
         # A text model's template writes its own BOS; a processor leaves that to the tokenizer.
         bos = tokenizer.bos_token_id
@@ -174,11 +186,12 @@ class Prompter:
         `check_length` may refuse the rendered text before it is tokenised."""
         if conversation.tool_choice == "none":
             conversation = replace(conversation, tools=(), code_interpreter=False)
-        self._check(conversation)
+        tools = self._prepare_tools(conversation)
+        self._check(conversation, tools)
         conversation = show_keys(self._inline.lift(conversation))
         if conversation.continues_last_message:
             conversation = prefill.check_prefill(conversation)
-        safe, midway = self._shield(conversation), None
+        safe, midway = self._shield(conversation, tools), None
         if conversation.continues_last_message:
             shielded, media, midway = prefill.render(safe, self._dialect, self._render)
             conversation = replace(conversation, continues_last_message=midway is not None)
@@ -219,19 +232,33 @@ class Prompter:
     def _lists_tools(self, template: ChatTemplate) -> bool:
         return template.lists_tools and self._dialect.name != "generic"
 
-    def _check(self, conversation: Conversation) -> None:
+    def _prepare_tools(self, conversation: Conversation) -> tuple[Tool, ...]:
+        """Checks the tools, and shields those that are listed. Agents repeat theirs every turn."""
+        if not (conversation.tools or conversation.code_interpreter):
+            return ()
+        key = pickle.dumps((conversation.tools, conversation.code_interpreter))
+        with self._lock:
+            known = self._prepared_tools.get(key)
+        if known:
+            return known[0]
+        check_tools(conversation, self._dialect)
+        tools = tuple(self._shield_tool(tool) for tool in conversation.tools if tool.is_listed)
+        with self._lock, suppress(ValueError):  # They may be larger than the whole cache.
+            self._prepared_tools[key] = tools, len(key)
+        return tools
+
+    def _check(self, conversation: Conversation, tools: tuple[Tool, ...]) -> None:
         if not conversation.messages:
             raise InvalidRequest("messages must hold at least one message", "messages")
         for part in conversation.media_parts:
             if part.kind not in self._placeholders:
                 raise InvalidRequest(f"this model takes no {part.kind}", part.param)
-        check_tools(conversation, self._dialect)
         self._check_options(conversation.template_kwargs)
         if self._dialect.is_functionary and not conversation.opens_reply:
             field = "add_generation_prompt"
             raise InvalidRequest(f"{field} cannot be false for a Functionary model", field)
         if conversation.documents:
-            self._check_documents(self._shield(conversation))
+            self._check_documents(self._shield(conversation, tools))
 
     def _check_documents(self, conversation: Conversation) -> None:
         if self._render(conversation) == self._render(replace(conversation, documents=())):
@@ -253,14 +280,15 @@ class Prompter:
                     f"{OPTIONS} may not hold the control token {quote(token)}", OPTIONS
                 )
 
-    def _shield(self, conversation: Conversation) -> Conversation:
+    def _shield(self, conversation: Conversation, tools: tuple[Tool, ...]) -> Conversation:
+        """`tools` are the conversation's, already shielded."""
         options = self.learnt.effort.merge(
             conversation.template_fallbacks, self._default_options, conversation.template_kwargs
         )
         return replace(
             conversation,
             messages=tuple(map(self._shield_message, sort_results(conversation.messages))),
-            tools=tuple(self._shield_tool(tool) for tool in conversation.tools if tool.is_listed),
+            tools=tools,
             template_kwargs=self._tokens.shield_json(options, OPTIONS),
             documents=tuple(self._tokens.shield_json(conversation.documents, "documents")),
         )

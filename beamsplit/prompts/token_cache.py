@@ -7,8 +7,7 @@ token at each of its ends, since those decide what happens to the spaces next to
 
 import re
 import threading
-from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 
 from blake3 import blake3
@@ -17,8 +16,8 @@ from tokenizers import AddedToken
 
 from beamsplit.settings import MIB
 
-CACHE_BYTES = 64 * MIB
-ENTRY_BYTES = 300
+CACHE_BYTES = 128 * MIB
+ENTRY_BYTES, ID_BYTES = 300, 8
 # A shorter prompt is tokenised in less time than it takes to cut and look up.
 SHORTEST_CACHED = 1024
 
@@ -39,17 +38,21 @@ class TokenCache:
         self._control = control
         self._added = {token.content: token for token in added}
         self._can_cut = cache(self._always_splits)
-        self._pieces: LRUCache[bytes, array[int]] = LRUCache(max_bytes, _measure_size)
+        self._pieces: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, _measure_size)
+        # Pieces share one object for each id, so a prompt's ids are copied and never made again.
+        self._ids: dict[int, int] = {}
         self._lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
         if len(text) < SHORTEST_CACHED:
             return self._encode(text)
-        ids = array("i")
+        ids: list[int] = []
         for position, piece in enumerate(self._cut(text)):
             # Each piece after the first starts with the token that ended the one before.
-            ids += self._ids_of(piece)[1:] if position else self._ids_of(piece)
-        return ids.tolist()
+            if position:
+                ids.pop()
+            ids += self._ids_of(piece)
+        return ids
 
     def _cut(self, text: str) -> Iterator[str]:
         start = 0
@@ -59,12 +62,13 @@ class TokenCache:
                 start = match.start()
         yield text[start:]
 
-    def _ids_of(self, piece: str) -> "array[int]":
+    def _ids_of(self, piece: str) -> tuple[int, ...]:
         key = blake3(piece.encode(errors="surrogatepass")).digest()
         with self._lock:
             ids = self._pieces.get(key)
         if ids is None:
-            ids = array("i", self._encode(piece))
+            encoded = self._encode(piece)
+            ids = tuple(map(self._ids.setdefault, encoded, encoded))
             if _measure_size(ids) <= self._pieces.maxsize:
                 with self._lock:
                     self._pieces[key] = ids
@@ -78,5 +82,5 @@ class TokenCache:
         return not (token.normalized or token.single_word or overlaps)
 
 
-def _measure_size(ids: "array[int]") -> int:
-    return ENTRY_BYTES + len(ids) * ids.itemsize
+def _measure_size(ids: Sequence[int]) -> int:
+    return ENTRY_BYTES + ID_BYTES * len(ids)

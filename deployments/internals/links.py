@@ -33,6 +33,9 @@ TakeCall = Callable[..., AsyncGenerator[Any]]
 HEADER = struct.Struct("<QI")
 CONNECT_S = 10
 RECONNECT_S = 1
+# A node that vanishes, or a firewall that drops packets, closes no connection. These end one that
+# has not answered for 30 s, on the systems that have them.
+TCP_OPTIONS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": 30_000}
 
 
 class LinkEnd(asyncio.Protocol):
@@ -41,8 +44,11 @@ class LinkEnd(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        # A node that vanishes closes no connection.
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        own = transport.get_extra_info("socket")
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in TCP_OPTIONS.items():
+            with suppress(AttributeError, OSError):
+                own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def data_received(self, data: bytes) -> None:
         unread, start = self._unread, 0
@@ -212,6 +218,7 @@ class IngressEnd(LinkEnd):
 
 # These outlive Serve's list of replicas, since a replica that has left the list still has calls.
 _links: dict[LinkAddress, IngressEnd] = {}
+_servers: list[asyncio.Server] = []
 
 
 def find_link(address: LinkAddress) -> IngressEnd | None:
@@ -241,9 +248,6 @@ async def listen_for_links(take_call: TakeCall, host: str) -> LinkAddress:
     server = await loop.create_server(lambda: ReplicaEnd(take_call, secret), host, 0)
     _servers.append(server)
     return host, server.sockets[0].getsockname()[1], secret
-
-
-_servers: list[asyncio.Server] = []
 
 
 async def offer_links() -> LinkAddress | None:

@@ -30,6 +30,8 @@ from beamsplit.settings.sampling import Count
 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
+# pydantic makes a deep copy of a default for each request, unless it is frozen.
+SHARED_DEFAULT = ConfigDict(frozen=True)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Salt = Annotated[str, StringConstraints(max_length=1024)]
@@ -68,6 +70,8 @@ class Options(Wire, SpellChecked):
 
 
 class StreamOptions(Options):
+    model_config = SHARED_DEFAULT
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

@@ -46,8 +46,8 @@ def server():
     ],
 )
 def test_many_logprobs_never_hold_the_event_loop_for_long(server, name, stream):
-    """A tenth of the benchmark's size takes several times the limit to write."""
-    cost = measure_reply(server, REPLIES[name], REPLIES[name].size // 10, stream)
+    """Written at once, each of these takes several times the limit."""
+    cost = measure_reply(server, REPLIES[name], REPLIES[name].size // 3, stream)
     assert cost.size > 10_000_000
     assert 0 < cost.longest_turn_s < LONGEST_TURN_S
 

@@ -1,11 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest import mock
 
 import pytest
 
-from beamsplit.conversation import ToolCall
+from beamsplit.conversation import Conversation, Tool, ToolCall
 from beamsplit.errors import ConfigError, InvalidRequest
 from beamsplit.generation import MediaPart
+from beamsplit.prompts import prompter as prompter_module
 from beamsplit.prompts.tools.dialects import dialect_for
 from beamsplit.prompts.tools.generic import ANSWER_NOW, ANSWER_OR_CALL
 from tests.tiny import KINDS, TOKENIZER, tiny_checkpoint
@@ -296,3 +298,18 @@ def test_threads_do_not_disturb_each_other():
         assert [
             p.token_ids for p in pool.map(lambda text: llm.build(user(text)), texts)
         ] == expected
+
+
+def test_repeated_tools_are_checked_once_and_never_taken_for_equal_looking_ones():
+    def build(default):
+        schema = {"type": "object", "properties": {"repeat_me": {"default": default}}}
+        conversation = Conversation((user("Hi"),), tools=(Tool("again", "", schema),))
+        return model("generic").prompter.build(conversation).text
+
+    check = mock.Mock(wraps=prompter_module.check_tools)
+    with mock.patch.object(prompter_module, "check_tools", check):
+        texts = [build(default) for default in (1, True, 1, True)]
+    assert check.call_count == 2
+    assert texts[:2] == texts[2:]
+    assert '"default": 1' in texts[0]
+    assert '"default": true' in texts[1]

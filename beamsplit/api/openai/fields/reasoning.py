@@ -41,8 +41,11 @@ class ReasoningInMessage(Wire):
         if blocks and role != "assistant":
             field = f"{param}.content"
             raise InvalidRequest(f"{field}: a {role} message cannot hold reasoning.", field)
-        fields = (getattr(self, name) for name in ReasoningInMessage.model_fields)
+        fields = (getattr(self, name) for name in MESSAGE_FIELDS)
         return _find_first_text(fields) or _read_text(blocks) or None
+
+
+MESSAGE_FIELDS = tuple(ReasoningInMessage.model_fields)
 
 
 def _find_first_text(values: Iterable[Any]) -> str:

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from beamsplit.api.openai.fields.tools import JsonSchemaSpec
 from beamsplit.api.openai.responses.toolbox import ToolChange, ToolReference, flatten
 from beamsplit.api.openai.responses.tools import ReplayedTool
-from beamsplit.api.openai.wire import Effort, Options, Unsupported, Wire, refuse
+from beamsplit.api.openai.wire import SHARED_DEFAULT, Effort, Options, Unsupported, Wire, refuse
 from beamsplit.settings.sampling import Count
 
 NO_MODES = "a model has one way to reason; send reasoning.effort"
@@ -38,6 +38,8 @@ class TextOptions(Options):
 
 
 class ReasoningOptions(Options):
+    model_config = SHARED_DEFAULT
+
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
         default=None, validation_alias=AliasChoices("summary", "generate_summary")
