@@ -1,12 +1,39 @@
-"""Makes batches through OpenAI's SDK, and reads their results."""
+"""Makes batches through OpenAI's SDK, reads their results, and holds their model back."""
 
+import asyncio
 import json
 
+from tests.inprocess import LocalBackend
 from tests.scripted import say
 from tests.servers import eventually
 
 CHAT = "/v1/chat/completions"
 ENDED = ("completed", "failed", "expired", "cancelled")
+
+
+class GatedBackend(LocalBackend):
+    """Makes only `allowed` more deltas, and first raises each of `faults`, once."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.reset()
+
+    def reset(self):
+        self.allowed, self.faults, self.open = float("inf"), [], 0
+        self.generations.clear()
+
+    async def generate(self, model, *arguments, **options):
+        self.open += 1
+        try:
+            async for delta in super().generate(model, *arguments, **options):
+                while self.allowed <= 0 and not self.faults:  # noqa: ASYNC110 (another thread)
+                    await asyncio.sleep(0.005)
+                if self.faults:
+                    raise self.faults.pop()
+                self.allowed -= 1
+                yield delta
+        finally:
+            self.open -= 1
 
 
 def make_line(custom_id, body, url=CHAT):

@@ -1,42 +1,16 @@
-import asyncio
-
 import anthropic
 import pytest
 
 from beamsplit.admission.states import Queue
 from beamsplit.jobs import batch_run, worker
-from tests.inprocess import LocalBackend, serving
+from tests.inprocess import serving
 from tests.scripted import scripted_model
+from tests.support.batches import GatedBackend
 from tests.support.templates import real_templates, save_byte_model
 from tests.support.tiny_retrieval import on_transformers, tiny_embedder
 from tests.tiny import tiny_checkpoint
 
 SLOTS = 12
-
-
-class GatedBackend(LocalBackend):
-    """Makes only `allowed` more deltas, and first raises each of `faults`, once."""
-
-    def __init__(self, settings):
-        super().__init__(settings)
-        self.reset()
-
-    def reset(self):
-        self.allowed, self.faults, self.open = float("inf"), [], 0
-        self.generations.clear()
-
-    async def generate(self, model, *arguments, **options):
-        self.open += 1
-        try:
-            async for delta in super().generate(model, *arguments, **options):
-                while self.allowed <= 0 and not self.faults:  # noqa: ASYNC110 (another thread)
-                    await asyncio.sleep(0.005)
-                if self.faults:
-                    raise self.faults.pop()
-                self.allowed -= 1
-                yield delta
-        finally:
-            self.open -= 1
 
 
 @pytest.fixture(autouse=True)
@@ -76,4 +50,4 @@ def start_ingress(text_model, tmp_path, monkeypatch):
     """Each ingress that this starts shares one store. Leaving its context kills it."""
     monkeypatch.setattr(worker, "LEASE_S", 0.5)
     args = {"models": [text_model], "store": {"url": f"sqlite:///{tmp_path}/store.db"}}
-    return lambda: serving(args, GatedBackend, takes_over=True)
+    return lambda **changes: serving(args | changes, GatedBackend, takes_over=True)

@@ -8,7 +8,10 @@ import pytest
 from openai.types.responses import Response
 
 from beamsplit.errors import ReplicaLost, Unavailable
+from tests.inprocess import serving
+from tests.scripted import scripted_model
 from tests.servers import eventually
+from tests.support.batches import GatedBackend
 
 COUNT = {"model": "text", "input": "Count.", "max_output_tokens": 60}
 CALL = (
@@ -158,3 +161,25 @@ def test_a_reply_that_no_ingress_runs_can_be_cancelled(start_ingress):
     with start_ingress() as second:
         second.backend.allowed = 0
         assert second.client.responses.cancel(made.id).status == "cancelled"
+
+
+def test_a_route_falls_back_and_the_reply_names_the_model_that_answered(text_model):
+    route = {"name": "front", "targets": [{"model": "text"}], "fallbacks": ["spare"]}
+    args = {"models": [text_model, text_model | {"name": "spare"}], "routes": [route]}
+    with serving(args, GatedBackend) as server:
+        server.backend.faults.append(Unavailable("Down."))
+        ask = {"model": "front", "input": "SAY(Paris)END", "background": True, "stream": True}
+        events = list(server.client.responses.create(**ask))
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (read_text(events), events[-1].response.model) == ("Paris", "spare")
+
+
+def test_a_reply_fails_rather_than_go_on_with_another_checkpoint(start_ingress):
+    with start_ingress() as first:
+        first.backend.allowed = 5
+        made = first.client.responses.create(**COUNT, background=True)
+        wait_for(first.client, made.id, "in_progress")
+    with start_ingress(models=[scripted_model("text")]) as second:
+        assert "cannot go on" in wait_for(second.client, made.id, "failed").error.message
+        events = second.send(f"/v1/responses/{made.id}?stream=true").events
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))

@@ -18,8 +18,9 @@ from beamsplit.jobs import worker
 from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import say
-from tests.servers import eventually
+from tests.servers import KEY, eventually
 from tests.support.batches import (
+    GatedBackend,
     get_text,
     make_line,
     make_sayings,
@@ -29,6 +30,7 @@ from tests.support.batches import (
     wait_for_batch,
     write_jsonl,
 )
+from tests.teams import shared_thread
 
 
 def test_a_batch_gives_each_line_its_reply_or_its_error_in_the_files_order(server):
@@ -298,3 +300,36 @@ def test_a_batch_of_messages_that_is_not_utf_8_or_is_too_deep_gets_no_server_err
     assert [send(b'"caf\xe9"').status, send(b"[" * 10**5 + b"]" * 10**5).status] == [400, 400]
     _, results = wait_for_messages(server, send(b"[" * 300 + b"]" * 300).json["id"])
     assert results["a"].error.error.type == "invalid_request_error"
+
+
+def test_lines_wait_for_their_teams_limits_and_are_counted_as_its_own(text_model, tmp_path):
+    (teams := tmp_path / "teams.yaml").write_text(
+        f"teams: [{{name: night, keys: [{KEY}], max_concurrent: 2, tokens_per_minute: 100000}}]"
+    )
+    with serving(
+        {"models": [text_model], "ingress": {"teams_file": teams}}, GatedBackend
+    ) as server:
+        server.backend.allowed = 0
+        batch = start_batch(server.client, make_sayings(6))
+        eventually(lambda: server.app.state.jobs.windows.get("night", "auto").open == 6)
+        assert eventually(lambda: server.backend.open) <= 2
+        server.backend.allowed = float("inf")
+        assert wait_for_batch(server.client, batch).request_counts.completed == 6
+        counted = [tags for _, tags in server.metrics["beamsplit_team_requests"]]
+    assert counted == [{"model": "text", "team": "night", "status": "200"}] * 6
+
+
+def test_a_batch_keeps_its_results_while_the_store_is_down(text_model):
+    with (
+        shared_thread() as shared,
+        serving({"models": [text_model]}, GatedBackend, shared=shared) as server,
+    ):
+        server.backend.allowed = 0
+        batch = start_batch(server.client, make_sayings(20))
+        eventually(lambda: server.backend.open)
+        shared.is_down, server.backend.allowed = True, float("inf")
+        eventually(lambda: len(server.metrics["beamsplit_requests"]) == 20)
+        assert server.send(f"/v1/batches/{batch.id}").status == 503
+        shared.is_down = False
+        assert wait_for_batch(server.client, batch).request_counts.completed == 20
+        assert len(server.backend.generations) == 20
