@@ -25,6 +25,8 @@ CLAIMS_AT_ONCE = 64
 CLAIM_WAIT_S = 2.0
 # A request whose replicas keep dying may be the cause, so it is not tried for ever.
 MOST_LOSSES = 2
+# Nor is one that keeps meeting some other passing fault, such as a lack of GPU memory.
+MOST_FAULTS = 10
 
 
 class Stoppable(Protocol):
@@ -181,15 +183,18 @@ class Jobs:
 async def ask_patiently(
     ask: Callable[[], Awaitable[T]], is_final: Callable[[ApiError], bool] = lambda error: False
 ) -> T | ApiError:
-    """Asks until there is a reply, or an error that waiting would not mend."""
-    losses = 0
+    """Asks until there is a reply, or an error that waiting would not mend.
+
+    It waits for ever only for an error that has a code or names a model, as a full queue's does."""
+    losses = faults = 0
     while True:
         try:
             return await ask()
         except ApiError as error:
             losses += isinstance(error, ReplicaLost)
-            may_pass = isinstance(error, Overloaded | Unavailable) and losses <= MOST_LOSSES
-            if not may_pass or is_final(error):
+            faults += not (error.code or error.model)
+            is_spent = losses > MOST_LOSSES or faults > MOST_FAULTS
+            if is_spent or not isinstance(error, Overloaded | Unavailable) or is_final(error):
                 return error
             await asyncio.sleep(error.retry_after_s or 1)
 

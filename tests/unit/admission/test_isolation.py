@@ -116,7 +116,8 @@ def test_every_route_shows_a_team_nothing_of_another(server):
     batch, _, _ = run_batch(theirs.client, [make_line(MARK, body)], metadata={MARK: MARK})
     requests = {"requests": [{"custom_id": MARK, "params": body}]}
     messages = theirs.send("/v1/messages/batches", requests).json
-    later = theirs.client.responses.create(model="own", input=f"SAY({MARK})END", background=True)
+    said = {"model": f"{MARK}-chat", "input": f"SAY({MARK})END"}
+    later = theirs.client.responses.create(**said, background=True)
     ids = [stored.json["id"], later.id, file.id, batch.id, batch.output_file_id, messages["id"]]
     detail = f"It waits for '{MARK}-embed', with {server.folder}/{MARK}-files."
     failed = {f"{MARK}-lora": "It is broken."}

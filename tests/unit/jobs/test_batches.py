@@ -151,6 +151,11 @@ def test_a_line_waits_out_an_outage_but_one_that_keeps_killing_replicas_fails(se
     ]
     _, output, errors = run_batch(server.client, make_sayings(1))
     assert (len(output), errors, server.backend.faults) == (1, [], [])
+    server.backend.faults += [Overloaded("Full.", code="overloaded")] * 15
+    assert len(run_batch(server.client, make_sayings(1))[1]) == 1
+    server.backend.faults += [Overloaded("The model is out of memory.")] * 11
+    _, _, (error,) = run_batch(server.client, make_sayings(1))
+    assert error["response"]["status_code"] == 429
     _, _, (error,) = run_batch(server.client, [make_line("a", {"messages": say("POISON")})])
     assert error["response"]["status_code"] >= 400
 
