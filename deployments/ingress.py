@@ -114,7 +114,11 @@ class IngressReplica:
             gateway.catalogue.learn_contexts(self._cluster.states)
             gateway.meter.see_replicas(list_gpu_holders(snapshot))
             gateway.store.sweep_if_due()
-            await self._jobs.take_over()
+            # An ingress that is starting or leaving may have a config that no model's replica has.
+            if self._cluster.replica_id in snapshot.leaving:
+                await self._jobs.hand_back()
+            elif any(r.is_serving and r.id == self._cluster.replica_id for r in snapshot.replicas):
+                await self._jobs.take_over()
             await ready_line.print_when_ready(snapshot)
             await shared.stop_other_versions(snapshot)
 
