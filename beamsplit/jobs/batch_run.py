@@ -18,7 +18,7 @@ from beamsplit.errors import ApiError, NotFound, TooLarge
 from beamsplit.jobs.batch import Batch, BatchFormat, BatchStatus, Outcome, Unfinished
 from beamsplit.jobs.lines import BatchInput, Problem
 from beamsplit.jobs.window import Window
-from beamsplit.jobs.worker import LeasedJob, ask_patiently, race
+from beamsplit.jobs.worker import LeasedJob, ask_patiently
 from beamsplit.pipeline.resolution.files import FILE_PREFIX, UploadedFile
 from beamsplit.runtime.offload import offload
 
@@ -37,7 +37,7 @@ async def run_batch(format: BatchFormat, job: LeasedJob[Batch]) -> None:
     parse = partial(format.parse_line, batch.endpoint, gateway.settings.ingress)
     async with AsyncExitStack() as held:
         turn = job.jobs.windows.batches[batch.team]
-        await job.run_until_stopped(held.enter_async_context(turn))
+        await job.run_until_stopped(lambda: held.enter_async_context(turn))
         lines = held.enter_context(closing(BatchInput(parse, format.most_lines)))
         assert job.record.file
         try:
@@ -70,7 +70,7 @@ class BatchRun:
         await job.update(lambda b: replace(b.advance("in_progress", "validating"), **facts))
         if is_new:
             self._count_lines("accepted", len(entries))
-        await job.run_until_stopped(race(self._run_lines(), self._save_often()))
+        await job.run_until_stopped(self._run_lines, self._save_often)
         await self._save()
         await self._finish(
             await job.update(lambda b: self._add_counts(b).advance("finalizing", "in_progress"))

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -65,11 +65,10 @@ class LeasedJob(Generic[Data]):
         self._kind, self._is_finishing = kind, False
         self._stopped = asyncio.Event()
 
-    async def run_until_stopped(self, work: Coroutine[Any, Any, object]) -> None:
-        if self._stopped.is_set():
-            work.close()
-        else:
-            await race(work, self._stopped.wait())
+    async def run_until_stopped(self, *works: Callable[[], Awaitable[object]]) -> None:
+        """Runs the works until one ends, or the job must stop."""
+        if not self._stopped.is_set():
+            await race(*(work() for work in works), self._stopped.wait())
 
     async def read(self, log: str, start: int) -> dict[int, bytes]:
         return await self.records.read(self.id, log, start)

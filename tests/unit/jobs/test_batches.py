@@ -272,9 +272,11 @@ def test_a_cancelled_batch_of_messages_has_a_result_for_each_request(server):
 
 
 def test_a_batch_of_messages_is_held_to_a_bodys_limits_request_by_request(server):
-    requests = [make_request(name, "a\ud83db", junk=[[]] * 150_000) for name in "ab"]
+    requests = [make_request(name, "a\ud83db", junk=[[]] * 101_000) for name in "ab"]
     requests.append(make_request("c", "Hi", junk=[[]] * 200_000))
-    body = b"\xef\xbb\xbf" + json.dumps({"requests": requests}, indent=0).encode()
+    body = b"\xef\xbb\xbf" + json.dumps({"requests": requests}).encode().replace(
+        b'"junk"', b'\r\n"junk"'
+    )
     _, results = wait_for_messages(server, server.send("/v1/messages/batches", body).json["id"])
     assert [results[name].message.content[0].text for name in "ab"] == ["a\ufffdb"] * 2
     assert "max_body_containers" in results["c"].error.error.message

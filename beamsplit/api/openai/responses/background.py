@@ -104,7 +104,7 @@ class BackgroundRun:
         async def ask() -> None:
             self._fault = await ask_patiently(self._attempt, is_final)
 
-        await self._job.run_until_stopped(ask())
+        await self._job.run_until_stopped(ask)
         await journal.flush()
         if journal.saved_events and not journal.has_ended:
             await self._write_early_end()
