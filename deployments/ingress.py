@@ -1,7 +1,6 @@
 """The CPU deployment that speaks HTTP."""
 
 import asyncio
-import gc
 import logging
 from functools import partial
 from typing import Any
@@ -133,9 +132,6 @@ class IngressReplica:
         await asyncio.to_thread(forget_failed_starts)
         await self._cluster.take_over()
         collect_garbage_seldom()
-        # A large body sets off a full collection, which would go through every library's objects.
-        gc.collect()
-        gc.freeze()
         return app
 
     async def stop_serving(self, wait_s: float) -> None:

@@ -66,7 +66,12 @@ def keep_serve_log() -> Iterator[None]:
 
 
 def collect_garbage_seldom() -> None:
+    """Call this once everything is loaded, so that a full collection skips the libraries' objects.
+
+    Going through them would hold up every stream."""
     gc.set_threshold(YOUNG_OBJECTS)
+    gc.collect()
+    gc.freeze()
 
 
 def reuse_large_buffers() -> None:
