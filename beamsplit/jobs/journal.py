@@ -126,11 +126,11 @@ class Journal:
         events = [event for event in events if read_number(event) >= self.saved_events]
         if not (events or deltas):
             return
-        last_entry, change = self._entries if is_last else None, None
-        if is_last or (deltas and len(deltas) == len(self.deltas) - len(self._new_deltas)):
-            change = partial(replace, model=self.model, last_entry=last_entry)
+        # The record changes with the first deltas and with the last event, and not in between.
+        is_first = 0 < len(deltas) == len(self.deltas) - len(self._new_deltas)
+        change = partial(replace, model=self.model, last_entry=self._entries if is_last else None)
         entry = msgpack.encode(JournalEntry(events, deltas, is_last))
-        await self._job.append(LOG, {self._entries: entry}, change)
+        await self._job.append(LOG, {self._entries: entry}, change if is_first or is_last else None)
         self._entries += 1
         self.saved_events += len(events)
 
