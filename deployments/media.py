@@ -12,6 +12,7 @@ from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.settings import ModelSettings, Settings
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.versions import hash_code, hash_interface, strip_ingress_settings
+from deployments.internals.links import offer_links
 from deployments.replica.options import MEDIA_ROUTER, build_worker_options
 from deployments.replica.process import reuse_large_buffers, set_up_process
 from deployments.transport.pixels import to_reference
@@ -59,6 +60,9 @@ class MediaReplica:
         models = [ModelSettings.model_validate(model) for model in config.get("models", ())]
         self._warming = [task for task in self._warming if not task.done()]
         self._warming += [asyncio.create_task(self._warm(model)) for model in models]
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return {"link": await offer_links()}
 
     async def prepare(
         self,

@@ -142,6 +142,9 @@ class LinkCall:
             raise StopAsyncIteration
         return self._results.popleft()
 
+    async def get_async(self) -> Any:
+        return await anext(self)
+
     def add_done_callback(self, callback: Callable[[object], object]) -> None:
         self._callbacks.append(callback)
         if self._number not in self._link.calls:

@@ -25,26 +25,33 @@ async def call_replica(
     *arguments: object,
     session_id: str = "",
     is_bulky: bool = False,
+    yields: bool = True,
 ) -> Any:
     """Calls a method that yields one result, and returns that. Cancelling this cancels the call.
 
+    Without `yields`, the method returns its result, which may be too large for gRPC.
     Where Serve's router runs on this event loop, this skips the handle, whose objects and tasks
     cost more than the routing does. Only a handle carries a trace, or uses the object store."""
     router, is_traced = _get_router(handle), trace.get_current_span().is_recording()
-    if is_bulky or is_traced or router._event_loop is not asyncio.get_running_loop():
-        transport = BY_REFERENCE if is_bulky else PICKLED
-        options = {"method_name": method, "stream": True, "session_id": session_id, **transport}
+    transport = BY_REFERENCE if is_bulky or not yields else PICKLED
+    uses_handle = is_bulky or is_traced or router._event_loop is not asyncio.get_running_loop()
+    if uses_handle:
+        options = {"method_name": method, "stream": yields, "session_id": session_id, **transport}
         call: Any = handle.options(**options).remote(*arguments)
     else:
         if not router._deployment_available:
             raise DeploymentUnavailableError(router.deployment_id)
         metadata = get_request_metadata(handle.init_options, handle.handle_options)
-        vars(metadata).update(PICKLED, call_method=method, is_streaming=True, session_id=session_id)
+        vars(metadata).update(
+            transport, call_method=method, is_streaming=yields, session_id=session_id
+        )
         request = LinkRequest(list(arguments), {}, metadata, resolved=True)
         await router._request_router_initialized.wait()
         with router._metrics_manager.wrap_request_assignment(metadata):
             call = await router.route_and_send_request(request, "")
     try:
+        if not yields:
+            return await (call if uses_handle else call.get_async())
         result = await anext(call)
         # Serve counts the call until its end has been read.
         await anext(call, None)

@@ -34,7 +34,6 @@ from beamsplit.pipeline.backend import OnTaken
 from beamsplit.settings import Settings
 from deployments.cluster.versions import strip_ingress_settings
 from deployments.cluster.view import ClusterView
-from deployments.internals.constants import BY_REFERENCE
 from deployments.internals.routers import call_replica, count_held_calls
 from deployments.transport import matching
 from deployments.transport.batching import Batcher, PoolResult
@@ -52,6 +51,8 @@ NOT_SERVED = (*LOST, BackPressureError, DeploymentUnavailableError, TimeoutError
 # Serve's fast transport refuses messages over 4 MiB; larger ones go through the object store.
 SMALL_MESSAGE = 500_000
 SMALL_PIXELS = 3_000_000
+# Characters of base64. A longer image would hold up the other calls on its link.
+SMALL_IMAGE = 12_000_000
 LAST_FRAME_S = 10
 QUEUE_RETRY_S = 0.25
 # So few of the calls in a model's queue are flex that they neither fill it nor delay the others.
@@ -129,16 +130,11 @@ class RemoteBackend:
         return drawn
 
     async def _ask_media(self, method: str, about: MediaPart, *arguments: object) -> Any:
-        handle = self._media.options(
-            method_name=method, session_id=make_source_key(about), **BY_REFERENCE
-        )
+        # A clip's pixels, or a document's pages, may be hundreds of megabytes.
+        is_bulky = about.kind != "image" or method != "prepare" or len(about.source) > SMALL_IMAGE
+        ask = partial(call_replica, self._media, method, is_bulky=is_bulky, yields=False)
         async with self._wait_for_call("media"):
-            call: Any = handle.remote(*arguments)
-            try:
-                result = await call
-            except BaseException:
-                call.cancel()
-                raise
+            result = await ask(*arguments, session_id=make_source_key(about))
         if isinstance(result, ApiError):
             raise result
         return result
