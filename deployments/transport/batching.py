@@ -1,6 +1,7 @@
 """Sends small requests to a busy embedding model together, as one Serve call.
 
-A call costs more CPU than embedding a sentence does, and a busy model would only queue it.
+A call costs about as much CPU as the rest of a one-sentence request does. So the requests that
+arrive in one turn of the event loop share a call. They wait longer only if many calls are open.
 """
 
 import asyncio
@@ -14,8 +15,8 @@ from opentelemetry import trace
 from beamsplit.errors import ApiError, Overloaded, Unavailable
 from beamsplit.generation import PoolingInput, Vectors
 
-# One for the engine to work on, and one for it to take next.
-CALLS_FOR_A_REPLICA = 2
+# With fewer, the engine stands idle while one large batch is answered and the next one is read.
+CALLS_FOR_A_REPLICA = 4
 LONGEST_WAIT_S = 0.05
 MOST_INPUTS = 32
 MOST_TOKENS = 2048
@@ -54,8 +55,7 @@ class Batcher:
         # A trace follows one request to its replica, so that request needs a call of its own.
         if not _fits(inputs) or trace.get_current_span().is_recording():
             return await self._call(inputs, request_id)
-        enough_calls = CALLS_FOR_A_REPLICA * max(self._replicas(), 1)
-        if not self._filling and self._open_calls < enough_calls:
+        if not self._filling and not self._open_calls:
             return await self._call_and_count(inputs, request_id)
         try:
             return await self._join_batch(inputs, request_id)
@@ -86,9 +86,10 @@ class Batcher:
 
     def _start_batch(self, request_id: str) -> PoolBatch:
         async def send() -> PoolResult:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LONGEST_WAIT_S):
-                    await batch.is_closed.wait()
+            if self._open_calls >= CALLS_FOR_A_REPLICA * max(self._replicas(), 1):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LONGEST_WAIT_S):
+                        await batch.is_closed.wait()
             self._close(batch)
             return await self._call_and_count(batch.inputs, request_id)
 

@@ -59,6 +59,12 @@ async def callee(monkeypatch):
     await asyncio.sleep(0)
 
 
+async def test_a_call_that_does_not_stream_gives_its_one_result(callee):
+    call = callee.link.start_call("prepare", ["a photo"])
+    assert await call.get_async() == ("a photo",)
+    assert not callee.link.calls
+
+
 async def test_calls_of_any_size_share_a_link_and_each_gets_its_own_answer(callee):
     sent = [[b"x" * size, size] for size in (0, 5_000_000, 1, 70_000)]
     calls = [callee.link.start_call(str(n), arguments) for n, arguments in enumerate(sent)]

@@ -61,18 +61,28 @@ def values(task):
 @pytest.fixture
 async def busy(monkeypatch):
     monkeypatch.setattr(batching, "LONGEST_WAIT_S", 60)
+    monkeypatch.setattr(batching, "CALLS_FOR_A_REPLICA", 2)
     model = Model()
     model.first = [await model.ask(1), await model.ask(2)]
     return model
 
 
-@pytest.mark.parametrize(("replicas", "sent"), [(0, 2), (1, 2), (3, 6)])
-async def test_nothing_waits_until_every_replica_has_two_calls(replicas, sent, monkeypatch):
+@pytest.mark.parametrize(("replicas", "sent"), [(0, 4), (1, 4), (3, 12)])
+async def test_nothing_waits_until_every_replica_has_four_calls(replicas, sent, monkeypatch):
     monkeypatch.setattr(batching, "LONGEST_WAIT_S", 60)
     model = Model(replicas)
-    for number in range(8):
+    for number in range(16):
         await model.ask(number)
     assert model.calls == [[number] for number in range(sent)]
+
+
+async def test_requests_that_arrive_together_share_a_call_without_waiting(monkeypatch):
+    monkeypatch.setattr(batching, "LONGEST_WAIT_S", 60)
+    model = Model()
+    tasks = await asyncio.gather(*map(model.ask, range(4)))
+    assert model.calls == [[0], [1, 2, 3]]
+    await model.answer()
+    assert [values(task) for task in tasks] == [[0], [1], [2], [3]]
 
 
 async def test_those_that_waited_leave_together_when_a_call_ends(busy):
