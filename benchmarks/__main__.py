@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.gpu import flames, streams
+from benchmarks.gpu import flames, flex
 from benchmarks.gpu.catalogue import WORKLOADS
 from benchmarks.gpu.contenders import BEAMSPLIT, GPU, NAMES, RAY, Contender, alone, running
 from benchmarks.gpu.report import CPU, Samples, format_number, format_table
@@ -26,7 +26,7 @@ from tests.servers import ROOT
 class Benchmark:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
-        self.workloads = [WORKLOADS[name] for name in flags.workloads]
+        self.workloads = [w for name, w in WORKLOADS.items() if name in flags.workloads]
         self.samples: Samples = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
         self.failures: list[str] = []
 
@@ -40,7 +40,7 @@ class Benchmark:
                 running(names, models, replicas, logs, in_turn=in_turn) as up,
             ):
                 for contender in up if "text" in models else ():
-                    timed(streams.warm(Trial(contender, random.Random("warm"), 0)))
+                    timed(flex.warm(Trial(contender, random.Random("warm"), 0)))
                 self.run(workloads, up)
 
     def run(self, workloads: Sequence[Workload], up: Sequence[Contender]) -> None:
@@ -62,8 +62,8 @@ class Benchmark:
             groups[workload.model == "text", workload.replicas].append(workload)
         later = [name for name in self.flags.servers if name == RAY or "@" in name]
         together = [name for name in self.flags.servers if name not in later]
-        for workloads in groups.values():
-            for names in (together, *([name] for name in later)):
+        for names in (together, *([name] for name in later)):
+            for workloads in groups.values():
                 if taken := [w for w in workloads if any(map(w.takes, names))]:
                     yield taken, [name for name in names if any(w.takes(name) for w in taken)]
 
@@ -142,7 +142,7 @@ def _parse_flags() -> argparse.Namespace:
         help=f"default: {','.join(NAMES)}; {BEAMSPLIT}@FOLDER is another checkout",
     )
     add("--repeats", type=int, default=3, help="of the workloads that repeat; default: 3")
-    add("--seconds", type=float, default=120, help="how long agents work; default: 120")
+    add("--seconds", type=float, default=90, help="how long agents work; default: 90")
     add("--seed", type=int, default=0, help="default: 0")
     add("--profile", action="store_true", help="sample Beamsplit's replicas with py-spy")
     add("--out", type=Path, default=ROOT / "build", help="default: build")

@@ -116,8 +116,8 @@ WORKLOADS = (
     ),
     _crowd("agents", Fleet(40), 3),
     # The workload's name seeds it, so this one differs from the last only in its seed.
-    _crowd("agents-reseeded", Fleet(40, time_share=0.625), 2),
+    _crowd("agents-reseeded", Fleet(40, time_share=5 / 6), 2),
     _crowd("agents-slow-tools", Fleet(40, draw_slow_tool_s), 2),
-    _crowd("agents-leaving", Fleet(40, leaving=0.1, time_share=0.625), 2),
-    _crowd("agents-two-replicas", Fleet(80, time_share=0.625), 2, replicas=2),
+    _crowd("agents-leaving", Fleet(40, leaving=0.1, time_share=5 / 6), 2),
+    _crowd("agents-two-replicas", Fleet(80, time_share=5 / 6), 2, replicas=2),
 )

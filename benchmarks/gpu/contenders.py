@@ -28,7 +28,7 @@ RAY_NODE = {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 6, "GPU": 4})}
 ENGINE = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TOOL_PARSER = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
-CATCH_UP_S = 1
+CATCH_UP_S = 0.5
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from benchmarks.gpu.contenders import BEAMSPLIT, RUST
+from benchmarks.gpu.contenders import BEAMSPLIT, RAY, RUST
 from benchmarks.gpu.requests import chats, question
 from benchmarks.gpu.trial import Figures, Trial, Workload
 from benchmarks.load import Json, Run
@@ -16,6 +16,13 @@ BULK_CLIENTS = 320
 FILL_S = 8
 PROBES = 20
 WHOLE = {"stream": False, "stream_options": None}
+
+
+async def warm(trial: Trial) -> None:
+    """At full width, so that no workload pays for the first touch of memory.
+
+    It is flex work, since for a minute after any other Beamsplit keeps capacity back from flex."""
+    await trial.send(chats(trial.chance, trial.model, 256, 16, **_choose_tier(trial)), 256)
 
 
 async def work_in_bulk(trial: Trial) -> Figures:
@@ -63,7 +70,9 @@ async def _probe(trial: Trial, pause_s: float) -> Run:
 
 
 def _choose_tier(trial: Trial) -> Json:
-    return {"service_tier": "flex"} if trial.contender.is_ours else {"priority": 1}
+    if trial.contender.is_ours:
+        return {"service_tier": "flex"}
+    return {} if trial.contender.name == RAY else {"priority": 1}
 
 
 def _write_bulk(

@@ -1,6 +1,7 @@
 """Seeded request bodies for the simulated GPU's workloads."""
 
 import random
+from typing import Any
 
 import orjson
 
@@ -24,8 +25,8 @@ def question(chance: random.Random, words: int = 12) -> Json:
     return user(f"{chance.randrange(10**6):06}. Write about {prose(chance, words)}")
 
 
-def chats(chance: random.Random, model: str, count: int, tokens: int) -> list[bytes]:
-    return [chat(model, [question(chance)], tokens) for _ in range(count)]
+def chats(chance: random.Random, model: str, count: int, tokens: int, **fields: Any) -> list[bytes]:
+    return [chat(model, [question(chance)], tokens, **fields) for _ in range(count)]
 
 
 def agent_turns(chance: random.Random, model: str, prefix_tokens: int, turns: int) -> list[bytes]:

@@ -17,12 +17,6 @@ LONG_PREFIX = 27_000
 PDF_LINES, PDF_LINE_WORDS = 40, 12
 
 
-async def warm(trial: Trial) -> None:
-    """At full width, so that no repeat pays for the first touch of memory or of a grammar."""
-    await trial.send(chats(trial.chance, trial.model, 256, 16), 256)
-    await trial.send(agent_turns(trial.chance, trial.model, 2100, 2), 1)
-
-
 async def stream(trial: Trial) -> Figures:
     run = await trial.measure(chats(trial.chance, trial.model, 512, 200), 256)
     return {
@@ -53,7 +47,8 @@ async def take_long_turns(trial: Trial) -> Figures:
 async def stream_calls(trial: Trial) -> Figures:
     tool = {"type": "function", "function": {"name": "note", "parameters": requests.PATH}}
     forced = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "note"}}}
-    bodies = [chat(trial.model, [question(trial.chance)], 256, **forced) for _ in range(128)]
+    first, *bodies = chats(trial.chance, trial.model, 129, 256, **forced)
+    await trial.send([first], 1)
     run = await trial.measure(bodies, 64)
     return {"tokens/s": run.tokens_per_s, "tokens a reply": run.tokens / len(bodies)}
 
@@ -123,7 +118,6 @@ def _read_resident_mib(contender: Contender) -> Counter[str]:
 
 BESIDE_PYTHON = {"peer": PYTHON, "contenders": (BEAMSPLIT, PYTHON)}
 WORKLOADS = (
-    Workload("start-up", report_start),
     Workload(
         "streams",
         stream,
@@ -133,6 +127,9 @@ WORKLOADS = (
     Workload("short", reply_briefly, {"requests/s": "≥ 0.85"}, repeats=True),
     Workload("first-token", ask_alone, {"first token, ms": "≤ 1.3"}, repeats=True),
     Workload("long-turn", take_long_turns, {"first token, ms": "≤ 0.9"}, repeats=True),
+)
+OTHER_WORKLOADS = (
+    Workload("start-up", report_start),
     Workload("tools", stream_calls, contenders=(BEAMSPLIT, RUST, PYTHON)),
     Workload(
         "responses", partial(use_protocol, "/v1/responses", requests.respond), **BESIDE_PYTHON
