@@ -41,6 +41,7 @@ TCP_OPTIONS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": 30_0
 class LinkEnd(asyncio.Protocol):
     def __init__(self) -> None:
         self._unread = bytearray()
+        self._unsent: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -65,9 +66,16 @@ class LinkEnd(asyncio.Protocol):
         raise NotImplementedError
 
     def send_message(self, number: int, value: object = None) -> None:
+        """The messages of one iteration of the event loop share a write, in the next."""
         message = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent += HEADER.pack(number, len(message)), message
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
         if not self._transport.is_closing():
-            self._transport.write(HEADER.pack(number, len(message)) + message)
+            self._transport.write(b"".join(unsent))
 
 
 class ReplicaEnd(LinkEnd):
@@ -106,8 +114,7 @@ class ReplicaEnd(LinkEnd):
             message.clear()
             async with aclosing(self._take_call(metadata, *arguments)) as answers:
                 self.send_message(number, await anext(answers))
-                # uvloop writes between iterations. If the call kills this process, the ingress must
-                # know that it had been taken.
+                # Let that be written: if the call kills this process, the ingress must know of it.
                 await asyncio.sleep(0)
                 self.send_message(number, [result async for result in answers])
         except (Exception, asyncio.CancelledError) as error:

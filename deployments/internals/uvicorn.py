@@ -2,7 +2,8 @@
 
 One answers a request that offers to change protocol, as Java's client does with `Upgrade: h2c`.
 uvicorn declines the offer, but its httptools parser has by then skipped the request's body.
-The other lets a stream write a chunk without going through every middleware's `send`.
+The other makes writes cheaper: the headers share one with the body, and a stream may write a chunk
+without going through every middleware's `send`.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn.config import HTTP_PROTOCOLS
@@ -61,7 +62,39 @@ class ChunkWritingProtocol(UpgradeIgnoringProtocol):
         scope: Any = cycle.scope
         # The cycle holds the scope, so a strong reference would leave both to the collector.
         scope["open_chunk_writer"] = partial(_open_chunk_writer, weakref.ref(cycle), self.loop)
+        cycle.transport = cast(asyncio.Transport, ResponseTransport(cycle.transport))
         super()._start_asgi_task(cycle, app)
+
+
+class ResponseTransport:
+    """Holds a response's first write until its second, or until the loop's next iteration.
+
+    uvicorn writes the headers alone. That costs a system call, and wakes the proxy for nothing."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._held: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._held is None:
+            self._held = data
+            asyncio.get_running_loop().call_soon(self._flush)
+        elif self._held:
+            held, self._held = self._held, b""
+            self._transport.writelines((held, data) if data else (held,))
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def _flush(self) -> None:
+        if self._held and not self._transport.is_closing():
+            self.write(b"")
 
 
 def _open_chunk_writer(

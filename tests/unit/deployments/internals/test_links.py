@@ -107,6 +107,22 @@ async def test_a_broken_link_ends_its_calls_at_both_ends_and_is_made_again(calle
     assert await anext((await connect(callee.address)).start_call("again", [2])) == (2,)
 
 
+async def test_a_call_is_known_to_be_accepted_even_if_it_ends_its_replica_at_once(callee):
+    async def take_call(_):
+        yield "accepted"
+        end._transport.abort()
+
+    end = links.ReplicaEnd(take_call, "secret")
+    async with await asyncio.get_running_loop().create_server(
+        lambda: end, "127.0.0.1", 0
+    ) as server:
+        link = await connect((*server.sockets[0].getsockname(), "secret"))
+        call = link.start_call("poison", [])
+        assert await call.get_rejection_response() == "accepted"
+        with pytest.raises(ActorUnavailableError):
+            await anext(call)
+
+
 @pytest.mark.parametrize("is_right", [False, True])
 async def test_only_a_holder_of_the_secret_may_call(callee, is_right):
     host, port, secret = callee.address

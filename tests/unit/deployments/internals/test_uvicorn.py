@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import threading
+from unittest import mock
 
 import pytest
 import uvicorn
@@ -10,7 +11,7 @@ from fastapi import FastAPI, Request, Response, WebSocket
 from uvicorn.config import HTTP_PROTOCOLS
 from websockets.sync.client import connect
 
-from deployments.internals.uvicorn import offer_chunk_writers
+from deployments.internals.uvicorn import ResponseTransport, offer_chunk_writers
 from deployments.uvicorn_internals import ignore_upgrade_offers
 from tests.servers import eventually, free_port
 
@@ -94,3 +95,18 @@ def test_a_body_arrives_however_it_is_sent_and_the_connection_is_kept(port):
 def test_a_websocket_is_still_upgraded(port):
     with connect(f"ws://127.0.0.1:{port}/socket", proxy=None) as socket:
         assert socket.recv() == "hello"
+
+
+@pytest.mark.parametrize("then", ["body", "nothing", "close"])
+async def test_headers_share_a_write_with_the_body_but_never_wait_for_it(then):
+    real = mock.Mock(**{"is_closing.return_value": False})
+    transport = ResponseTransport(real)
+    transport.write(b"head")
+    if then == "body":
+        transport.write(b"body")
+    elif then == "close":
+        transport.close()
+    await asyncio.sleep(0)
+    made = [call for call in real.mock_calls if call != mock.call.is_closing()]
+    written = mock.call.writelines((b"head", b"body") if then == "body" else (b"head",))
+    assert made == [written, *[mock.call.close()] * (then == "close")]
