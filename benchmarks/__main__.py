@@ -101,11 +101,12 @@ class Benchmark:
     def _save(self) -> None:
         result = {
             "machine": describe_machine(),
-            "versions": {name: version(name) for name in ("ray", "vllm", "transformers")},
-            "simulated": {} if self.flags.url else GPU,
             "flags": {name: getattr(self.flags, name) for name in ("seed", "seconds", "repeats")},
             "samples": self.samples,
         }
+        if not self.flags.url:
+            versions = {name: version(name) for name in ("ray", "vllm", "transformers")}
+            result |= {"versions": versions, "simulated": GPU}
         merged_into(self.flags.out / "performance.json", "gpu", result)
 
 

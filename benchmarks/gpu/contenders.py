@@ -121,7 +121,7 @@ def _start(contender: Contender, models: list[Json], replicas: int, stack: ExitS
 
 def _start_beamsplit(models: list[Json], replicas: int, root: Path) -> Starting:
     scaled = ["ingress", *(model["name"] for model in models)] if replicas > 1 else []
-    fixed = {"min_replicas": replicas, "max_replicas": replicas}
+    fixed = {"min_replicas": replicas, "max_replicas": replicas, "target_ongoing_requests": 128}
     deployments = [{"name": name, "autoscaling_config": fixed} for name in scaled]
     mode = SHIPPED | GPU | RAY_NODE
     return servers.beamsplit(BIN / "python", models, mode, root, deployments)
