@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 from ray import serve
 
+from beamsplit.engines.warmup import warm_grammars
 from beamsplit.errors import ApiError, ReplicaLost, to_api_error
 from beamsplit.runtime.loops import Loop, start_loop
 from beamsplit.settings import AdapterSettings, ModelSettings, Settings
@@ -25,7 +26,6 @@ from deployments.replica.load_average import LoadAverage
 from deployments.replica.options import MODEL_ROUTER, build_worker_options
 from deployments.replica.process import collect_garbage_seldom, set_up_process
 from deployments.replica.startup import start_engine
-from deployments.replica.warmup import warm_grammars
 from deployments.transport.poison.verdicts import Verdicts
 from deployments.transport.slots import ENGINE_CHOOSES, choose_queue_length
 

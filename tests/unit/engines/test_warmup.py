@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 
 import pytest
 
+from beamsplit.engines.warmup import warm_grammars
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Delta
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.preparation import compiler
 from beamsplit.settings import ModelSettings, parse_settings
-from deployments.replica.warmup import warm_grammars
 from tests.inprocess import LocalBackend, recording_metrics
 from tests.scripted import ENGINE, scripted_model
 
