@@ -9,11 +9,11 @@ SECONDS = 120
 # Each has its fleet, its replicas and the least gain.
 VARIANTS = {
     "quick tools": ({}, 1, 3),
-    "tools of 0.1 to 10 s": ({"tool_s": slow_tool_s}, 1, 1.9),
+    "tools of 0.1 to 10 s": ({"tool_s": slow_tool_s}, 1, 2),
     "sessions that end without notice": ({"leaving": 0.1}, 1, 2.5),
     "two replicas behind two ingresses": ({"agents": 80}, 2, 3),
     "tools that outlast the cache": ({"tool_s": lambda chance: chance.uniform(5, 10)}, 1, 0.95),
-    "far too many agents": ({"agents": 200}, 1, 0.95),
+    "far too many agents": ({"agents": 200}, 1, 1.4),
     "agents that fit": ({"agents": 10}, 1, 0.99),
 }
 

@@ -1,12 +1,15 @@
 """The working set in front of a model of vLLM, in virtual time. `tests/slow` has more seeds."""
 
 import asyncio
+import gc
 import statistics
 
 import pytest
 
 from beamsplit.errors import Overloaded
-from beamsplit.generation import Progress
+from beamsplit.generation import Delta, Generation, Progress, Sampling
+from beamsplit.scheduling import estimates, working_set
+from beamsplit.scheduling.turns import ScheduledTurn
 from tests.support.fleets import Fleet, ask, count_done, keep_asking, run_for, text
 from tests.support.paged_engine import RoutedIngress, ScheduledReplica, now, virtual
 
@@ -201,3 +204,24 @@ async def test_held_turns_move_to_a_new_replica():
     replicas.append(ScheduledReplica("b", **SMALL))
     assert statistics.mean(outcome.first_token_s for outcome in await held) < 10
     assert ingress.held == replicas[0].scheduler.held == 0
+
+
+@virtual
+async def test_what_is_remembered_of_ended_turns_is_bounded(monkeypatch):
+    monkeypatch.setattr(working_set, "REMEMBERED_CONVERSATIONS", 50)
+    monkeypatch.setattr(estimates, "REMEMBERED_TURNS", 50)
+    scheduler = ScheduledReplica(**SMALL).scheduler
+
+    async def answer(generation, sink):
+        sink(Delta(".", (1,), (), "length"))
+
+    def count_turns():
+        gc.collect()
+        return sum(type(each) is ScheduledTurn for each in gc.get_objects())
+
+    before = count_turns()
+    for _ in range(500):
+        ids = text(1000)
+        for turn, tier in ((ids, "default"), (ids + ids, "default"), (text(600), "flex")):
+            await scheduler.write_reply(answer, Generation("", turn, Sampling(1), tier=tier), id)
+    assert count_turns() - before < 150
