@@ -16,8 +16,8 @@ endif
 UNIT := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 LEGACY := tests/unit/legacy tests/unit/engines/tgi
 
-.PHONY: install run test test-unit test-graph test-legacy test-cluster test-simgpu test-vllm test-slow \
-	lint pins image manifests bench
+.PHONY: install run test test-unit test-graph test-browser test-legacy test-cluster test-simgpu test-vllm \
+	test-slow lint pins image manifests vendor bench
 
 install: $(VENV)/installed
 
@@ -34,6 +34,10 @@ test-legacy: install
 
 test-graph: install
 	$(BIN)/pytest tests/graph $(ARGS)
+
+# Once Playwright is installed, test-graph runs these too.
+test-browser: $(VENV)/browser-installed
+	$(BIN)/pytest tests/graph/test_pages.py $(ARGS)
 
 test-cluster: install
 	$(BIN)/pytest tests/cluster $(ARGS)
@@ -62,6 +66,15 @@ lint: install $(VENV)/vllm-source/installed
 
 image:
 	docker build --platform linux/amd64 --tag $(IMAGE) .
+
+VENDOR := beamsplit/api/web/static/vendor
+VENDORED := marked/lib/marked.umd.js preact/dist/preact.mjs \
+	$(addprefix temml/dist/,temml.min.js Temml-Local.css Temml.woff2)
+vendor:
+	mkdir -p build/vendor && cp $(VENDOR)/package.json build/vendor
+	npm install --prefix build/vendor --no-package-lock --no-audit --no-fund --ignore-scripts
+	cp $(addprefix build/vendor/node_modules/,$(VENDORED)) $(VENDOR)
+	for name in marked preact temml; do cp build/vendor/node_modules/$$name/LICENSE $(VENDOR)/$$name.LICENSE; done
 
 manifests: install
 	$(BIN)/python kuberay/generate.py
@@ -104,8 +117,8 @@ $(VENV)/installed: pyproject.toml requirements/dev.txt requirements/constraints.
 	$(INSTALL) --python .venv-simgpu --target $(@D) --excludes requirements/simgpu.txt jsonref pandas pyarrow
 	touch $@
 
-$(VENV)/slow-installed: $(VENV)/installed
-	$(INSTALL) --python $(VENV) -c requirements/dev.txt --group slow
+$(VENV)/browser-installed $(VENV)/slow-installed: $(VENV)/%-installed: $(VENV)/installed
+	$(INSTALL) --python $(VENV) -c requirements/dev.txt --group $*
 	touch $@
 
 # The clients that come from npm, the Codex CLI among them.

@@ -1,6 +1,7 @@
 """Every fault that a client or an operator is told about, with its HTTP status."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
@@ -17,6 +18,8 @@ class ApiError(Exception):
     retry_after_s: int | None = None
     general_code: ClassVar[str] = "server_error"
     """For an error with no code of its own in a stream, where no status says what it is."""
+    origin = ""
+    """For an operator: the exception behind a 500, and its place in the code, but not its text."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
@@ -123,7 +126,13 @@ def to_api_error(error: Exception, request_id: str) -> ApiError:
     if isinstance(error, ApiError):
         return error
     logging.getLogger(__name__).error("Request %r failed.", request_id, exc_info=error)
-    return ApiError(f"The server failed on request {request_id!r}; its log has the cause.")
+    fault = ApiError(f"The server failed on request {request_id!r}; its log has the cause.")
+    places = [
+        f" in {frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    fault.origin = f"{type(error).__name__}{''.join(places[-1:])}."
+    return fault
 
 
 def quote(value: object, limit: int = 80) -> str:

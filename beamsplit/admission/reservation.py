@@ -101,6 +101,7 @@ class Reservation:
     def count_held(self, change: int) -> None:
         """Frees the slot of a choice that its replica holds, or takes it again at once."""
         self._held += change
+        self._usage.held += change
         self._admission.count_held(self._model, self.terms.team, change)
         self._report()
 

@@ -58,6 +58,8 @@ class UsageRecord:
     """So far."""
     is_taken: bool = False
     """Whether a replica has started on it."""
+    held: int = 0
+    """How many of its replies a replica holds or has paused now."""
     fair_wait_s: float = 0
     queue_s: float | None = None
     """The wait in the fair queue and then in Serve's."""

@@ -1,9 +1,10 @@
-"""Adds what FastAPI cannot see to the OpenAPI document: the API key, and requests to try."""
+"""Adds what FastAPI cannot see to the OpenAPI document: the key, groups, and requests to try."""
 
 from typing import Any
 
 from fastapi import FastAPI
 
+from beamsplit.api.descriptions import FIELDS, GROUPS, find_group
 from beamsplit.api.http.keys import OPEN_PATHS
 
 RED_SQUARE = (
@@ -104,6 +105,7 @@ EXAMPLES: dict[str, dict[str, dict[str, Any]]] = {
     "/detokenize": {"Three tokens": {"model": "auto", "tokens": [504, 3575, 282]}},
     "/tokenize": {"Text": _make_chat_example(CAPITAL), "An image": PICTURE_CHAT},
 }
+LINKS = "Try a model in the [playground](./playground), or watch them in the [console](./console)."
 BEARER = {
     "type": "http",
     "scheme": "bearer",
@@ -115,11 +117,24 @@ class DescribedApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         document["components"]["securitySchemes"] = {"bearer": BEARER}
+        document["info"]["description"] = LINKS
+        document["tags"] = [{"name": group} for group in GROUPS]
         for path, operations in document["paths"].items():
             for operation in operations.values():
+                operation["tags"] = [find_group(path)]
+                _describe_fields(operation, document["components"]["schemas"])
                 if path not in OPEN_PATHS:
                     operation["security"] = [{"bearer": []}]
                 if examples := EXAMPLES.get(path):
                     body = operation["requestBody"]["content"]["application/json"]
                     body["examples"] = {name: {"value": value} for name, value in examples.items()}
         return document
+
+
+def _describe_fields(operation: dict[str, Any], schemas: dict[str, Any]) -> None:
+    fields = {each["name"]: each for each in operation.get("parameters", ())}
+    for content in operation.get("requestBody", {}).get("content", {}).values():
+        name = content["schema"].get("$ref", "").rpartition("/")[2]
+        fields |= schemas.get(name, content["schema"])["properties"]
+    for name in fields.keys() & FIELDS.keys():
+        fields[name].setdefault("description", FIELDS[name])

@@ -27,6 +27,12 @@ class Figures:
 
     waiting: int
     running: int
+    held: int
+    requests: int
+    faults: int
+    overloads: int
+    prompt_tokens: int
+    cached_tokens: int
     tokens_per_s: float
     """Over the last five to ten seconds."""
     first_token_p50_s: float | None
@@ -139,6 +145,12 @@ class Activity:
             figures[model] = Figures(
                 waiting=load.waiting,
                 running=load.running,
+                held=load.held,
+                requests=total.requests,
+                faults=total.faults,
+                overloads=total.overloads,
+                prompt_tokens=total.prompt_tokens,
+                cached_tokens=total.cached_tokens,
                 tokens_per_s=_compute_rates(recent, STEPS_S[FINEST], now)[-1],
                 first_token_p50_s=total.first_token_s(0.5),
                 first_token_p95_s=total.first_token_s(0.95),
@@ -169,10 +181,9 @@ class Activity:
         self._loads = {key: last for key, last in self._loads.items() if now - last[0] < SILENT_S}
         totals: defaultdict[tuple[str | None, str], Load] = defaultdict(Load)
         for _, loads in self._loads.values():
-            for (team, model), (waiting, running) in loads.items():
+            for (team, model), load in loads.items():
                 for account in ((team, model), (None, model)):
-                    total = totals[account]
-                    totals[account] = Load(total.waiting + waiting, total.running + running)
+                    totals[account] = Load(*map(sum, zip(totals[account], load, strict=True)))
         return totals
 
 

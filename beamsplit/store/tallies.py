@@ -19,6 +19,8 @@ and is a route's name if none of the route's models answered."""
 class Load(NamedTuple):
     waiting: int = 0
     running: int = 0
+    held: int = 0
+    """Of the running, those that a replica holds or has paused."""
 
 
 @dataclass(slots=True)
@@ -27,7 +29,12 @@ class Tally:
     refused: int = 0
     """Of the requests, those that got 429. `failed` counts the other errors."""
     failed: int = 0
+    faults: int = 0
+    """Of the failed, those that got a 5xx."""
+    overloads: int = 0
+    """Of the refused, those that no team's limit explains."""
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     completion_tokens: int = 0
     most_waiting: int = 0
     first_tokens: Counter[int] = field(default_factory=Counter)
@@ -36,6 +43,9 @@ class Tally:
         self.requests += other.requests
         self.refused += other.refused
         self.failed += other.failed
+        self.faults += other.faults
+        self.overloads += other.overloads
+        self.cached_tokens += other.cached_tokens
         self.prompt_tokens += other.prompt_tokens
         self.completion_tokens += other.completion_tokens
         self.first_tokens.update(other.first_tokens)
@@ -61,6 +71,7 @@ class Failure(NamedTuple):
     status: int
     code: str
     message: str
+    origin: str = ""
 
 
 class Failures:

@@ -73,7 +73,10 @@ class Recorder:
             tally.requests += 1
             tally.refused += status == Overloaded.status
             tally.failed += is_error and status != Overloaded.status
+            tally.faults += status >= 500
+            tally.overloads += usage.error is not None and usage.error.code == "overloaded"
             tally.prompt_tokens += usage.prompt_tokens
+            tally.cached_tokens += min(usage.cached_tokens, usage.prompt_tokens)
         del self._live[usage]
         self._wake()
 
@@ -111,14 +114,17 @@ class Recorder:
                 self._is_down = True
 
     def _take(self) -> ActivityBatch:
-        waiting, running = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+        waiting, running, held = (Counter[tuple[str, str]]() for _ in Load._fields)
         for usage in self._live:
             if usage.model:
                 self._count_progress(usage)
                 is_running = usage.is_taken or usage.completion_tokens
                 (running if is_running else waiting)[usage.caller.team, usage.model] += 1
+                held[usage.caller.team, usage.model] += usage.held > 0
         batch, self._batch, self._has_news = self._batch, ActivityBatch(), False
-        batch.loads = {key: Load(waiting[key], running[key]) for key in waiting + running}
+        batch.loads = {
+            key: Load(waiting[key], running[key], held[key]) for key in waiting + running
+        }
         return batch
 
 
@@ -134,6 +140,7 @@ def _describe_failure(usage: UsageRecord, status: int) -> Failure:
         status=status,
         code=error.any_code if error else "",
         message=_cut(error.message, LONGEST_MESSAGE) if error else "",
+        origin=error.origin if error else "",
     )
 
 

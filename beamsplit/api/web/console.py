@@ -13,6 +13,7 @@ from beamsplit.admission.states import ModelState, Phase, State
 from beamsplit.admission.usage import ANYONE, Caller
 from beamsplit.api.http.context import Context, RequestContext
 from beamsplit.api.web.bundle import Bundle
+from beamsplit.api.web.health import Concern, find_concerns
 from beamsplit.errors import Overloaded, Unauthorized, Unavailable
 from beamsplit.jobs.batch import Batch
 from beamsplit.pipeline.gateway import Gateway
@@ -24,7 +25,7 @@ from beamsplit.store.tallies import Failure
 CONSOLE = Bundle(
     "console/index.html",
     ["console/style.css"],
-    [f"console/{name}.js" for name in ("formats", "charts", "sections", "console")],
+    [f"console/{name}.js" for name in ("formats", "charts", "sections", "months", "console")],
 )
 # The models' states matter most when the cluster is in trouble, so they wait no longer than this.
 REPORT_WAIT_S = 3
@@ -55,6 +56,7 @@ class ErrorRow(BaseModel):
     status: int
     code: str
     message: str | None = Field(description="Null if it may quote someone else's request.")
+    origin: str = Field(description="For an operator, where in the code a 500 arose.")
 
 
 class BatchRow(BaseModel):
@@ -78,6 +80,7 @@ class Overview(BaseModel):
     team: str = Field(description="Empty for an operator, who sees every team.")
     time: float | None = Field(description="Null, as the figures are, while their store is down.")
     step_s: int = Field(description="The time between two values of a series.")
+    concerns: list[Concern] = Field(description="What is wrong, and why.")
     models: list[ModelRow]
     usage: list[AccountUsage]
     limits: dict[str, Limits] = Field(description="Those of each team in `usage`.")
@@ -107,7 +110,16 @@ async def console_data(
     figures, usage = (report.figures, report.usage) if report else ({}, [])
     # Behind a gateway, every user of a keyless server has the same owner.
     is_shared = caller.owner == ANYONE and gateway.settings.ingress.allow_anonymous
+    # Where in the code a request failed is for operators alone.
+    failures = (
+        [f._replace(origin="") if caller.team else f for f in report.failures] if report else []
+    )
     return Overview(
+        concerns=[
+            concern
+            for name, state in states.items()
+            for concern in find_concerns(name, state, figures.get(name), failures)
+        ],
         team=caller.team,
         time=report.time if report else None,
         step_s=STEPS_S[span],
@@ -118,9 +130,7 @@ async def console_data(
         usage=usage,
         limits={row.team: Limits(**dict(gateway.teams.get(row.team))) for row in usage if row.team},
         batches=await _list_batches(context),
-        errors=[_describe_error(failure, caller, is_shared) for failure in report.failures]
-        if report
-        else [],
+        errors=[_describe_error(failure, caller, is_shared) for failure in failures],
         **gateway.teams.problems_for(caller.team),
     )
 

@@ -6,13 +6,15 @@ from pydantic import BaseModel
 
 from beamsplit.api.web.bundle import Bundle
 
+MARKDOWN = [
+    *("vendor/marked.umd.js", "vendor/temml.min.js"),
+    *(f"markdown/{name}.js" for name in ("highlight", "syntax", "view")),
+]
+OWN_SCRIPTS = ("snippets", "saving", "attachments", "request", "reply", "chat")
 PLAYGROUND = Bundle(
     "playground/index.html",
-    ["markdown/style.css", "playground/style.css"],
-    [
-        *(f"markdown/{name}.js" for name in ("highlight", "inline", "blocks", "view")),
-        *(f"playground/{name}.js" for name in ("snippets", "attachments", "reply", "chat")),
-    ],
+    ["vendor/Temml-Local.css", "markdown/style.css", "playground/style.css"],
+    [*MARKDOWN, *(f"playground/{name}.js" for name in OWN_SCRIPTS)],
 )
 
 router = APIRouter()

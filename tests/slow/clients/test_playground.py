@@ -85,7 +85,9 @@ def test_a_pdf_is_read_and_its_name_stays_text(page):
     attach(page, f"{HTML}.pdf".replace("/", ""), pdf("One page.", "SAY(From page two.)END"))
     say(page, "What does it say?")
     expect(replies(page)).to_have_text("From page two.")
-    expect(page.locator("figcaption")).to_have_text("2 pages, 134 tokens as images")
+    expect(page.locator("figcaption")).to_have_text(
+        re.compile(r"^\d{3} tokens, 2 pages as images$")
+    )
     expect(page.locator("figure")).to_contain_text("<img src=x")
     assert page.locator("#log img").count() == 0
 
@@ -111,7 +113,7 @@ def test_markup_in_a_models_name_and_in_its_error_stays_text(page):
 def test_a_refused_turn_shows_why_and_returns_to_the_draft(page):
     give(page, "drop", b"not an image")
     say(page, "SAY(Fine.)END")
-    expect(page.get_by_role("alert")).to_contain_text("messages[0].content[0]")
+    expect(page.get_by_role("alert")).to_contain_text("picture.png")
     page.get_by_label("Remove image 1").click()
     page.keyboard.press("Enter")
     expect(replies(page)).to_have_text(["Fine."])

@@ -68,7 +68,7 @@ def as_team(server, team):
 
 def usage_of(console, team):
     """The team's requests, tokens in, tokens out, refusals and other errors."""
-    row = console.get_by_role("row").filter(has_text=re.compile(f"^{team}"))
+    row = console.locator("#usage tr").filter(has_text=re.compile(f"^{team}"))
     return row.locator("td:nth-child(n+3):nth-child(-n+7)")
 
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from beamsplit.api.web.bundle import Bundle
+from beamsplit.api.web.pages import MARKDOWN
 
-PARTS = [f"markdown/{name}.js" for name in ("highlight", "inline", "blocks", "view")]
 HARNESS = """
 window.drawn = (text, unfinished = false) => {
   const view = Object.assign(new MarkdownView(document.createElement("div")), { text });
@@ -17,8 +17,9 @@ window.drawn = (text, unfinished = false) => {
 window.MarkdownView = MarkdownView;
 window.plain = (text, unfinished) => {
   const node = window.drawn(text, unfinished);
-  const hidden = ["title", "target", "rel", "tabindex", "aria-label"];
+  const hidden = ["title", "target", "rel", "tabindex", "aria-label", "dir"];
   for (const bar of node.querySelectorAll(".listing > div")) bar.remove();
+  for (const math of node.querySelectorAll("math")) math.replaceWith(math.textContent);
   for (const each of node.querySelectorAll("*")) {
     for (const name of hidden) each.removeAttribute(name);
   }
@@ -40,7 +41,9 @@ INLINE = {
     "**never closed, `nor this": "**never closed, `nor this",
     "`*a*` `` ` ``": "<code>*a*</code> <code>`</code>",
     r"\*a\* C:\temp": r"*a* C:\temp",
-    r"\(a*b*c\)": r'<span class="formula">\(a*b*c\)</span>',
+    r"\(a*b*c\)": '<span class="formula">a\u2217b\u2217c</span>',
+    r"$\no{a}$, $5 and $6": r'<span class="formula"><code>$\no{a}$</code></span>, $5 and $6',
+    "[1]: a-source": "[1]: a-source",
     "one\r\ntwo": "one<br>two",
     "list[0] and [x] (y)": "list[0] and [x] (y)",
     f'[*a*]({URL}_(b) "t")': f'<a href="{URL}_(b)"><em>a</em></a>',
@@ -55,7 +58,8 @@ BLOCKS = {
     "a\n\n* * *\nb": "<p>a</p><hr><p>b</p>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "3. a\n  - b\n\n4. c\nd": (
-        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c<br>d</p></li></ol>'
+        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li></ol>'
+        '<ol start="4"><li><p>c<br>d</p></li></ol>'
     ),
     "- a\n\t- b": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li></ul>",
     "- [x] a": '<ul><li><input type="checkbox" disabled="" checked=""><p>a</p></li></ul>',
@@ -110,7 +114,8 @@ TAGS += "table thead tbody tr th td"
 @pytest.fixture(scope="module")
 def page(browser):
     page = browser.new_page()
-    script = Bundle("playground/index.html", [], PARTS).script
+    page.set_content("<!doctype html>")  # Temml needs standards mode.
+    script = Bundle("playground/index.html", [], MARKDOWN).script
     page.evaluate(f"() => {{ {script}\n{HARNESS} }}")
     return page
 
@@ -142,7 +147,7 @@ def test_a_half_streamed_reply_looks_as_it_will(page, text):
 @pytest.mark.parametrize(
     "address",
     [
-        *("javascript:alert(1)", "JaVaScRiPt:alert(1)", "<java\tscript:x>", "\x01javascript:x"),
+        *("javascript:alert(1)", "JaVaScRiPt:alert(1)", "<java\tscript:x>", "<\x01javascript:x>"),
         *("data:text/html,x", "file:///a", "blob:x", "/v1/models", "//example.com"),
         "https://bank.example@example.com",
     ],
@@ -154,8 +159,9 @@ def test_only_a_plain_web_address_becomes_a_link(page, address):
 
 def test_no_text_makes_an_element_or_a_link_that_it_should_not(page):
     found = page.evaluate(
-        """texts => texts.flatMap((text) => [...drawn(text).querySelectorAll("*")]).map(
-          (node) => [node.localName, node.getAttributeNames(), node.protocol, node.rel])""",
+        """texts => texts
+          .flatMap((text) => [...drawn(text).querySelectorAll(":not(math, math *)")])
+          .map((node) => [node.localName, node.getAttributeNames(), node.protocol, node.rel])""",
         soup(1000),
     )
     assert {tag for tag, *_ in found} <= set(TAGS.split())

@@ -81,7 +81,7 @@ def test_a_document_is_read_whatever_the_browser_calls_it(page, name, label, con
     attach(page, name, content, label)
     say(page, "Look.")
     expect(replies(page)).to_have_text("Read.")
-    expect(page.locator("figcaption")).to_have_text("read as text")
+    expect(page.locator("figcaption")).to_have_text(re.compile(r"^\d+ tokens, read as text$"))
 
 
 def test_it_says_when_a_page_cannot_be_read(page):

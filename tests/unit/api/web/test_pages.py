@@ -107,6 +107,18 @@ def test_every_route_is_described_with_its_reply(document):
         assert any(kind.get("schema") for kind in operation["responses"]["200"]["content"].values())
 
 
+def test_every_route_is_in_a_group_and_every_field_is_described(document):
+    groups = [tag["name"] for tag in document["tags"]]
+    assert document["paths"]["/v1/messages/batches"]["post"]["tags"] == ["Batches and files"]
+    for path, operation in operations(document):
+        assert operation["tags"][0] in groups
+        fields = {each["name"]: each for each in operation.get("parameters", ())}
+        for content in operation.get("requestBody", {}).get("content", {}).values():
+            name = content["schema"].get("$ref", "").rpartition("/")[2]
+            fields |= document["components"]["schemas"].get(name, content["schema"])["properties"]
+        assert [name for name in fields if "description" not in fields[name]] == [], path
+
+
 def test_the_document_asks_for_a_key_exactly_where_the_server_does(document, stranger):
     assert document["components"]["securitySchemes"]["bearer"]["scheme"] == "bearer"
     for path, operation in operations(document):

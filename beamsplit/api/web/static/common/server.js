@@ -2,6 +2,14 @@
 
 class KeyRefused extends Error {}
 
+// An error from the server, with its `code`, `param` and `status`.
+class Refusal extends Error {
+  constructor({ message, ...facts }) {
+    super(message);
+    Object.assign(this, facts);
+  }
+}
+
 // The key lasts as long as the tab, across reloads and both pages, unless the browser blocks storage.
 const KEY_NAME = `beamsplit key ${location.pathname.replace(/[^/]*$/, "")}`;
 let apiKey = "";
@@ -25,7 +33,21 @@ async function api(path, body, signal) {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new KeyRefused("This server needs a valid API key.");
+  if (response.status === 401) throw new KeyRefused(apiKey ? "The server does not accept that key." : "This server needs an API key.");
   const answer = await response.json().catch(() => null);
-  throw new Error(answer?.error?.message ?? `The server answered ${response.status}.`);
+  throw new Refusal({ message: `The server answered ${response.status}.`, ...answer?.error, status: response.status });
+}
+
+const PHASES = {
+  downloading: "A replica is downloading the weights.",
+  loading: "A replica is loading the model.",
+  waiting_for_resources: "A replica is waiting for resources in the cluster.",
+};
+
+// Says why a model is in its state.
+function causesOf({ state, phase, detail, last_failure }) {
+  const causes = [PHASES[phase], detail];
+  if (state === "asleep" && !detail) causes.push("The next request wakes it.");
+  if (last_failure && !detail.includes(last_failure)) causes.push(`Its last start failed: ${last_failure}`);
+  return causes.filter(Boolean).join(" ");
 }

@@ -15,7 +15,7 @@ function draw() {
   ui.forget.hidden = !apiKey;
   ui.batchesSection.hidden = !overview?.batches.length;
   // With no overview the sections are emptied, so that nothing stays behind for the next key.
-  const sections = { totals: totalsOf, models: modelsOf, usage: usageOf, batches: batchesOf, errors: errorsOf };
+  const sections = { health: healthOf, totals: totalsOf, bill: billOf, models: modelsOf, usage: usageOf, batches: batchesOf, errors: errorsOf };
   for (const [id, viewsOf] of Object.entries(sections)) patch(ui[id], overview ? viewsOf(overview) : []);
   patch(ui.scope, overview ? [overview.team ? `Team ${overview.team}` : "Whole cluster"] : []);
   const isLive = !isPaused && !isStale;
@@ -48,9 +48,10 @@ async function refresh() {
     overview = await (await api(`console/data?span=${ui.span.value}`, undefined, patient)).json();
     [received, isStale] = [Date.now() / 1000, false];
     warn(problemsOf(overview));
+    if (Date.now() > billedAt + BILL_MS) fetchBill();
   } catch (error) {
     if (signal.aborted) return;
-    if (error instanceof KeyRefused) return askForKey(apiKey ? "The server does not accept that key." : "");
+    if (error instanceof KeyRefused) return askForKey(apiKey ? error.message : "");
     isStale = true;
     warn(`${error.message} Trying again.`);
   }
@@ -65,7 +66,7 @@ async function refresh() {
 function askForKey(reason) {
   stop();
   setKey("");
-  [overview, isPaused, ui.gate.hidden] = [null, false, false];
+  [overview, bill, billedAt, isPaused, ui.gate.hidden] = [null, null, -Infinity, false, false];
   warn(reason);
   draw();
   ui.key.focus();
@@ -88,6 +89,9 @@ ui.pause.onclick = () => {
   draw();
 };
 ui.span.onchange = refresh;
+ui.month.replaceChildren(...listMonths());
+ui.month.onchange = fetchBill;
+ui.csv.onclick = downloadBill;
 ui.search.oninput = draw;
 document.onvisibilitychange = () => {
   if (!document.hidden && !isPaused && ui.gate.hidden) refresh();

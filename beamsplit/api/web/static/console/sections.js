@@ -1,10 +1,5 @@
 // The console's sections. Each turns the server's overview into views.
 
-const PHASES = {
-  downloading: "A replica is downloading the weights.",
-  loading: "A replica is loading the model.",
-  waiting_for_resources: "A replica is waiting for room in the cluster.",
-};
 const USAGE_COLUMNS = {
   requests: "Requests",
   prompt_tokens: "Tokens in",
@@ -19,35 +14,57 @@ function nothing(text) {
   return [h("p", { class: "nothing" }, text)];
 }
 
-function totalsOf({ time, models, usage }) {
+function healthOf({ concerns }) {
+  if (!concerns.length) return [h("p", { class: "card" }, "Nothing is wrong.")];
+  return concerns.map(({ model, health, summary, cause }) => h("p", { key: `${model} ${health}`, class: `card ${health}` },
+    h("strong", {}, `${model} ${summary}.`), " ", cause));
+}
+
+const tokensOf = (rows) => sumOf(rows, "prompt_tokens") + sumOf(rows, "completion_tokens");
+
+// Each team with its rows, the largest first.
+function byTeam(usage) {
+  const sorted = usage.toSorted((one, other) => tokensOf([other]) - tokensOf([one]));
+  return [...Map.groupBy(sorted, ({ team }) => team)].sort(([, one], [, other]) => tokensOf(other) - tokensOf(one));
+}
+
+function totalsOf({ time, models, usage, concerns }) {
   const figures = models.flatMap((model) => model.figures ?? []);
-  const count = (state) => models.filter((model) => model.state === state).length;
+  const count = (state) => models.filter((model) => moodOf(model, concerns) === state).length;
   const total = (rows, field) => amount(time ? sumOf(rows, field) : null);
-  const others = ["failed", "starting", "asleep"].filter(count).map((state) => `${count(state)} ${state}`);
+  const others = ["failed", "failing", "overloaded", "starting", "asleep"].filter(count).map((state) => `${count(state)} ${state}`);
   const tile = (title, value, note, isBad) => h("div", { class: "card" },
     h("dt", {}, title), h("dd", {}, h("b", {}, value), h("span", { class: isBad && "bad" }, note)));
   return [
-    tile("Models ready", `${count("ready")} of ${models.length}`, others.join(", "), count("failed") > 0),
+    tile("Models ready", `${count("ready")} of ${models.length}`, others.join(", "), concerns.length > 0),
     tile("Running now", total(figures, "running"), `${total(figures, "waiting")} in the queue`),
     tile("Tokens/s now", total(figures, "tokens_per_s"), `${total(usage, "completion_tokens")} in the period`),
     tile("Requests", total(usage, "requests"), `${total(usage, "refused")} refused, ${total(usage, "failed")} failed`),
   ];
 }
 
-function causesOf({ state, phase, detail, last_failure }) {
-  const causes = [PHASES[phase], detail];
-  if (state === "asleep" && !detail) causes.push("The next request wakes it.");
-  if (last_failure && !detail.includes(last_failure)) causes.push(`Its last start failed: ${last_failure}`);
-  return causes.filter(Boolean).join(" ");
+// A model that is up is shown as ready only if its requests fare well.
+function moodOf({ name, state }, concerns) {
+  return (state === "ready" && concerns.find(({ model }) => model === name)?.health) || state;
+}
+
+function cacheOf({ figures }) {
+  const { held, prompt_tokens, cached_tokens } = figures ?? {};
+  const facts = [
+    prompt_tokens && `${Math.round((100 * cached_tokens) / prompt_tokens)}% of prompt tokens were cached`,
+    held && `${counted(held, "request")} held for the cache`,
+  ];
+  return facts.filter(Boolean).map((fact) => h("p", { class: "source" }, fact));
 }
 
 function modelsOf(overview) {
   if (!overview.models.length) return nothing("This key may use no model.");
-  return overview.models.map((model) => h("article", { key: model.name, class: `card model ${model.state}` },
+  return overview.models.map((model) => h("article", { key: model.name, class: `card model ${moodOf(model, overview.concerns)}` },
     h("div", { class: "identity" },
-      h("div", {}, h("h3", {}, model.name), h("span", { class: "state" }, model.state)),
+      h("div", {}, h("h3", {}, model.name), h("span", { class: "state" }, moodOf(model, overview.concerns))),
       h("p", { class: "source" }, model.source),
-      model.aliases.length && h("p", { class: "source" }, `Also ${model.aliases.join(", ")}`)),
+      model.aliases.length && h("p", { class: "source" }, `Also ${model.aliases.join(", ")}`),
+      cacheOf(model)),
     chartsOf(model, overview),
     causesOf(model) && h("p", { class: "cause" }, causesOf(model))));
 }
@@ -63,8 +80,6 @@ function limitsOf({ max_concurrent, tokens_per_minute, priority = 1 } = {}) {
 
 function usageOf({ time, usage, limits }) {
   if (!usage.length) return nothing(time ? "No requests in this period." : "Not available.");
-  const tokensOf = (rows) => sumOf(rows, "prompt_tokens") + sumOf(rows, "completion_tokens");
-  const teams = [...Map.groupBy(usage, ({ team }) => team)];
   const row = (name, rows, firstToken) => h("tr", {},
     h("th", { scope: "row" }, name),
     h("td", { class: "share" }, h("meter", { value: tokensOf(rows), max: tokensOf(usage) || 1, "aria-label": "Share of tokens" })),
@@ -76,7 +91,7 @@ function usageOf({ time, usage, limits }) {
       h("th", { scope: "col" }, "Team and model"),
       h("th", { scope: "col", class: "share" }, "Share of tokens"),
       titles.map((title) => h("th", { scope: "col" }, title)))),
-    teams.map(([team, rows]) => h("tbody", { key: `team ${team}` },
+    byTeam(usage).map(([team, rows]) => h("tbody", { key: `team ${team}` },
       row(team ? [team, limitsOf(limits[team])] : h("i", {}, "Operators"), rows),
       rows.map((each) => row(each.model || h("i", {}, "no model"), [each], duration(each.first_token_p50_s))))))];
 }
@@ -93,7 +108,7 @@ function batchesOf({ batches }) {
     batches.map((batch) => h("tbody", { key: batch.id }, row(batch))))];
 }
 
-function errorOf({ time, request_id, team, model, route, status, code, message }) {
+function errorOf({ time, request_id, team, model, route, status, code, message, origin }) {
   const onclick = ({ currentTarget: button }) => copyWith(button, request_id, button.previousSibling);
   return h("li", { key: `${time} ${request_id}` },
     h("span", { class: `status ${status >= 500 ? "fault" : ""}` }, String(status)),
@@ -103,7 +118,7 @@ function errorOf({ time, request_id, team, model, route, status, code, message }
     h("time", {}, moment(time)),
     message === null
       ? h("p", { class: "message withheld" }, "The message may quote the request, so only its sender sees it.")
-      : h("p", { class: "message" }, message),
+      : h("p", { class: "message" }, message, origin && ` ${origin}`),
     h("p", { class: "facts" }, [team, model, route, code].filter(Boolean).map((fact) => h("span", {}, fact))));
 }
 

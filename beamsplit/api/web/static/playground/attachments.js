@@ -29,15 +29,26 @@ async function attachment(file) {
   if (file.size > LARGEST_FILE) {
     throw new Error(`${file.name} is ${sizeOf(file.size)}; this page sends files of up to ${sizeOf(LARGEST_FILE)}.`);
   }
-  const [kind, url] = await Promise.all([kindOf(file), dataUrl(file)]).catch(() => {
-    throw new Error(`${file.name} cannot be read.`);
+  // A copy in memory stays readable after the file on disk is changed or moved.
+  const bytes = await file.arrayBuffer().catch(() => {
+    throw new Error(`${file.name} cannot be read. If it is a folder, attach the files in it.`);
   });
   if (!file.size) throw new Error(`${file.name} is empty.`);
-  const part = {
+  const copy = new File([bytes], file.name, { type: file.type });
+  const made = { id: crypto.getRandomValues(new Uint32Array(4)).join("-"), kind: await kindOf(copy), file: copy };
+  await saveFile(made);
+  return { ...made, preview: URL.createObjectURL(copy) };
+}
+
+const dataUrls = new WeakMap();
+
+async function partOf({ kind, file }) {
+  if (!dataUrls.has(file)) dataUrls.set(file, dataUrl(file));
+  const url = await dataUrls.get(file);
+  return {
     image: { type: "image_url", image_url: { url } },
     clip: { type: "video_url", video_url: { url } },
   }[kind] ?? { type: "file", file: { filename: file.name, file_data: url } };
-  return { kind, part, name: file.name, size: file.size, preview: URL.createObjectURL(file) };
 }
 
 function sizeOf(bytes) {
@@ -45,7 +56,7 @@ function sizeOf(bytes) {
 }
 
 // The server reads formats that a browser cannot show, such as HEIC. Those get a label, as documents do.
-function figureOf({ kind, name, size, preview }, isSent, extra) {
+function figureOf({ kind, file: { name, size }, preview }, isSent, extra) {
   const label = element("div", { className: "file" },
     element("b", { title: name }, name), element("span", {}, `${kind[0].toUpperCase()}${kind.slice(1)} · ${sizeOf(size)}`));
   const source = { src: preview, title: name, onerror: ({ target }) => target.replaceWith(label) };
@@ -55,18 +66,20 @@ function figureOf({ kind, name, size, preview }, isSent, extra) {
   return element("figure", {}, shown, extra);
 }
 
-// The server lists the tokens of each image, clip and drawn page in order. This gives each
-// attachment's share, or nothing when it is unclear whose they are.
-function costsOf(attachments, mediaTokens) {
-  const count = (...kinds) => attachments.filter(({ kind }) => kinds.includes(kind)).length;
-  const pages = mediaTokens.length - count("image", "clip");
-  if (pages < 0 || (pages > 0 && count("PDF", "document") !== 1)) return [];
-  const left = [...mediaTokens];
-  return attachments.map(({ kind }) => {
-    const own = left.splice(0, { image: 1, clip: 1, PDF: pages, document: pages, file: 0 }[kind]);
-    const tokens = counted(own.reduce((sum, each) => sum + each, 0), "token");
-    if (!own.length) return "read as text";
-    if (kind === "document") return `${counted(own.length, "image")}, ${tokens}`;
-    return kind === "PDF" ? `${counted(own.length, "page")}, ${tokens} as images` : tokens;
+// Describes what each of the last turn's attachments cost, from the server's own counts.
+async function costsOf(attachments, model, turns) {
+  const count = async (messages) => (await api("tokenize", { model, messages })).json();
+  const countAlone = async (...some) => count([await userMessage({ text: "?", attachments: some })]);
+  // Images may be shrunk to fit beside each other, so they are counted in their conversation.
+  if (attachments.every(({ kind }) => ["image", "clip"].includes(kind))) {
+    const { media_tokens } = await count((await requestFor(turns.slice(0, turns.findLastIndex(
+      (turn) => turn.attachments === attachments) + 1))).body.messages);
+    if (media_tokens.length >= attachments.length) return media_tokens.slice(-attachments.length).map((each) => counted(each, "token"));
+  }
+  const [bare, ...each] = await Promise.all([countAlone(), ...attachments.map((one) => countAlone(one))]);
+  return attachments.map(({ kind }, index) => {
+    const { count: tokens, media_tokens: { length: drawn } } = each[index];
+    const form = { PDF: `${counted(drawn, "page")} as images`, document: `with ${counted(drawn, "image")}` }[kind];
+    return [counted(tokens - bare.count, "token"), drawn ? form : "read as text"].filter(Boolean).join(", ");
   });
 }

@@ -1,18 +1,14 @@
 // The playground's conversation, its draft and its controls.
 
-const WEATHER_TOOL = {
-  name: "get_weather",
-  description: "Get a city's weather.",
-  parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
-};
+// While a reply has not begun, the page asks this often what its model is doing.
+const STATUS_MS = 500;
+const IS_WIDE = matchMedia("(min-width: 48rem)");
 
-let messages = [];
+let turns = [];
 let attached = []; // The draft's attachments.
-let captioned = []; // The conversation's attachments, each with the caption that shows its cost.
-let reading = Promise.resolve(); // Settles when the files that were chosen have been read.
-let unanswered = []; // The last reply's calls, each with the input that holds its result.
-let lastRequest = null;
+let reading = null; // Settles when the saved chat, and the files that were chosen, have been read.
 let running = null; // An AbortController, while a reply streams.
+const captions = new WeakMap(); // The element that shows each sent attachment's cost.
 
 function reporting(action) {
   return async (event) => {
@@ -27,10 +23,12 @@ function reporting(action) {
 }
 
 function askForKey() {
-  ui.error.append(" Enter one under Settings.");
+  ui.error.append(apiKey ? " Check it under Settings." : " Enter one under Settings.");
   ui.settings.open = true;
   ui.key.focus();
 }
+
+// Models
 
 async function listModels() {
   const { data } = await (await api("v1/models")).json();
@@ -38,119 +36,118 @@ async function listModels() {
   const names = ["auto", ...chats.map((model) => model.id)];
   const chosen = ui.model.value;
   ui.model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  await showState();
 }
 
-// The request
-
-function draft() {
-  const results = unanswered.map(({ id, input }) => (
-    { role: "tool", tool_call_id: id, content: input.value }
-  ));
-  const text = ui.text.value;
-  const parts = attached.map(({ part }) => part);
-  if (!text.trim() && !parts.length) return results;
-  return [...results, { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text }];
+// Says what keeps the chosen model from answering. `auto` may be waiting for any of them.
+async function showState() {
+  const { models } = await api("status").then((response) => response.json()).catch(() => ({ models: {} }));
+  const names = [...ui.model.options].map(({ value }) => value).filter((name) => models[name]);
+  const isWaiting = running && !turns.at(-1)?.answer.first;
+  const anyMatters = isWaiting || names.every((name) => models[name].state !== "ready");
+  const chosen = names.filter((name) => name === ui.model.value || (ui.model.value === "auto" && anyMatters));
+  const notes = chosen.filter((name) => models[name].state !== "ready").map((name) => describeState(name, models[name]));
+  if (ui.state.textContent !== notes.join("\n")) ui.state.textContent = notes.join("\n");
 }
 
-function request(added) {
-  const system = ui.system.value ? [{ role: "system", content: ui.system.value }] : [];
-  const body = { model: ui.model.value, messages: [...system, ...messages, ...added] };
-  if (ui.temperature.value) body.temperature = Number(ui.temperature.value);
-  if (ui.limit.value) body.max_tokens = Number(ui.limit.value);
-  if (ui.choice.value !== "none") {
-    body.tools = [toolDefinitions()].flat().map((tool) => ({ type: "function", function: tool?.function ?? tool }));
-    // After a result the model must be free to answer in words.
-    body.tool_choice = added.at(-1).role === "tool" ? "auto" : ui.choice.value;
-  }
-  return { ...body, stream: true, stream_options: { include_usage: true } };
-}
-
-// One function or a list of them, bare or as a request holds them.
-function toolDefinitions() {
-  try {
-    return JSON.parse(ui.tool.value);
-  } catch (error) {
-    throw new Error(`The tool's definition is not JSON: ${error.message}`);
-  }
+function describeState(name, model) {
+  return `${name} ${model.state === "failed" ? "has failed" : `is ${model.state}`}. ${causesOf(model)}`.trim();
 }
 
 // The conversation
-
-function userTurn(text, attachments) {
-  const figures = attachments.map((each) => figureOf(each, true, each.caption));
-  return element("article", { className: "user" },
-    element("div", { className: "attachments" }, ...figures), element("div", { className: "text", dir: "auto" }, text));
-}
 
 function setDraft(text, attachments) {
   ui.text.value = text;
   attached = attachments;
   ui.attached.replaceChildren(...attachments.map((each, index) => figureOf(each, false, element("button", {
     type: "button",
-    ariaLabel: `Remove ${each.kind} ${index + 1}, ${each.name}`,
+    ariaLabel: `Remove ${each.kind} ${index + 1}, ${each.file.name}`,
     onclick() {
-      URL.revokeObjectURL(each.preview);
+      eraseFile(each);
       setDraft(ui.text.value, attached.toSpliced(index, 1));
       ui.text.focus();
     },
   }, "×"))));
+  saveChat();
 }
+
+function showTurn(turn) {
+  const figures = turn.attachments.map((each) => {
+    captions.set(each, element("figcaption", {}, each.cost ?? ""));
+    return figureOf(each, true, captions.get(each));
+  });
+  const question = element("article", { className: "user" },
+    element("div", { className: "attachments" }, ...figures), element("div", { className: "text", dir: "auto" }, turn.text));
+  const reply = new ReplyView(turn.answer);
+  ui.log.append(...(isSpoken(turn) ? [question] : []), reply.node);
+  ui.log.scrollTop = ui.log.scrollHeight;
+  return { question, reply };
+}
+
+// Only the last reply's results can still be changed.
+function lockResults() {
+  for (const input of ui.log.querySelectorAll("input:not([type])")) input.disabled = !ui.log.lastChild.contains(input);
+}
+
+const drafted = () => ({ text: ui.text.value, attachments: attached });
+const hasDraft = () => isSpoken(drafted()) || openCalls(turns.at(-1)).length > 0;
 
 async function send() {
   await reading;
-  const added = draft();
-  if (running || !added.length) return;
-  const body = (lastRequest = request(added));
-  const [text, reply] = [ui.text.value, new Reply()];
-  const attachments = attached.map((each) => ({ ...each, caption: element("figcaption") }));
-  const shown = [...(added.at(-1).role === "user" ? [userTurn(text, attachments)] : []), reply.node];
-  ui.log.append(...shown);
-  setDraft("", []);
-  ui.log.scrollTop = ui.log.scrollHeight;
+  if (running || !hasDraft()) return;
+  const turn = { ...drafted(), answer: emptyAnswer(ui.model.value, ui.format.value === "schema") };
+  const { signal } = (running = new AbortController());
   try {
-    await stream(body, reply);
-  } finally {
-    if (reply.node.isConnected && reply.first) remember(added, attachments, reply);
-    else if (reply.node.isConnected) takeBack(shown, text, attachments);
-  }
-  if (reply.node.isConnected && attachments.length) await showCosts({ ...body, model: reply.model });
-}
-
-async function stream(body, reply) {
-  running = new AbortController();
-  ui.send.textContent = "Stop";
-  try {
-    const response = await api("v1/chat/completions", body, running.signal);
-    for await (const chunk of chunks(response)) reply.add(chunk);
-  } catch (error) {
-    if (!running.signal.aborted) throw error;
+    await ask(turn, await requestFor([...turns, turn]), signal);
   } finally {
     running = null;
     ui.send.textContent = "Send";
+    saveChat();
+  }
+  if (turns.includes(turn) && turn.attachments.length) await showCosts(turn);
+}
+
+async function ask(turn, { body, owners }, signal) {
+  const { question, reply } = showTurn(turn);
+  turns.push(turn);
+  setDraft(ui.text.value.slice(turn.text.length), attached.slice(turn.attachments.length));
+  ui.send.textContent = "Stop";
+  const watching = setInterval(() => (!turn.answer.first || ui.state.textContent) && showState(), STATUS_MS);
+  try {
+    for await (const chunk of chunks(await api("v1/chat/completions", body, signal))) reply.add(chunk);
+  } catch (error) {
+    if (!signal.aborted) throw explain(error, owners);
+    if (turn.answer.finish === "broken") turn.answer.finish = "stopped";
+  } finally {
+    clearInterval(watching);
+    if (ui.state.textContent) showState();
+    if (turns.includes(turn)) (turn.answer.first ? keep : takeBack)(reply, question);
   }
 }
 
-function remember(added, attachments, reply) {
-  captioned = [...captioned, ...attachments];
-  following(() => messages.push(...added, reply.end()));
-  for (const { input } of unanswered) input.disabled = true;
-  unanswered = reply.calls;
-  (unanswered[0]?.input ?? ui.text).focus();
+function keep(reply) {
+  following(() => reply.end());
+  lockResults();
+  // The focus moves only from an empty message box, where nobody is typing.
+  const isIdle = [ui.text, ui.send, document.body].includes(document.activeElement) && !ui.text.value;
+  if (isIdle) reply.node.querySelector(".call input")?.focus();
 }
 
 // A turn that got no reply returns to the draft, so that it cannot spoil the turns after it.
-function takeBack(shown, text, attachments) {
-  for (const node of shown) node.remove();
+function takeBack(reply, question) {
+  const { text, attachments } = turns.pop();
+  reply?.node.remove();
+  question?.remove();
   setDraft(text + ui.text.value, [...attachments, ...attached]);
 }
 
 // Asked for after the reply, so that it adds nothing to the time to the first token.
-async function showCosts(body) {
-  const attachments = captioned;
-  const { media_tokens } = await (await api("tokenize", body)).json();
-  following(() => costsOf(attachments, media_tokens).forEach((cost, index) => {
-    attachments[index].caption.textContent = cost;
+async function showCosts({ attachments, answer }) {
+  const costs = await costsOf(attachments, answer.model, turns);
+  following(() => attachments.forEach((each, index) => {
+    captions.get(each).textContent = each.cost = costs[index];
   }));
+  saveChat();
 }
 
 // One file that cannot be read does not keep the others out.
@@ -162,14 +159,15 @@ async function attach(files) {
     return results.flatMap(({ reason }) => reason?.message ?? []);
   });
   reading = adding;
-  ui.error.textContent = (await adding).join(" ");
   ui.text.focus();
+  ui.error.textContent = (await adding).join(" ");
 }
 
-// The draft if there is one, or else the request that was last sent.
+// The draft if there is one, or else the last turn again, with the settings as they now are.
 async function copy(write) {
-  const added = ui.text.value.trim() || attached.length ? draft() : null;
-  const body = added ? request(added) : lastRequest ?? request([{ role: "user", content: "Hello!" }]);
+  await reading;
+  const asked = isSpoken(drafted()) ? [...turns, drafted()] : turns;
+  const { body } = await requestFor(asked.length ? asked : [{ text: "Hello!", attachments: [] }]);
   ui.snippet.value = write(new URL("v1", location).href, body);
   const copied = await toClipboard(ui.snippet.value);
   ui.copied.textContent = `${copied ? "Copied" : "Copy this"}. Set BEAMSPLIT_API_KEY if the server needs a key.`;
@@ -178,7 +176,24 @@ async function copy(write) {
   ui.snippet.scrollTop = 0;
 }
 
+async function restore() {
+  const loading = loadChat();
+  showEditors();
+  ({ turns, attached } = await loading);
+  if (turns.length && !turns.at(-1).answer.first) takeBack();
+  for (const turn of turns) following(() => showTurn(turn).reply.end());
+  if (turns.length) lockResults();
+  setDraft(ui.text.value, attached);
+  ui.log.scrollTop = ui.log.scrollHeight;
+  document.oninput = window.onpagehide = saveChat;
+}
+
 // Wiring
+
+function showEditors() {
+  ui.definition.hidden = ui.choice.value === "none";
+  ui.shape.hidden = ui.format.value === "text";
+}
 
 function sendOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -193,17 +208,19 @@ function attachFrom(event, { files }) {
 }
 
 ui.text.onkeydown = sendOnEnter;
-ui.composer.onsubmit = (event) => {
+ui.send.onclick = (event) => {
   event.preventDefault();
+  // The second click of a double click would land on Stop.
+  if (event.detail > 1) return;
   if (running) running.abort();
   else reporting(send)();
 };
 ui.clear.onclick = reporting(() => {
   running?.abort();
-  for (const { preview } of captioned) URL.revokeObjectURL(preview);
-  [messages, captioned, unanswered, lastRequest] = [[], [], [], null];
+  for (const { attachments } of turns.splice(0)) attachments.forEach(eraseFile);
   ui.log.replaceChildren();
   ui.text.focus();
+  saveChat();
 });
 ui.attach.onclick = () => ui.files.click();
 ui.files.onchange = (event) => {
@@ -211,14 +228,22 @@ ui.files.onchange = (event) => {
   ui.files.value = "";
 };
 ui.key.oninput = () => setKey(ui.key.value);
-ui.key.onchange = reporting(listModels);
-ui.choice.onchange = () => {
-  ui.definition.hidden = ui.choice.value === "none";
-};
+ui.key.onchange = reporting(async () => {
+  await listModels();
+  if (IS_WIDE.matches) return;
+  ui.settings.open = false;
+  ui.text.focus();
+});
+ui.model.onchange = showState;
+ui.choice.onchange = ui.format.onchange = showEditors;
 ui.curl.onclick = reporting(() => copy(asCurl));
 ui.python.onclick = reporting(() => copy(asPython));
 ui.close.onclick = () => ui.dialog.close();
-document.onpaste = (event) => attachFrom(event, event.clipboardData);
+document.onpaste = (event) => {
+  // Spreadsheets and word processors add a picture of what was copied. The text is what was meant.
+  const { types } = event.clipboardData;
+  if (!(types.includes("text/html") && event.clipboardData.getData("text/plain").trim())) attachFrom(event, event.clipboardData);
+};
 document.ondrop = (event) => attachFrom(event, event.dataTransfer);
 document.ondragover = (event) => event.preventDefault();
 document.onkeydown = (event) => {
@@ -227,5 +252,7 @@ document.onkeydown = (event) => {
 
 ui.key.value = apiKey;
 ui.tool.value = JSON.stringify(WEATHER_TOOL, null, 2);
-ui.settings.open = matchMedia("(min-width: 48rem)").matches;
+ui.schema.value = JSON.stringify(CITY_SCHEMA, null, 2);
+ui.settings.open = IS_WIDE.matches;
 reporting(listModels)();
+reading = restore();
