@@ -12,8 +12,8 @@ from beamsplit.hub import DiskFullError, HubOutage
 
 CLIENT_COMMANDS = {
     "verify": "graphs.verify.command",
-    "batch": "graphs.batch",
-    "usage": "graphs.usage",
+    "batch": "graphs.clients.batch",
+    "usage": "graphs.clients.usage",
 }
 """The commands that call a running server. Each module has `NAME` and `add_NAME_flags`."""
 UVICORN = "deployments.uvicorn_internals"

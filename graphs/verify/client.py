@@ -10,7 +10,7 @@ from typing import Any
 import httpx2
 import openai
 
-from graphs.remote import KEY_VARIABLE, forget_openai_variables
+from graphs.clients.remote import KEY_VARIABLE, forget_openai_variables
 from graphs.verify.replies import (
     Card,
     Cards,

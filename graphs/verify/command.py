@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import AsyncIterator
 
-from graphs.remote import add_server_flags
+from graphs.clients.remote import add_server_flags
 from graphs.verify import retrieval
 from graphs.verify.checks import Skipped, ask, checks_for
 from graphs.verify.client import Busy, Client

@@ -96,7 +96,7 @@ def test_states_are_shown_without_figures(page, server):
 
 def test_a_pause_stops_the_requests(page):
     page.clock.install()
-    page.get_by_label("Period").select_option("1h")
+    page.get_by_label("Period", exact=True).select_option("1h")
     page.get_by_role("button", name="Pause").press("Enter")
     asked = []
     page.on("request", lambda request: asked.append(request.url))

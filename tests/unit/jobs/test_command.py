@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from graphs import batch as command
 from graphs.cli import main
+from graphs.clients import batch as command
 from tests.servers import eventually, free_port
 from tests.support.batches import make_line, make_sayings, write_jsonl
 

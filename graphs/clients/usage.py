@@ -6,7 +6,7 @@ import sys
 import httpx2
 
 from beamsplit.errors import ConfigError
-from graphs.remote import add_server_flags
+from graphs.clients.remote import add_server_flags
 from graphs.verify.report import make_inert
 
 QUERY_FLAGS = ("start", "end", "by", "format")

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from beamsplit.errors import ConfigError
 from beamsplit.jobs.text import split_lines
-from graphs.remote import add_server_flags, forget_openai_variables
+from graphs.clients.remote import add_server_flags, forget_openai_variables
 from graphs.verify.report import make_inert
 
 T = TypeVar("T")
