@@ -1,6 +1,7 @@
 """Fair shares and token limits, on a real cluster with two ingress replicas.
 
-Run it with `python -m benchmarks.teams`. docs/teams.md has the method and the figures."""
+One team floods a simulated engine while another sends one request at a time. Then a third asks for
+more than its tokens a minute. Run it with `python -m benchmarks.teams`."""
 
 import asyncio
 import itertools
