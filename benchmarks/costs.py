@@ -1,4 +1,4 @@
-"""What costly requests and floods do to the default graph. docs/limits.md has the figures."""
+"""What costly requests and floods do to the default graph."""
 
 import argparse
 import asyncio
