@@ -61,6 +61,9 @@ BLOCKS = {
         '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li></ol>'
         '<ol start="4"><li><p>c<br>d</p></li></ol>'
     ),
+    "1. a\n  - b\n\n- c": (
+        "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li></ol><ul><li><p>c</p></li></ul>"
+    ),
     "- a\n\t- b": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li></ul>",
     "- [x] a": '<ul><li><input type="checkbox" disabled="" checked=""><p>a</p></li></ul>',
     "In\n1984. It was": "<p>In<br>1984. It was</p>",

@@ -56,13 +56,13 @@ const markdown = new marked.Marked({
 
 // Models indent bullets under a numbered item by two spaces, where Markdown asks for three.
 function nestBullets(tokens) {
-  return tokens.filter((token, index) => {
+  for (const [index, token] of tokens.entries()) {
     const above = tokens[index - 1];
-    if (!above?.ordered || token.type !== "list" || token.ordered || !token.raw.startsWith(" ")) return true;
-    above.items.at(-1).tokens.push(token);
-    above.raw += token.raw;
-    return false;
-  });
+    if (!above?.ordered || token.type !== "list" || token.ordered) continue;
+    const end = token.items.findIndex(({ raw }) => !raw.startsWith(" "));
+    above.items.at(-1).tokens.push({ ...token, items: token.items.splice(0, end < 0 ? Infinity : end) });
+  }
+  return tokens;
 }
 
 function readBlocks(text) {

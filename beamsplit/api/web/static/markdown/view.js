@@ -62,6 +62,7 @@ function viewOf(token, depth = 0) {
     case "blockquote": return h("blockquote", own, inside());
     case "code": return listing(token.text, /\S*/.exec(token.lang ?? "")[0]);
     case "list":
+      if (!token.items.length) return "";
       return h(token.ordered ? "ol" : "ul", { ...own, start: token.start > 1 || token.start === 0 ? token.start : undefined },
         token.items.map((item) => h("li", {}, inside(item))));
     case "checkbox": return h("input", { type: "checkbox", disabled: true, defaultChecked: token.checked });
