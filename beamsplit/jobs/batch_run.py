@@ -102,7 +102,8 @@ class BatchRun:
                 window.latest = lifetime.usage
                 return await self._format.answer(batch.endpoint, data, self._job.jobs, lifetime)
 
-        outcome = self._refuse_if_full() or await ask_patiently(ask)
+        refusal = self._refuse_if_full()
+        outcome = await ask_patiently(ask) if refusal is None else refusal
         result = self._write_result(index, outcome)
         self._unsaved["errored" if isinstance(outcome, ApiError) else "succeeded"][index] = result
         self._unsaved_bytes += len(result)
