@@ -1,4 +1,4 @@
-"""The format of a stored response, and who may read one. docs/store.md describes both."""
+"""The format of a stored response, and who may read one."""
 
 import asyncio
 import itertools
