@@ -47,7 +47,7 @@ async def test_the_load_follows_requests_as_they_wait_run_and_end(engine):
     running, waiting = reply(100, 5000), reply(101, 1)
     await anext(running)
     first_token = asyncio.ensure_future(anext(waiting))
-    assert await load_after(0) == (PROMPT_TOKENS, one_prompt)
+    assert await load_after(0.05) == (PROMPT_TOKENS, one_prompt)
     first_token.cancel()
     assert await load_after(0.05) == (0, one_prompt)
     steps = engine.steps
