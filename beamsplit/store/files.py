@@ -18,7 +18,7 @@ from beamsplit.store.table import RowTable, Transaction, Versioned, decode, make
 
 VERSION = 1
 PIECE_BYTES = 4 * 2**20
-"""Splice of the format."""
+"""Part of the format."""
 UNATTACHED_S = 3600
 EXPIRY = "file-expiry"
 

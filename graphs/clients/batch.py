@@ -143,11 +143,16 @@ def _outwait(call: Callable[[], T]) -> T:
     while True:
         try:
             return call()
+        except openai.NotFoundError as error:
+            # Until the application has started, Serve's proxy answers with a 404 in plain text.
+            if isinstance(error.body, dict):
+                raise
         except (openai.APIConnectionError, openai.InternalServerError, httpx2.TransportError):
-            if not is_told:
-                _say("The server does not answer. Waiting for it.")
-            is_told = True
-            time.sleep(RETRY_S)
+            pass
+        if not is_told:
+            _say("The server does not answer. Waiting for it.")
+        is_told = True
+        time.sleep(RETRY_S)
 
 
 def _write_results(client: openai.OpenAI, ended: Batch, output: Path) -> None:

@@ -189,7 +189,7 @@ async def download_results(batch_id: str, context: Context) -> Response:
     if not files or len(files) < len(records):
         raise NotFound(f"The results of {quote(batch_id)} are no longer stored.")
     pieces = (piece for file in files async for piece in context.gateway.store.files.read(file))
-    return send_download(pieces, sum(file.size for file in files))
+    return await send_download(pieces, sum(file.size for file in files))
 
 
 @router.delete("/{batch_id}")

@@ -1,7 +1,7 @@
 """What OpenAI's batches and Anthropic's share: their records, and how a line is run."""
 
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -53,7 +53,8 @@ async def run_line(handler: LineHandler, data: bytes, field: str, context: Reque
     """Gives the request in a line's `field` to its handler, and returns the reply's body."""
 
     def validate() -> Any:
-        body = {**handler.defaults, **parse_object(data, None)[field]}
+        body = parse_object(data, None)[field]
+        body |= {name: value for name, value in handler.defaults.items() if body.get(name) is None}
         for name in ("stream", "stream_options", "background"):
             body.pop(name, None)
         return validate_body(body, handler.body_type)
@@ -99,14 +100,22 @@ async def cancel_batch(kind: JobKind[Batch], batch_id: str, context: RequestCont
     return (await kind.records(context.gateway).update(batch_id, Batch.cancel) or found).data
 
 
-def send_download(pieces: AsyncIterable[bytes], size: int) -> Response:
+async def send_download(pieces: AsyncIterator[bytes], size: int) -> Response:
     """Sends a user's bytes in a form that no browser would show as a page."""
+    # The first piece is read before the headers go, so that a lost file gets an error's status.
+    first = await anext(pieces, b"")
+
+    async def list_all() -> AsyncIterator[bytes]:
+        yield first
+        async for piece in pieces:
+            yield piece
+
     headers = {
         "Content-Length": str(size),
         "Content-Disposition": "attachment",
         "X-Content-Type-Options": "nosniff",
     }
-    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+    return StreamingResponse(list_all(), headers=headers, media_type="application/octet-stream")
 
 
 def write_date(seconds: float | None) -> datetime | None:

@@ -126,12 +126,13 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
     page: Annotated[FileId | None, Query(include_in_schema=False)] = None,
+    after_id: Annotated[FileId | None, Query(include_in_schema=False)] = None,
     ids: Annotated[list[str] | None, Query(alias="ids[]", include_in_schema=False)] = None,
     anthropic_version: AnthropicVersion = None,
 ) -> FileList:
     """List the key's or its team's files."""
     found: list[Record[UploadedFile]] = []
-    after = page.removeprefix("page_") if page else after
+    after = page.removeprefix("page_") if page else after or after_id
     while len(found) <= limit:
         records = await context.gateway.uploads.records.list(
             context.caller.owner, PAGE, after, order == "desc"
@@ -162,7 +163,7 @@ async def download_file(file_id: str, context: Context) -> Response:
     """Download a file, such as a batch's results."""
     file = (await context.gateway.uploads.get(file_id, context.caller.owner)).file
     assert file
-    return send_download(context.gateway.store.files.read(file), file.size)
+    return await send_download(context.gateway.store.files.read(file), file.size)
 
 
 @router.delete("/{file_id}")

@@ -103,7 +103,7 @@ def make_file_source(file_id: object) -> str:
 
 
 def explain_missing_file(file_id: str, param: str | None) -> NotFound:
-    message = f"No file {quote(file_id)} is stored for this key. UploadedFile it to /v1/files."
+    message = f"No file {quote(file_id)} is stored for this key. Upload it to /v1/files."
     return NotFound(f"{param}: {message}" if param else message, param, "file_not_found")
 
 

@@ -83,6 +83,13 @@ def test_a_line_gets_what_its_endpoint_would_answer(server, endpoint, body, fiel
     assert ended.usage.total_tokens == live["usage"]["total_tokens"]
 
 
+def test_a_lines_response_is_stored_only_if_it_says_so(server):
+    path, choices = "/v1/responses", [{}, {"store": None}, {"store": True}]
+    lines = [make_line(str(own), {"input": "SAY(Hi)END", **own}, path) for own in choices]
+    _, output, _ = run_batch(server.client, lines, path)
+    assert [result["response"]["body"]["store"] for result in output] == [False, False, True]
+
+
 def test_a_file_with_bad_lines_fails_with_their_numbers_and_runs_nothing(server):
     ended, output, _ = run_batch(server.client, write_jsonl(make_sayings(2)) * 2 + b"oops")
     assert (ended.status, output, server.backend.generations) == ("failed", [], [])

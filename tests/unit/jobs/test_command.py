@@ -4,6 +4,8 @@ import json
 import os
 from unittest import mock
 
+import httpx2
+import openai
 import pytest
 
 from graphs.cli import main
@@ -63,3 +65,15 @@ def test_it_says_what_is_wrong(run, tmp_path):
     ]:
         with pytest.raises(SystemExit, match=words):
             run(*flags)
+
+
+def test_it_waits_for_a_restarting_server_but_not_for_a_batch_that_has_gone(monkeypatch):
+    monkeypatch.setattr(command, "RETRY_S", 0)
+    replies = [
+        httpx2.Response(404, text="Path '/v1/batches/a' not found."),  # Serve's proxy
+        httpx2.Response(404, json={"error": {"message": "No batch is stored."}}),
+    ]
+    http = httpx2.Client(transport=httpx2.MockTransport(lambda _: replies.pop(0)))
+    client = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="none", http_client=http)
+    with client, pytest.raises(openai.NotFoundError, match="No batch is stored"):
+        command._outwait(lambda: client.batches.retrieve("a"))

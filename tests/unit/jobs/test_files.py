@@ -35,6 +35,15 @@ def test_a_file_comes_back_whole_until_it_is_deleted(server):
             call(file.id)
 
 
+def test_a_file_whose_content_is_lost_gets_an_error_and_not_half_a_reply(text_model, tmp_path):
+    with serving({"models": [text_model], "store": {"files_url": str(tmp_path)}}) as server:
+        file = upload(server, "a", b"a")
+        (piece,) = tmp_path.iterdir()
+        piece.unlink()
+        with pytest.raises(openai.NotFoundError, match="no longer stored"):
+            server.client.files.content(file.id)
+
+
 def test_files_expire_as_asked_and_are_listed_by_purpose_in_pages(server):
     expiry = {"anchor": "created_at", "seconds": 3600}
     made = [upload(server, "a", b"a", "evals", expires_after=expiry) for _ in range(3)]
@@ -136,6 +145,8 @@ def test_anthropics_sdk_gets_its_own_shapes(server):
     FileMetadata.model_validate(made[0].to_dict())
     assert (made[0].mime_type, made[0].size_bytes) == ("image/png", len(PHOTO))
     assert list(files.list(limit=2))[:3] == made[::-1]
+    # Its earlier releases turn pages with `after_id`.
+    assert files.list(limit=1, extra_query={"after_id": made[2].id}).data == [made[1]]
     assert list(files.list(ids=[made[1].id])) == [made[1]]
     assert files.download(made[0].id).read() == PHOTO
     assert files.delete(made[0].id).type == "file_deleted"
