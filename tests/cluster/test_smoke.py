@@ -118,7 +118,8 @@ def test_a_model_goes_from_zero_to_two_and_back_and_frees_its_nodes(cluster):
     def only_the_head_and_the_cpu_node_have_proxies():
         return len(cluster.details()["proxies"]) == 2
 
-    eventually(only_the_head_and_the_cpu_node_have_proxies, pause_s=0.5)
+    # Each new try of "absent" gives its node a proxy for a while, so this must fall between two.
+    eventually(only_the_head_and_the_cpu_node_have_proxies, 180, pause_s=0.5)
 
 
 def test_a_new_replica_count_applies_without_a_restart(cluster):
