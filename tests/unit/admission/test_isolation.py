@@ -52,7 +52,7 @@ STORING = ("/v1/files", "/v1/batches", "/v1/messages/batches")
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("isolation")
+    folder = tmp_path_factory.mktemp("i")  # An error cuts a long path short.
     (folder / "teams.yaml").write_text(TEAMS)
     (folder / "keys").write_text(f"{KEY} both joiner")
     (folder / f"{MARK}-files").symlink_to(tiny_checkpoint("qwen2-vl"))

@@ -47,7 +47,7 @@ def server():
 )
 def test_many_logprobs_never_hold_the_event_loop_for_long(server, name, stream):
     """Written at once, each of these takes several times the limit."""
-    cost = measure_reply(server, REPLIES[name], REPLIES[name].size // 3, stream)
+    cost = measure_reply(server, REPLIES[name], REPLIES[name].size * 2 // 5, stream)
     assert cost.size > 10_000_000
     assert 0 < cost.longest_turn_s < LONGEST_TURN_S
 

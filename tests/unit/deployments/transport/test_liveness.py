@@ -14,6 +14,7 @@ from beamsplit.admission.states import ModelState
 from beamsplit.generation import Generation, Sampling
 from beamsplit.settings import parse_settings
 from benchmarks.simulator import PREFILL_TOKENS_PER_S, Ingress, Replica, run_in_virtual_time
+from deployments.replica.options import MEDIA_ROUTER, MODEL_ROUTER
 from deployments.transport.calls import OpenCalls
 from deployments.transport.liveness import NotTaken, get_watch, is_silent
 from deployments.transport.prefix_router import PrefixRouter
@@ -51,11 +52,11 @@ def calls():
     return OpenCalls(settings, cluster)
 
 
-@pytest.mark.parametrize("router", [AffinityRouter, PrefixRouter])
+@pytest.mark.parametrize("router", [MEDIA_ROUTER, MODEL_ROUTER], ids=["media", "model"])
 def test_a_frozen_replica_gives_up_its_calls_and_gets_none_until_it_wakes(calls, router):
     async def story():
         replicas = [Failing("a"), Failing("b")]
-        as_loaded = RequestRouterConfig(request_router_class=router).get_request_router_class()
+        as_loaded = RequestRouterConfig(**router).get_request_router_class()
         ingress, loop = Ingress(as_loaded, replicas), asyncio.get_running_loop()
 
         async def ask():
