@@ -130,7 +130,8 @@ WORKLOADS = (
 )
 OTHER_WORKLOADS = (
     Workload("start-up", report_start),
-    Workload("tools", stream_calls, contenders=(BEAMSPLIT, RUST, PYTHON)),
+    # The Python front end refuses a forced call with the grammar backend that all are given.
+    Workload("tools", stream_calls, contenders=(BEAMSPLIT, RUST)),
     Workload(
         "responses", partial(use_protocol, "/v1/responses", requests.respond), **BESIDE_PYTHON
     ),
