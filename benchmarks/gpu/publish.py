@@ -116,8 +116,8 @@ TABLES = (
 def fill_tables(page: str, samples: Samples) -> str:
     """Returns the page with each of its tables written from the samples."""
     for rows in (_list_fleets(samples), *(_list_lines(table, samples) for table in TABLES)):
-        rows.insert(1, ["---"] * len(rows[0]))
-        text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        head, *lines = (f"| {' | '.join(row)} |" for row in rows)
+        text = "\n".join([head, "|---" * len(rows[0]) + "|", *lines])
         page, found = re.subn(rf"\| {rows[0][0]} \|.*(\n\|.*)*", text, page)
         if found != 1:
             raise ValueError(f"the page needs one table whose first heading is {rows[0][0]!r}")
@@ -135,11 +135,12 @@ def _list_fleets(samples: Samples) -> list[list[str]]:
 
 
 def _list_lines(table: Table, samples: Samples) -> list[list[str]]:
-    rows = [[table.heading, *map(SERVERS.get, table.servers), "Ratio", "Target"]]
-    for label, name, figure in table.lines:
-        if values := samples.get(name, {}).get(figure):
-            medians = _list_medians(values, table.servers)
-            rows.append([label, *medians, *_judge(samples, name, figure)])
+    found = [(line, samples.get(line.workload, {}).get(line.figure, {})) for line in table.lines]
+    servers = tuple(s for s in table.servers if any(s in values for _, values in found))
+    rows = [[table.heading, *map(SERVERS.get, servers), "Ratio", "Target"]]
+    for (label, name, figure), values in found:
+        if values:
+            rows.append([label, *_list_medians(values, servers), *_judge(samples, name, figure)])
     return rows if len(table.servers) > 1 else [row[:2] for row in rows]
 
 

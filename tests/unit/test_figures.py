@@ -14,7 +14,7 @@ def test_the_docs_tables_are_the_results_file():
 
 def test_a_miss_is_never_rounded_onto_its_target():
     samples = {"short": {"requests/s": {"beamsplit": [849.9], "vllm-rust": [1000]}}}
-    assert "| 850 | 1,000 |  |  | 0.8499 | ≥ 0.85, **missed** |" in fill_tables(PAGE, samples)
+    assert "| 850 | 1,000 | 0.8499 | ≥ 0.85, **missed** |" in fill_tables(PAGE, samples)
 
 
 def test_a_ratio_is_taken_within_each_repeat():
