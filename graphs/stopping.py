@@ -62,8 +62,11 @@ def stop_gently(application: str, drain_s: float) -> Iterator[None]:
         with suppress(OSError):
             notice = f"Open requests have {drain_s:g} s to finish. Ctrl-C again ends them now."
             print(f"Stopping. {notice}", file=sys.stderr, flush=True)
-        signals.run_until(2, lambda: _stop_serving(application, drain_s), drain_s + CUT_S)
-        signals.run_until(3, lambda: _stop_serving(application, 0), CUT_S)
+        # Serve ties a handle to the first event loop that uses it, and complains if that one ends.
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        signals.run_until(2, lambda: _stop_serving(application, drain_s, loop), drain_s + CUT_S)
+        signals.run_until(3, lambda: _stop_serving(application, 0, loop), CUT_S)
         signals.run_until(3, lambda: _stop_replicas(application), SHUTDOWN_S)
         raise
 
@@ -76,13 +79,13 @@ def is_ray_running() -> bool:
     return not missing
 
 
-def _stop_serving(application: str, wait_s: float) -> None:
+def _stop_serving(application: str, wait_s: float, loop: asyncio.AbstractEventLoop) -> None:
     async def ask_every_ingress() -> None:
         ingress = serve.get_deployment_handle("ingress", application)
         await ingress.broadcast("stop_serving", wait_s).results_async(return_exceptions=True)
 
     if "ingress" in _list_running_replicas(application).values():
-        asyncio.run(ask_every_ingress())
+        asyncio.run_coroutine_threadsafe(ask_every_ingress(), loop).result()
 
 
 def _stop_replicas(application: str) -> None:
