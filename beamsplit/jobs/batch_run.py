@@ -6,9 +6,10 @@ twice if its ingress dies, but it has one result."""
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, closing
 from functools import partial
+from itertools import groupby
 from typing import Literal
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ LOGS: tuple[Log, ...] = ("succeeded", "errored")
 SAVE_S = 0.2
 # While this much waits to be stored, no more lines start.
 MOST_UNSAVED_BYTES = 16 * 2**20
+MODELS_AT_ONCE = 4
 READ_BYTE_S = 1e-9
 PIECE_LINES = 1000
 
@@ -77,9 +79,17 @@ class BatchRun:
         )
 
     async def _run_lines(self) -> None:
-        windows = self._job.jobs.windows
+        """Runs a few models side by side, so that one that is down holds up no other."""
+        by_model = groupby(self._lines.order, lambda index: self._lines.entries[index].model)
+        groups = (list(indexes) for _, indexes in by_model)
         async with asyncio.TaskGroup() as running:
-            for index in self._lines.order:
+            for _ in range(MODELS_AT_ONCE):
+                running.create_task(self._start_lines(groups, running))
+
+    async def _start_lines(self, groups: Iterator[list[int]], running: asyncio.TaskGroup) -> None:
+        windows = self._job.jobs.windows
+        for indexes in groups:
+            for index in indexes:
                 if self._has_result(index):
                     continue
                 while self._unsaved_bytes > MOST_UNSAVED_BYTES:
@@ -100,7 +110,12 @@ class BatchRun:
         async def ask() -> bytes:
             with self._gateway.open(caller, f"BATCH {batch.endpoint}") as lifetime:
                 window.latest = lifetime.usage
-                return await self._format.answer(batch.endpoint, data, self._job.jobs, lifetime)
+                try:
+                    return await self._format.answer(batch.endpoint, data, self._job.jobs, lifetime)
+                except ApiError:
+                    # Nobody gets a failed attempt's tokens, so they are not charged.
+                    lifetime.usage.forget_attempt()
+                    raise
 
         refusal = self._refuse_if_full()
         outcome = await ask_patiently(ask) if refusal is None else refusal

@@ -30,7 +30,7 @@ from tests.support.batches import (
     wait_for_batch,
     write_jsonl,
 )
-from tests.teams import shared_thread
+from tests.teams import SteeredBackend, shared_thread
 
 
 def test_a_batch_gives_each_line_its_reply_or_its_error_in_the_files_order(server):
@@ -186,6 +186,19 @@ def test_an_ingress_that_leaves_hands_its_batch_over_at_once(start_ingress, monk
         asyncio.run_coroutine_threadsafe(leaving.app.state.jobs.hand_back(), leaving.loop)
         assert wait_for_batch(other.client, batch).request_counts.completed == 20
         assert leaving.backend.open == 0
+
+
+def test_a_model_that_is_down_holds_up_no_other_models_lines(text_model):
+    with serving({"models": [text_model, text_model | {"name": "down"}]}, SteeredBackend) as server:
+        server.backend.held.add("down")
+        lines = [
+            *make_sayings(40, model="down"),
+            make_line("up", {"model": "text", "messages": say("a")}),
+        ]
+        batch = start_batch(server.client, lines)
+        wait_for_batch(server.client, batch, lambda batch: batch.request_counts.completed == 1)
+        server.backend.held.clear()
+        assert wait_for_batch(server.client, batch).request_counts.completed == 41
 
 
 def test_batches_are_listed_newest_first_in_pages(server):
