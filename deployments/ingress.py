@@ -14,14 +14,13 @@ from beamsplit.metrics import Metrics
 from beamsplit.runtime.cutoff import Cutoff
 from beamsplit.runtime.loops import start_loop
 from beamsplit.settings import Settings
-from deployments.cluster.gpus import list_gpu_holders
 from deployments.cluster.listening import ReadyLine, require_tls_honoured
 from deployments.cluster.revisions import pin_revisions
 from deployments.cluster.serve_mode import find_serve_mode, log_serve_mode
 from deployments.cluster.snapshot import Snapshot
 from deployments.cluster.states import Liveness
 from deployments.cluster.store import ActorVersion1, SharedActors
-from deployments.cluster.view import ClusterView
+from deployments.cluster.view import ClusterView, list_gpu_holders
 from deployments.internals.access_log import drop_access_log
 from deployments.internals.controller import read_http_options
 from deployments.internals.grpc import keep_grpc_flowing

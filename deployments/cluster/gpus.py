@@ -1,9 +1,8 @@
 """Which replica holds how much of each GPU, and so where another would fit."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
-from beamsplit.telemetry.meter import GpuHolder
 from deployments.cluster.placement import explain_unmet_need
 from deployments.cluster.snapshot import Deployment, Snapshot
 
@@ -71,12 +70,3 @@ class GpuMap:
             for holders in gpus.values():
                 holders["others"] = 0
                 holders["others"] = 1 - sum(holders.values())
-
-
-def list_gpu_holders(snapshot: Snapshot) -> Iterator[GpuHolder]:
-    for name, deployment in snapshot.deployments.items():
-        for replica in deployment.replicas:
-            # A replica of an earlier config may hold other GPUs than the deployment now asks for.
-            gpus = sum(replica.report.gpus.values()) if replica.is_outdated else deployment.gpus
-            if gpus := gpus * deployment.nodes:
-                yield GpuHolder(replica.id, name, gpus, replica.created_at, not replica.is_pending)

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from beamsplit.admission.states import Phase
 from beamsplit.errors import ConfigError
-from beamsplit.hub import LikelyMistake
 from beamsplit.settings import ModelSettings
 from deployments.cluster.versions import digest, strip_ingress_settings
 from deployments.internals.kv import delete_key, read_key, write_key
@@ -19,6 +18,9 @@ from deployments.internals.messages import spell_exception
 
 # The author of the one `WaitNotes` record.
 POLICY = "policy"
+# Serve's controller imports this module, and after an upgrade still has the last release's
+# `beamsplit.hub`. So that module's newer class is named here, and not imported.
+MISTAKES = (spell_exception(ConfigError), "beamsplit.hub.LikelyMistake: ")
 # Until a model has failed this many starts in a row, its callers wait for the next try.
 LASTING_FAILURES = 3
 
@@ -60,9 +62,7 @@ class FailedStart(ClusterRecord):
     @property
     def is_mistake(self) -> bool:
         """Whether it looks like a fault of the config or the checkpoint."""
-        return not self.has_ever_started and any(
-            spell_exception(kind) in self.message for kind in (ConfigError, LikelyMistake)
-        )
+        return not self.has_ever_started and any(words in self.message for words in MISTAKES)
 
     @property
     def is_lasting(self) -> bool:

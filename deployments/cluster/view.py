@@ -4,12 +4,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
 from beamsplit.admission.states import ModelState
 from beamsplit.settings import Settings
+from beamsplit.telemetry.meter import GpuHolder
 from deployments.cluster import handover
 from deployments.cluster.failed_starts import find_statuses_to_change
 from deployments.cluster.snapshot import NotBuilt, Snapshot, SnapshotReader
@@ -118,3 +119,12 @@ class ClusterView:
                 is_expected = state.is_on_its_way or state.detail == REPLACING
                 level = logging.INFO if is_expected else logging.ERROR
                 logger.log(level, "%r is waiting. %s", name, state.detail)
+
+
+def list_gpu_holders(snapshot: Snapshot) -> Iterator[GpuHolder]:
+    for name, deployment in snapshot.deployments.items():
+        for replica in deployment.replicas:
+            # A replica of an earlier config may hold other GPUs than the deployment now asks for.
+            gpus = sum(replica.report.gpus.values()) if replica.is_outdated else deployment.gpus
+            if gpus := gpus * deployment.nodes:
+                yield GpuHolder(replica.id, name, gpus, replica.created_at, not replica.is_pending)

@@ -17,9 +17,9 @@ from beamsplit.store.store import Store, StoreIdentity
 from beamsplit.telemetry import meter as meter_module
 from beamsplit.telemetry import stays
 from beamsplit.telemetry.meter import GpuHolder, Meter
-from deployments.cluster.gpus import list_gpu_holders
 from deployments.cluster.records import ReplicaReport
 from deployments.cluster.snapshot import Deployment, Replica, Snapshot
+from deployments.cluster.view import list_gpu_holders
 
 NOON = datetime(2027, 3, 1, 12, tzinfo=UTC).timestamp()
 REPLICA = GpuHolder("r1", "m", 2, NOON)
