@@ -152,6 +152,7 @@ class ResponseStore:
     def not_found(self, kind: str, missing_id: str, param: str | None) -> NotFound:
         settings = self._settings
         why = (
+            "One that is still running, has failed or was cancelled is not stored. "
             "A response is kept, for the API key or team that made it, until it is older than the "
             f"server's store.ttl_s ({settings.ttl_s:,.10g} s), or the store is full "
             f"(store.max_bytes is {settings.max_bytes:,}) and that key or team has over its share."

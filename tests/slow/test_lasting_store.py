@@ -23,7 +23,9 @@ def kill(processes):
 
 
 def test_responses_and_usage_outlive_the_stores_actor_and_the_whole_server(tmp_path):
-    model = scripted("m", tiny_checkpoint("qwen2-vl")) | {"resources": {"gpus": GPUS, "cpus": 0}}
+    # An instant reply's GPU-seconds would round to nothing.
+    model = scripted("m", tiny_checkpoint("qwen2-vl"), delay_s=0.05)
+    model |= {"resources": {"gpus": GPUS, "cpus": 0}}
     config, port = write_config(tmp_path, {"models": [model]}), free_port()
     server = Endpoint(f"http://127.0.0.1:{port}")
     variables = {"BEAMSPLIT_STORE_FOLDER": str(tmp_path), "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
