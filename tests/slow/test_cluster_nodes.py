@@ -11,7 +11,10 @@ from tests.servers import ROOT, VLLM_ON_CPU, eventually
 from tests.support.downloads import SMOLLM
 
 QUESTION = request("wide", "Tell a long story about a lighthouse.", 48, temperature=0)
-ENGINE = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
+ENGINE = {"dtype": "float32", "max_model_len": 256, "max_num_batched_tokens": 256}
+# A second stage makes its buffers in the warm-up, which the CPU build skips with enforce_eager.
+# In this mode it warms up, and compiles nothing.
+ENGINE |= {"compilation_config": {"mode": 1}, "max_num_seqs": 8}
 
 
 @pytest.fixture(scope="module")
