@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 from msgspec import msgpack
 
+from beamsplit.api.http import sse
 from beamsplit.capabilities import ALL_TASKS, EngineSpec
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.generation import Delta, Generation, Logprob, PoolingInput, Vectors
@@ -129,6 +130,8 @@ def serving_instantly() -> Iterator[Any]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(ModelSettings, "spec", property(lambda _: spec)),
+        # An instant engine can outrun any reader, which would then be cut off as a slow one.
+        mock.patch.object(sse, "MOST_UNSENT_BYTES", 2**40),
     ):
         source = Checkpoint(ModelSettings(name="source", source=downloaded(SMOLLM)))
         for path in source.folder.glob("*.json"):
