@@ -69,4 +69,5 @@ def test_two_ranks_write_what_one_does_and_a_stream_survives_its_followers_death
         "the end of the old rank",
     )
     assert cluster.endpoint.states()["wide"]["state"] == "ready"
-    eventually(lambda: cluster.failovers("wide") == 1, 30, "one failover")
+    # A retry that finds the old replica before the router knows of its death counts too.
+    eventually(lambda: cluster.failovers("wide") >= 1, 30, "a failover")
