@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import fields
 
-import httpx
+import httpx2
 import pytest
 
 from beamsplit.api.anthropic.handlers import ANTHROPIC
@@ -78,7 +78,7 @@ def scripted():
 @pytest.mark.parametrize("body", [b"", b"{", b"null", b"[]", b'{"messages": 1, "input": 1}'])
 def test_the_shortcut_refuses_a_body_as_fastapis_way_does(scripted, path, body):
     short, long = (
-        httpx.post(scripted.url + path, content=body, headers={"content-type": kind})
+        httpx2.post(scripted.url + path, content=body, headers={"content-type": kind})
         for kind in ("application/json", "application/JSON")
     )
     assert short.status_code == long.status_code == 400
