@@ -52,6 +52,7 @@ def server(tmp_path_factory):
     variables = {"BEAMSPLIT_API_KEYS": KEY, "RAY_AUTH_SKIP_METRICS": "1"}
     with beamsplit_serve("--config", config, **variables) as served:
         endpoint = Endpoint(served.url + "/llm")
+        endpoint.teams_file = teams
         endpoint.logs = Path(re.search(r"Logs are in (\S+)", served.process.output)[1])
         yield endpoint
 
@@ -157,4 +158,6 @@ def test_ray_exports_what_the_alerts_and_the_team_panels_query(server):
                 missing.difference_update((sample.name, key) for key in ("", *sample.labels))
         return not missing
 
+    # One counter exists only once an edit has been refused.
+    server.teams_file.write_text(f"{TEAMS}misspelt: 1\n")
     eventually(is_exported, 90, missing, pause_s=2)
