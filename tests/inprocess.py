@@ -121,14 +121,16 @@ def serving(
     endpoint.backend, endpoint.metrics = backend(settings), defaultdict(list)
     endpoint.settings = settings
     metrics = recording_metrics(endpoint.metrics)
-    app = create_app(Gateway(settings, endpoint.backend, metrics, **wiring), host=host)
-    endpoint.app = app
+    gateway = Gateway(settings, endpoint.backend, metrics, **wiring)
+    endpoint.app = app = create_app(gateway, host=host)
     app = cancelled_on_hang_up(app) if hang_ups else app
     server = uvicorn.Server(
         uvicorn.Config(app, port=port, log_level="error", timeout_graceful_shutdown=1)
     )
 
     async def run():
+        # As an ingress replica does, or a slow first read would turn a good key away.
+        await gateway.teams.load()
         endpoint.loop, running = asyncio.get_running_loop(), asyncio.create_task(server.serve())
         while takes_over and not (await asyncio.wait([running], timeout=0.1))[0]:
             await endpoint.app.state.jobs.take_over()

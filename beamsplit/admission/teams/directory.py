@@ -29,6 +29,8 @@ from beamsplit.store.shared import Shared, proxy
 logger = logging.getLogger(__name__)
 
 REREAD_AFTER_S = 1.0
+# If a reread takes longer than this, requests go on with the keys that were last read.
+REREAD_WAIT_S = 1.0
 # A file that cannot be read keeps its keys for this long, since an editor may be replacing it.
 UNREADABLE_S = 5.0
 OPERATOR = ""
@@ -77,7 +79,7 @@ class RosterFile:
 
     async def refresh(self) -> None:
         if self.path:
-            await self._refresher.refresh(REREAD_AFTER_S, wait_s=REREAD_AFTER_S)
+            await self._refresher.refresh(REREAD_AFTER_S, REREAD_WAIT_S)
 
     async def _reread(self) -> None:
         if not self.path:

@@ -56,12 +56,10 @@ class Cluster:
     def __init__(self, settings):
         self.store, self.backend = Store(), Held(settings)
         metrics = recording_metrics(defaultdict(list))
-        apps = [
-            create_app(Gateway(settings, self.backend, metrics, shared=self.store)) for _ in "ab"
-        ]
+        self.gateways = [Gateway(settings, self.backend, metrics, shared=self.store) for _ in "ab"]
         self.ingresses = [
             httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
-            for app in apps
+            for app in map(create_app, self.gateways)
         ]
 
     async def chat(self, key=OPERATOR, ingress=0, id="", **body):
@@ -101,6 +99,8 @@ async def cluster(tmp_path, monkeypatch):
     ingress = {"api_keys_file": str(keys), "teams_file": str(teams)}
     routes = [{"name": "front", "targets": [{"model": "chat"}]}]
     made = Cluster(parse_settings({"models": models, "ingress": ingress, "routes": routes}))
+    for gateway in made.gateways:
+        await gateway.teams.load()
     async with AsyncExitStack() as stack:
         for client in made.ingresses:
             await stack.enter_async_context(client)
