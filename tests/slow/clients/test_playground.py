@@ -168,5 +168,5 @@ def test_the_reference_pages_need_no_other_host(browser, endpoint, path):
         page, elsewhere = context.new_page(), []
         context.route(lambda url: not url.startswith(endpoint.url), refuse)
         page.goto(endpoint.url + path)
-        expect(page.get_by_text("Count Tokens").first).to_be_visible()
+        expect(page.get_by_text("Count Tokens").filter(visible=True).first).to_be_visible()
     assert elsewhere == []
