@@ -2,13 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic_core import ErrorDetails, PydanticUseDefault
 
 from beamsplit.errors import ConfigError, quote
 from beamsplit.generation import Tier
@@ -22,6 +22,11 @@ OTHER_HASH = re.compile(r"(sha|md|blake)[\w-]*:|\$\w+\$", re.IGNORECASE)
 PLAIN_KEY = re.compile(r"[!-+\--~]+")
 PLACEHOLDER = re.compile(r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}")
 YAML_TAG = "tag:yaml.org,2002:"
+# The length of a key's location: teams, the team's index, keys, and the key's index.
+DEEPEST = 4
+
+Location = tuple[int | str, ...]
+Item = Annotated[str, Field(min_length=1)]
 
 
 class Team(BaseModel):
@@ -34,6 +39,25 @@ class Team(BaseModel):
     tokens_per_minute: PositiveInt | None = None
     priority: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     tier: Tier = "default"
+
+
+class ListedTeam(Team, extra="forbid"):
+    """A team as the file lists it."""
+
+    keys: tuple[Item, ...]
+    # It may be left out, but not empty: commenting out a team's last model must not give it all.
+    models: tuple[Item, ...] = ()
+
+    @field_validator("priority", "tier", mode="before")
+    @classmethod
+    def _default_if_empty(cls, value: object) -> object:
+        if value is None:
+            raise PydanticUseDefault
+        return value
+
+
+class TeamsFile(BaseModel, extra="forbid"):
+    teams: list[ListedTeam]
 
 
 @dataclass(frozen=True)
@@ -91,84 +115,81 @@ def _describe_syntax_problem(error: yaml.MarkedYAMLError) -> str:
 def _read_roster(root: yaml.Node | None) -> Roster:
     if root is None:
         raise _Fault(None, "it is empty; for no teams, write 'teams: []'")
-    if (listed := _read_fields(root, ["teams"]).get("teams")) is None or _is_empty(listed):
-        raise _Fault(root, "it lists no teams; if that is meant, write 'teams: []'")
-    if not isinstance(listed, yaml.SequenceNode):
-        raise _Fault(listed, "teams must be a list, with '- name: …' for each team")
+    nodes: dict[Location, yaml.Node] = {(): root}
+    try:
+        listed = TeamsFile.model_validate(_read_value(root, (), nodes)).teams
+    except ValidationError as error:
+        # A misspelt field is reported as missing too, which would hide the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise _Fault(nodes.get(fault["loc"]) or nodes[fault["loc"][:-1]], _explain(fault)) from None
     roster = Roster({}, {})
     first_lines: dict[bytes, int] = {}
-    for node in listed.value:
-        fields = _read_fields(node, FIELDS)
-        if (team := _read_team(node, fields)).name in roster.teams:
-            raise _Fault(node, f"there are two teams called {team.name!r}; rename one")
-        roster.teams[team.name] = team
-        if "keys" not in fields:
-            raise _Fault(node, f"team {team.name!r} has no keys; for none, write 'keys: []'")
-        for key in _read_items(fields["keys"], "keys"):
-            digest = _digest(key)
+    for index, team in enumerate(listed):
+        if team.name in roster.teams:
+            problem = f"there are two teams called {team.name!r}; rename one"
+            raise _Fault(nodes["teams", index], problem)
+        roster.teams[team.name] = Team(**team.model_dump(exclude={"keys"}, exclude_unset=True))
+        for position in range(len(team.keys)):
+            digest = _digest(key := nodes["teams", index, "keys", position])
             first = first_lines.setdefault(digest, key.start_mark.line + 1)
             if (holder := roster.members.setdefault(digest, team.name)) != team.name:
                 raise _Fault(key, f"team {holder!r} has this key too, on line {first}; remove one")
     return roster
 
 
-def _read_team(node: yaml.Node, fields: dict[str, yaml.Node]) -> Team:
-    values: dict[str, object] = {
-        name: _read_text(value, name)
-        for name, value in fields.items()
-        if name not in ("keys", "models") and not _is_empty(value)
-    }
-    if (models := fields.get("models")) is not None:
-        # Commenting out a team's last model must not give it all of them.
-        if _is_empty(models):
-            raise _Fault(models, "models is empty; write [] for none, or leave it out for all")
-        values["models"] = [item.value for item in _read_items(models, "models")]
-    try:
-        return Team.model_validate(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        if (name := str(fault["loc"][0])) not in values:
-            raise _Fault(node, f"a team has no {name}") from None
-        rule = "Use up to 64 letters, digits, spaces, '.', '_' and '-'"
-        problem = f"{name}: {rule if name == 'name' else fault['msg']}"
-        raise _Fault(fields[name], f"{problem}; got {quote(fault['input'])}") from None
-
-
-def _read_fields(node: yaml.Node, known: list[str]) -> dict[str, yaml.Node]:
-    if not isinstance(node, yaml.MappingNode):
-        raise _Fault(node, f"expected '{known[0]}: …' here")
-    own = [key for key, _ in node.value if key.tag != YAML_TAG + "merge"]
-    for position, key in enumerate(own):
-        if (name := _read_text(key, "a field's name")) not in known:
-            # It is not quoted, because it may be a key that was indented wrongly.
-            raise _Fault(key, f"unknown field; {suggest(name, known)}")
-        if any(earlier.value == name for earlier in own[:position]):
-            raise _Fault(key, f"{name} is given twice; remove one, or start a team with '- '")
+def _read_value(node: yaml.Node, at: Location, nodes: dict[Location, yaml.Node]) -> object:
+    """Gives a node as dicts, lists, text and None. It notes in `nodes` where each part starts."""
+    nodes.setdefault(at, node)
+    if node.tag == YAML_TAG + "null":
+        return [] if at[2:] == ("keys",) else None
+    if at[2:] in (("keys",), ("models",)) and not isinstance(node, yaml.SequenceNode):
+        return [_read_value(node, (*at, 0), nodes)]  # One value may stand for a list of one.
+    if isinstance(node, yaml.ScalarNode):
+        if not node.tag.startswith(YAML_TAG):
+            raise _Fault(node, "a YAML tag means nothing here; quote a value that starts with '!'")
+        return node.value
+    if len(at) == DEEPEST:
+        return node  # It will be refused, and an alias could make it endless.
+    if isinstance(node, yaml.SequenceNode):
+        return [_read_value(item, (*at, index), nodes) for index, item in enumerate(node.value)]
+    names = [key.value for key, _ in node.value]
+    for position, (key, _) in enumerate(node.value):
+        if key.value in ("teams", *FIELDS) and key.value in names[:position]:
+            raise _Fault(key, f"{key.value} is given twice; remove one, or start a team with '- '")
     # This applies `<<: *defaults`, with the mapping's own fields last.
-    yaml.constructor.SafeConstructor().flatten_mapping(node)
-    return {key.value: value for key, value in node.value if key.value in known}
+    yaml.constructor.SafeConstructor().flatten_mapping(cast(yaml.MappingNode, node))
+    nodes |= {(*at, str(key.value)): key for key, _ in node.value}
+    fields = {str(key.value): value for key, value in node.value}
+    return {name: _read_value(value, (*at, name), nodes) for name, value in fields.items()}
 
 
-def _read_items(node: yaml.Node, name: str) -> Iterator[yaml.Node]:
-    """Yields a list's items. One value may stand for a list of one."""
-    if _is_empty(node):
-        return
-    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-        if not _read_text(item, f"each of {name}"):
-            raise _Fault(item, f"{name} has an empty item; quote one that starts with a symbol")
-        yield item
-
-
-def _read_text(node: yaml.Node, name: str) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise _Fault(node, f"{name} must be one value, not a list or a mapping")
-    if not node.tag.startswith(YAML_TAG):
-        raise _Fault(node, "a YAML tag means nothing here; quote a value that starts with '!'")
-    return str(node.value)
-
-
-def _is_empty(node: yaml.Node) -> bool:
-    return node.tag == YAML_TAG + "null"
+def _explain(fault: ErrorDetails) -> str:
+    """Words one of pydantic's faults. It quotes nothing that could be a key."""
+    value = fault["input"]
+    match fault["type"], fault["loc"]:
+        case "extra_forbidden", (*team, name):
+            # It is not quoted, because it may be a key that was indented wrongly.
+            return f"unknown field; {suggest(str(name), FIELDS if team else ['teams'])}"
+        case kind, ("teams",) if kind == "missing" or value is None:
+            return "it lists no teams; if that is meant, write 'teams: []'"
+        case _, ("teams",):
+            return "teams must be a list, with '- name: …' for each team"
+        case kind, (_, _, "name") if kind == "missing" or value is None:
+            return "a team has no name"
+        case "missing", (_, _, "keys"):
+            return f"team {value['name']!r} has no keys; for none, write 'keys: []'"
+        case _, (_, _, "models"):
+            return "models is empty; write [] for none, or leave it out for all"
+        case _, (_, _, name) if isinstance(value, str):
+            rule = "Use up to 64 letters, digits, spaces, '.', '_' and '-'"
+            return f"{name}: {rule if name == 'name' else fault['msg']}; got {quote(value)}"
+        case _, (_, _, name):
+            return f"{name} must be one value, not a list or a mapping"
+        case _, (_, _, name, _) if not value:
+            return f"{name} has an empty item; quote one that starts with a symbol"
+        case _, (_, _, name, _):
+            return f"each of {name} must be one value, not a list or a mapping"
+    return f"expected '{'name' if fault['loc'] else 'teams'}: …' here"
 
 
 def _digest(node: yaml.Node) -> bytes:
