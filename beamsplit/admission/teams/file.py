@@ -147,6 +147,10 @@ def _read_value(node: yaml.Node, at: Location, nodes: dict[Location, yaml.Node])
     if isinstance(node, yaml.ScalarNode):
         if not node.tag.startswith(YAML_TAG):
             raise _Fault(node, "a YAML tag means nothing here; quote a value that starts with '!'")
+        is_folded = node.start_mark.line != node.end_mark.line and len(node.value.split()) > 1
+        if is_folded and len(at) > 2 and at[2] != "keys":
+            # YAML joins indented lines to the value above. Messages quote it, and they may be keys.
+            raise _Fault(node, "this value runs into the next line; is 'keys:' or a quote missing?")
         return node.value
     if len(at) == DEEPEST:
         return node  # It will be refused, and an alias could make it endless.
