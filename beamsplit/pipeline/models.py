@@ -67,8 +67,7 @@ class Model(ServedModel):
     """Set if this is one of the checkpoint's LoRA adapters."""
 
     @classmethod
-    def load(cls, settings: ModelSettings, checkpoint: Checkpoint | None = None) -> "Model":
-        checkpoint = checkpoint or Checkpoint(settings)
+    def load(cls, settings: ModelSettings, checkpoint: Checkpoint) -> "Model":
         # Read now what would otherwise block the event loop on first use.
         _ = checkpoint.max_model_len, checkpoint.vocab_size, checkpoint.defaults
         return cls(settings.name, checkpoint, Prompter(checkpoint), settings.spec)

@@ -1,9 +1,8 @@
 """Checks a request's sampling against its model, and settles it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from beamsplit.errors import InvalidRequest, Unsuitable
 from beamsplit.generation import Generation, Sampling
@@ -61,7 +60,7 @@ def check_request(request: Request, model: Model, prompt: Prompt) -> None:
         )
 
 
-def check_token_ids(token_ids: Any, model: Model, field: str) -> None:
+def check_token_ids(token_ids: Iterable[int], model: Model, field: str) -> None:
     size = model.checkpoint.vocab_size
     if (highest := max(token_ids, default=0)) >= size:
         raise InvalidRequest(
@@ -104,7 +103,8 @@ def settle(request: Request, model: Model, prompt: Prompt, room: int, team: str 
     temperature = 1.0 if request.temperature is None else request.temperature
     top_p, top_k = request.top_p, request.top_k or 0
     if (max_tokens := request.max_tokens) is None:
-        max_tokens = min(request.token_ceiling or defaults(model).get("max_tokens", room), room)
+        default = model.checkpoint.defaults.fields.get("max_tokens", room)
+        max_tokens = min(request.token_ceiling or default, room)
     max_tokens = _limit_by_logprobs(request, max_tokens)
     if request.min_tokens > max_tokens and "min_tokens" in request.stated:
         raise InvalidRequest(
@@ -166,8 +166,3 @@ def derive_choice(generation: Generation, choice: int) -> Generation:
     if (seed := generation.sampling.seed) is None:
         return generation
     return replace(generation, sampling=replace(generation.sampling, seed=(seed + choice) % 2**63))
-
-
-def defaults(model: Model) -> Mapping[str, Any]:
-    """Returns the sampling values that the config and the checkpoint set as defaults."""
-    return model.checkpoint.defaults.fields

@@ -2,8 +2,6 @@
 
 import ipaddress
 import socket
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Literal
 
 from beamsplit.admission.teams.operators import DEFAULT_VARIABLE, read_variable
@@ -32,10 +30,8 @@ def decide_access(settings: IngressSettings, host: str) -> Access:
 
 def is_loopback(host: str) -> bool:
     """Whether a server that listens on `host` can be reached only from this machine."""
-    addresses = list(_resolve(host))
+    try:
+        addresses = [found[4][0] for found in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
+        return False
     return bool(addresses) and all(ipaddress.ip_address(each).is_loopback for each in addresses)
-
-
-def _resolve(host: str) -> Iterator[str]:
-    with suppress(OSError, UnicodeError):
-        yield from (str(found[4][0]) for found in socket.getaddrinfo(host, None))

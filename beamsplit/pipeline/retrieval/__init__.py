@@ -1,1 +1,1 @@
-"""The path of a request to embed or to rerank. `tasks.py` tells it."""
+"""The path of a request to embed or to rerank. `Gateway.pool` runs its steps."""

@@ -40,9 +40,16 @@ class Limit:
 
     def room(self, reserved: int) -> int:
         """Returns how many tokens are left for the client's text."""
-        if reserved >= self.tokens:
-            raise self.no_room(reserved)
-        return self.tokens - reserved
+        if reserved < self.tokens:
+            return self.tokens - reserved
+        if self.tokens == self.model.checkpoint.max_model_len:
+            what = f"The prompt or instruction takes {reserved:,} tokens of each input"
+            raise self.exceeded(what, "instruction", "Shorten it.")
+        raise InvalidRequest(
+            f"truncate_prompt_tokens is {self.tokens}, but model {self.model.name!r} adds "
+            f"{reserved} tokens of its own to each input.",
+            "truncate_prompt_tokens",
+        )
 
     def clip(self, text: str, param: str, may_cut: bool = False) -> str:
         """Shortens a text before it is tokenised.
@@ -81,16 +88,6 @@ class Limit:
     def exceeded(self, what: str, param: str, advice: str = ASK_TO_TRUNCATE) -> InvalidRequest:
         message = f"{what}; model {self.model.name!r} holds {self.tokens:,} tokens. {advice}"
         return InvalidRequest(message, param, "context_length_exceeded")
-
-    def no_room(self, reserved: int) -> InvalidRequest:
-        if self.tokens == self.model.checkpoint.max_model_len:
-            what = f"The prompt or instruction takes {reserved:,} tokens of each input"
-            return self.exceeded(what, "instruction", "Shorten it.")
-        return InvalidRequest(
-            f"truncate_prompt_tokens is {self.tokens}, but model {self.model.name!r} adds "
-            f"{reserved} tokens of its own to each input.",
-            "truncate_prompt_tokens",
-        )
 
 
 def check_characters(characters: int, param: str) -> None:

@@ -22,7 +22,6 @@ from beamsplit.api.openai.responses.output import (
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.errors import ApiError, InvalidRequest
 from beamsplit.generation import Logprob
-from beamsplit.pipeline import sampling
 from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.reply import Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Reasoning
@@ -55,7 +54,7 @@ class ResponseWriter:
             "service_tier": "default",
             **request.echo(),
         }
-        defaults = sampling.defaults(model)
+        defaults = model.checkpoint.defaults.fields
         for field in ("temperature", "top_p"):
             if getattr(request, field) is None:
                 self._response[field] = defaults.get(field, 1.0)
