@@ -20,7 +20,7 @@ from ray import serve
 from beamsplit.errors import ConfigError
 from beamsplit.settings import Settings
 from deployments.cluster.listening import NO_READY_LINE, format_url
-from deployments.cluster.placement import explain_cpu_shortage, explain_gpu_shortage
+from deployments.cluster.placement import explain_deficit
 from deployments.cluster.snapshot import Deployment, NotBuilt, Snapshot, SnapshotReader
 from deployments.cluster.states import explain_failure
 from deployments.internals.controller import deploy_config
@@ -55,10 +55,9 @@ def cluster() -> Iterator[Path]:
 
 def require_resources(tiers: list[Tier]) -> None:
     present = ray.cluster_resources()
-    if shortage := explain_gpu_shortage(sum_needs(tiers, "gpus"), present.get("GPU", 0)):
-        raise ConfigError(shortage)
-    if shortage := explain_cpu_shortage(sum_needs(tiers, "cpus"), present["CPU"]):
-        raise ConfigError(shortage)
+    for resource, column in (("GPU", "gpus"), ("CPU", "cpus")):
+        if deficit := explain_deficit(resource, sum_needs(tiers, column), present.get(resource, 0)):
+            raise ConfigError(deficit)
 
 
 def deploy(

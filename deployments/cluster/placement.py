@@ -7,24 +7,23 @@ from typing import Any
 Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
 
+REMEDIES = {
+    "GPU": (
+        "Unless an autoscaler is adding GPU nodes, add some, or remove a model, lower its "
+        "min_replicas, or share a GPU with a fractional resources.gpus (see examples/one_gpu.yaml)."
+    ),
+    "CPU": (
+        "Add nodes, or lower resources.cpus (0 is allowed) for the ingress, media or the models."
+    ),
+}
 
-def explain_gpu_shortage(needed: float, present: float) -> str:
+
+def explain_deficit(resource: str, needed: float, present: float) -> str:
+    """Says that the cluster has too few CPUs or GPUs in all. It is empty if there are enough."""
     if needed <= present + 1e-6:
         return ""
-    return (
-        f"Not enough GPUs: the graph needs {needed:g}, has {present:g}. Unless an autoscaler is "
-        "adding GPU nodes, add some, or remove a model, lower its min_replicas, or share a GPU "
-        "with a fractional resources.gpus (see examples/one_gpu.yaml)."
-    )
-
-
-def explain_cpu_shortage(needed: float, present: float) -> str:
-    if needed <= present + 1e-6:
-        return ""
-    return (
-        f"Not enough CPUs: the graph needs {needed:g}, has {present:g}. Add nodes, or lower "
-        "resources.cpus (0 is allowed) for the ingress, media or the models."
-    )
+    counts = f"the graph needs {needed:g}, has {present:g}"
+    return f"Not enough {resource}s: {counts}. {REMEDIES[resource]}"
 
 
 def explain_unmet_need(actor: Mapping[str, Any], nodes: Sequence[Node]) -> str:
@@ -33,7 +32,7 @@ def explain_unmet_need(actor: Mapping[str, Any], nodes: Sequence[Node]) -> str:
         f"the label {key}: {wanted}": [_selects(wanted, node["Labels"].get(key)) for node in nodes]
         for key, wanted in (actor.get("label_selector") or {}).items()
     }
-    for name, amount in _list_resources(actor).items():
+    for name, amount in list_resources(actor).items():
         need = name if name.startswith("accelerator_type") else f"{name}: {amount:.15g}"
         offers[need] = [node["Resources"].get(name, 0) >= amount for node in nodes]
     if not offers or any(map(all, zip(*offers.values(), strict=True))):
@@ -43,7 +42,8 @@ def explain_unmet_need(actor: Mapping[str, Any], nodes: Sequence[Node]) -> str:
     return f"No node offers {needs}. Add one that does, or change the deployment's `resources`."
 
 
-def _list_resources(actor: Mapping[str, Any]) -> dict[str, float]:
+def list_resources(actor: Mapping[str, Any]) -> dict[str, float]:
+    """Returns what these `ray_actor_options` ask of a node, by Ray's name for each resource."""
     asked = {
         "CPU": actor.get("num_cpus"),
         "GPU": actor.get("num_gpus"),

@@ -8,11 +8,7 @@ from typing import Any, Literal, NamedTuple
 from beamsplit.admission.states import ModelState, Phase
 from deployments.cluster.gpus import GpuMap
 from deployments.cluster.handover import find_usable_replicas, is_being_replaced, is_surging
-from deployments.cluster.placement import (
-    explain_cpu_shortage,
-    explain_gpu_shortage,
-    explain_unmet_need,
-)
+from deployments.cluster.placement import explain_deficit, explain_unmet_need
 from deployments.cluster.snapshot import Deployment, Replica, Snapshot
 from deployments.internals.messages import find_cause, reports_death, reports_failed_start
 
@@ -131,9 +127,9 @@ def _explain_shortage(snapshot: Snapshot, deployment: Deployment) -> str:
     if not any(causes) and any(r.is_outdated and r.is_leaving for r in deployment.replicas):
         return REPLACING
     if deployment.gpus and not GpuMap(snapshot).find_place(deployment, snapshot.leaving):
-        causes.insert(0, explain_gpu_shortage(*_count_needed_and_present(snapshot, "GPU")))
+        causes.insert(0, _explain_total_deficit(snapshot, "GPU"))
     if deployment.cpus:
-        causes.append(explain_cpu_shortage(*_count_needed_and_present(snapshot, "CPU")))
+        causes.append(_explain_total_deficit(snapshot, "CPU"))
     if not any(causes) and deployment.is_slow_to_place:
         causes = [f"Every node that could take it is full. {deployment.message}"]
     if any(causes) and is_surging(deployment):
@@ -141,9 +137,8 @@ def _explain_shortage(snapshot: Snapshot, deployment: Deployment) -> str:
     return " ".join(filter(None, causes))
 
 
-def _count_needed_and_present(
-    snapshot: Snapshot, resource: Literal["CPU", "GPU"]
-) -> tuple[float, float]:
+def _explain_total_deficit(snapshot: Snapshot, resource: Literal["CPU", "GPU"]) -> str:
     wanted = [snapshot[r.deployment] for r in snapshot.replicas if r.state != "STOPPING"]
     needed = sum(each.nodes * (each.cpus if resource == "CPU" else each.gpus) for each in wanted)
-    return needed, sum(node["Resources"].get(resource, 0) for node in snapshot.nodes)
+    present = sum(node["Resources"].get(resource, 0) for node in snapshot.nodes)
+    return explain_deficit(resource, needed, present)

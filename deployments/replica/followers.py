@@ -19,20 +19,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.protocol import load_engine
 from beamsplit.settings import ModelSettings
+from deployments.cluster.placement import list_resources
 
-# Ray's name for what `accelerator_type` asks of a node, and how much of it.
-ACCELERATOR, ACCELERATOR_SHARE = "accelerator_type:", 0.001
 # Set when the replica shuts its engine down, after which its followers are expected to end.
 stopping = threading.Event()
 
 
 def build_group_options(actor: dict[str, Any], nodes: int) -> dict[str, Any]:
     """Returns the Serve options that reserve what `actor` asks for, on that many nodes at once."""
-    bundle = {"CPU": actor["num_cpus"], "GPU": actor["num_gpus"], "memory": actor.get("memory")}
-    if accelerator := actor.get("accelerator_type"):
-        bundle[ACCELERATOR + accelerator] = ACCELERATOR_SHARE
     options = {
-        "placement_group_bundles": [{key: need for key, need in bundle.items() if need}] * nodes,
+        "placement_group_bundles": [list_resources(actor)] * nodes,
         "placement_group_strategy": "STRICT_SPREAD",
     }
     if selector := actor.get("label_selector"):
