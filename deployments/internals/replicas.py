@@ -1,6 +1,5 @@
 """Changes how Serve runs this process's replica: its port, its limit and its drain."""
 
-import importlib
 import ipaddress
 import math
 from collections.abc import Awaitable, Callable
@@ -8,13 +7,15 @@ from typing import Any
 
 import ray
 from ray._common.network_utils import build_address  # type: ignore[attr-defined]
+from ray.serve._private import replica as replica_module
+from ray.serve._private.replica import Replica
 
 
 def keep_replica_port_local() -> None:
     """On a node whose address is loopback, has this replica take its calls there alone.
 
     Serve opens a gRPC port on every interface just after a replica's constructor returns."""
-    replica: Any = importlib.import_module("ray.serve._private.replica")
+    replica: Any = replica_module
     if ipaddress.ip_address(node := ray.util.get_node_ip_address()).is_loopback:
         add_port = replica.add_port_to_grpc_server
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, build_address(node, 0))
@@ -24,8 +25,6 @@ def delay_draining(wait: Callable[[], Awaitable[None]]) -> None:
     """Has this process's replica go on taking calls, once Serve stops it, until `wait` returns.
 
     Serve's only public hook, `__del__`, runs after the replica has stopped taking them."""
-    from ray.serve._private.replica import Replica
-
     drain = Replica._drain_ongoing_requests
 
     async def wait_and_drain(*arguments: Any, **keywords: Any) -> None:
@@ -37,8 +36,6 @@ def delay_draining(wait: Callable[[], Awaitable[None]]) -> None:
 
 def call_when_told_to_stop(notify: Callable[[float], object]) -> None:
     """Calls `notify` with the replica's drain time as soon as Serve tells the replica to stop."""
-    from ray.serve._private.replica import Replica
-
     stop: Any = Replica._perform_graceful_shutdown
 
     async def notify_and_stop(replica: Any) -> None:
@@ -60,8 +57,6 @@ def limit_this_replica(slots: int) -> None:
     """Has this process's replica refuse calls beyond `slots`, as beyond `max_ongoing_requests`.
 
     Serve's setting is one for all replicas, and is fixed before any engine has started."""
-    from ray.serve._private.replica import Replica
-
     limit = property(lambda self: min(slots, self._deployment_config.max_ongoing_requests))
     Replica.max_ongoing_requests = limit  # type: ignore[method-assign, assignment]
 
@@ -69,17 +64,15 @@ def limit_this_replica(slots: int) -> None:
 def discount_calls(count: Callable[[], int]) -> None:
     """Leaves `count()` of this replica's open calls out of its limit, and out of the load that it
     tells the routers. It still waits for them when it drains. Call `limit_this_replica` first."""
-    replica: Any = importlib.import_module("ray.serve._private.replica").Replica
+    replica: Any = Replica
     limit, count_all = replica.max_ongoing_requests.fget, replica.get_num_ongoing_requests
-    drain = replica._drain_ongoing_requests
 
-    async def drain_all(*arguments: Any, **keywords: Any) -> None:
+    async def count_all_again() -> None:
         replica.get_num_ongoing_requests = count_all
-        await drain(*arguments, **keywords)
 
     replica.max_ongoing_requests = property(lambda self: limit(self) + count())
     replica.get_num_ongoing_requests = lambda self: max(count_all(self) - count(), 0)
-    replica._drain_ongoing_requests = drain_all
+    delay_draining(count_all_again)
 
 
 async def drain_this_replica() -> None:
