@@ -1,7 +1,7 @@
 """The deployment for a model that generates text."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
@@ -61,9 +61,6 @@ class TextModel(ModelReplica):
         """Adds what the ingress left out because this replica holds it."""
         return generation
 
-    def _generate(self, generation: Generation, sink: Sink) -> Awaitable[None]:
-        return self._guard.write_reply(generation, sink)
-
     async def _send(
         self, generation: Generation, stream: bool, address: ReplyAddress
     ) -> ApiError | None:
@@ -75,7 +72,7 @@ class TextModel(ModelReplica):
             send(None)
             sink = send if stream else _merge_in_bulk(send)
             with self._departure.replies.guard():
-                await self._scheduler.write_reply(self._generate, generation, sink)
+                await self._scheduler.write_reply(self._guard.write_reply, generation, sink)
         except HandedOver as handover:
             return handover
         except ChannelClosed:

@@ -66,7 +66,8 @@ class GpuSharingPolicy:
 
     def _load_own_policy(self, context: AutoscalingContext) -> Callable[..., Decision]:
         """Returns the deployment's own policy, which Serve ignores when the application has one."""
-        policy = _get_config(context).policy
+        assert context.config
+        policy = context.config.policy
         if (key := (context.deployment_name, policy)) not in self._policies:
             found: Any = policy.get_policy()
             is_class = inspect.isclass(found)
@@ -82,10 +83,9 @@ class GpuSharingPolicy:
         down = [context for context in contexts if not context.current_num_replicas]
         # Serve's count stays up for this long after the last request.
         asked = {
-            context.deployment_name: _get_config(context).look_back_period_s
-            + 2 * _get_config(context).metrics_interval_s
+            context.deployment_name: config.look_back_period_s + 2 * config.metrics_interval_s
             for context in down
-            if context.total_num_requests
+            if context.total_num_requests and (config := context.config)
         }
         is_urgent = asked or self._plan.limits or any(c.target_num_replicas for c in down)
         if is_urgent or self._plan.notes or elapsed_s >= QUIET_PLAN_S:
@@ -116,7 +116,3 @@ class GpuSharingPolicy:
             use = uses.setdefault(name, Use())
             use.is_awaited |= not use.is_busy and now - use.last_used > memory_s
         return self._planner.plan(snapshot, uses, now)
-
-
-def _get_config(context: AutoscalingContext) -> Any:
-    return context.config

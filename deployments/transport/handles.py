@@ -149,39 +149,27 @@ class RemoteBackend:
         affinity: str,
         on_taken: OnTaken,
     ) -> None:
-        async with self._quarantine.screen(
-            model, generation, generation.request_id, stream
-        ) as retry:
+        call = partial(self._call_when_queue_allows, model, stream=stream, affinity=affinity)
+        screen = self._quarantine.screen(model, generation, generation.request_id, stream)
+        async with screen as retry:
             generation = replace(generation, retry=retry) if retry else generation
-            await self._attempt_reply(model, generation, sink, stream, affinity, on_taken)
-
-    async def _attempt_reply(
-        self,
-        model: str,
-        generation: Generation,
-        sink: Sink,
-        stream: bool,
-        affinity: str,
-        on_taken: OnTaken,
-    ) -> None:
-        with self._calls.count(model):
-            asked = time.monotonic()
-            try:
-                mailbox = await self._call_when_queue_allows(model, generation, stream, affinity)
-            except PixelsNotHeld:
-                media = await asyncio.gather(*map(self._fetch_pixels, generation.media))
-                generation = replace(generation, media=tuple(media))
-                mailbox = await self._call_when_queue_allows(model, generation, stream, affinity)
-            queue_s = time.monotonic() - asked
-            if generation.tier != "flex":
-                self._metrics.queue.observe(queue_s, {"model": model})
-            on_taken(mailbox.destination.replica, queue_s)
-            try:
-                await mailbox.forward(sink)
-            except NOT_SERVED as error:
-                raise self._translate_error(error, model, mailbox.destination, taken=True) from None
-            finally:
-                self._inbox.close(mailbox)
+            with self._calls.count(model):
+                asked = time.monotonic()
+                try:
+                    mailbox = await call(generation)
+                except PixelsNotHeld:
+                    media = await asyncio.gather(*map(self._fetch_pixels, generation.media))
+                    mailbox = await call(replace(generation, media=tuple(media)))
+                destination, queue_s = mailbox.destination, time.monotonic() - asked
+                if generation.tier != "flex":
+                    self._metrics.queue.observe(queue_s, {"model": model})
+                on_taken(destination.replica, queue_s)
+                try:
+                    await mailbox.forward(sink)
+                except NOT_SERVED as error:
+                    raise self._translate_error(error, model, destination, taken=True) from None
+                finally:
+                    self._inbox.close(mailbox)
 
     async def _call_when_queue_allows(
         self, model: str, generation: Generation, stream: bool, affinity: str

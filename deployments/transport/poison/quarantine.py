@@ -91,10 +91,10 @@ class Quarantine:
             # Its client may send it again, and to another ingress.
             if suspicion.losses and key not in self._shared and key not in self._refused:
                 self._shared[key] = until = time.time() + REFUSE_S
-                _start_in_thread(self._verdicts.add, "suspect", key, until)
+                start_loop(_ask_head_node, self._verdicts.add, "suspect", key, until)
             raise
         if self._shared.pop(key, None):
-            _start_in_thread(self._verdicts.remove, "suspect", key)
+            start_loop(_ask_head_node, self._verdicts.remove, "suspect", key)
 
     def _take_suspicion(self, key: str) -> Suspicion:
         """Each loss is taken up by one next attempt, so equal requests are not suspects too."""
@@ -194,7 +194,3 @@ async def _ask_head_node(call: Callable[..., T], *arguments: object) -> T | None
     with suppress(Exception):
         return await asyncio.wait_for(asyncio.to_thread(call, *arguments), HEAD_NODE_S)
     return None
-
-
-def _start_in_thread(call: Callable[..., object], *arguments: object) -> None:
-    start_loop(_ask_head_node, call, *arguments)
