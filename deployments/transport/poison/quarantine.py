@@ -8,7 +8,6 @@ others are bystanders. Requests are known by their content, so sending one again
 import asyncio
 import hashlib
 import logging
-import math
 import sys
 import time
 from array import array
@@ -24,6 +23,7 @@ from beamsplit.errors import HandedOver, InvalidRequest, ReplicaLost
 from beamsplit.generation import Generation, PoolingInput, Retry
 from beamsplit.media.cache import SingleFlight
 from beamsplit.runtime.loops import start_loop
+from beamsplit.runtime.refresh import Refresher
 from deployments.transport import liveness
 from deployments.transport.poison.verdicts import Verdicts
 
@@ -62,8 +62,8 @@ class Quarantine:
         """When each culprit may be sent again."""
         self._shared: dict[str, float] = {}
         """The suspects that gave up before a verdict, which every ingress knows of."""
-        self._reading: asyncio.Task[None] | None = None
-        self._read_at = -math.inf
+        self._refresher = Refresher(self._read_verdicts)
+        self._has_asked = False
         self._judging: SingleFlight[str] = SingleFlight()
 
     @asynccontextmanager
@@ -149,15 +149,12 @@ class Quarantine:
 
     async def _refresh(self) -> None:
         """Reads what the other ingresses have found. In calm times there is nothing to read."""
-        now = time.monotonic()
-        is_calm = self._reading and not (self._refused or self._shared)
-        if is_calm and now > liveness.Watch.last_loss_at + REFUSE_S:
+        is_calm = self._has_asked and not (self._refused or self._shared)
+        if is_calm and time.monotonic() > liveness.Watch.last_loss_at + REFUSE_S:
             return
-        if not self._reading or (self._reading.done() and now > self._read_at + FRESH_S):
-            self._reading, self._read_at = asyncio.create_task(self._read_verdicts()), now
+        self._has_asked = True
         # A head node that is away holds requests up only briefly, and only once.
-        if not self._reading.done() and now < self._read_at + FRESH_S:
-            await asyncio.wait([self._reading], timeout=FRESH_S)
+        await self._refresher.refresh(FRESH_S, FRESH_S)
 
     async def _read_verdicts(self) -> None:
         with suppress(Exception):

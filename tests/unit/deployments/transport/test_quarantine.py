@@ -18,6 +18,7 @@ from ray.exceptions import ActorDiedError
 from beamsplit.errors import HandedOver, InvalidRequest, ReplicaLost
 from beamsplit.generation import Delta, Generation, PoolingInput, Retry, Sampling
 from beamsplit.pipeline.failover import Failover
+from beamsplit.runtime import refresh
 from beamsplit.settings import ModelSettings
 from benchmarks.simulator import Ingress, Replica, run_in_virtual_time
 from deployments.replica.guard import EngineGuard
@@ -165,7 +166,7 @@ def store(monkeypatch):
         return function(*arguments)
 
     clock = type("Clock", (), dict.fromkeys(["time", "monotonic"], staticmethod(now)))
-    for module in (verdicts, quarantine, liveness):
+    for module in (verdicts, quarantine, liveness, refresh):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(liveness.Watch, "last_loss_at", -1e9)
     monkeypatch.setattr(asyncio, "to_thread", call_here)
