@@ -13,7 +13,7 @@ from beamsplit.errors import ConfigError
 from beamsplit.settings import RESERVED_NAMES, ToolFormat
 from beamsplit.settings.models import PARALLEL_SIZES
 from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
-from graphs.vllm_flags import apply_vllm_flags
+from graphs.vllm_flags import apply_vllm_flags, set_key
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,8 @@ def _list_given(flags: argparse.Namespace) -> list[tuple[Flag, object]]:
 
 
 def _apply(flag: Flag, value: object, args: Yaml) -> None:
-    path = flag.key.split(".")
-    if path[0] != "models":
-        _set(args, path, value)
+    if not flag.key.startswith("models."):
+        set_key(args, flag.key, value)
         return
     for model in args["models"]:
         engine = model.get("engine") or "vllm"
@@ -126,14 +125,7 @@ def _apply(flag: Flag, value: object, args: Yaml) -> None:
                 f"{flag.name} needs --engine {' or '.join(flag.engines)}, "
                 f"and model {model['name']!r} runs on {engine}"
             )
-        _set(model, path[1:], value)
-
-
-def _set(block: Yaml, path: list[str], value: object) -> None:
-    for key in path[:-1]:
-        block[key] = block.get(key) or {}
-        block = block[key]
-    block[path[-1]] = value
+        set_key(model, flag.key.removeprefix("models."), value)
 
 
 def _configure_one_model(flags: argparse.Namespace) -> Yaml:

@@ -84,13 +84,13 @@ def apply_vllm_flags(words: list[str], model: Yaml, known: list[str]) -> None:
                 raise ConfigError(f"{flag} has a value that vLLM would not take") from None
         elif name in MODEL_FLAGS:
             is_json = name.endswith(("kwargs", "config"))
-            _store(
+            set_key(
                 model, f"{MODEL_FLAGS[name]}.{path}", _parse(values[0]) if is_json else values[0]
             )
         elif name in known:
             parsed = list(map(_parse, values)) or [True]
             is_list = len(parsed) > 1 or name in LISTS
-            _store(model, f"engine_args.{name}.{path}", parsed if is_list else parsed[0])
+            set_key(model, f"engine_args.{name}.{path}", parsed if is_list else parsed[0])
         else:
             flags = ["--" + each.replace("_", "-") for each in (*known, *CONVERSIONS, *MODEL_FLAGS)]
             hint = suggest(flag, flags, otherwise="see `beamsplit serve --help`")
@@ -113,10 +113,12 @@ def _parse(text: str) -> Any:
         return None if text == "None" else text
 
 
-def _store(block: Yaml, path: str, value: object) -> None:
+def set_key(block: Yaml, path: str, value: object) -> None:
+    """Sets the key at a dotted path, and adds any blocks that are missing above it."""
     *parents, last = filter(None, path.split("."))
     for key in parents:
-        block = block.setdefault(key, {})
+        block[key] = block.get(key) or {}
+        block = block[key]
     block[last] = value
 
 
@@ -144,7 +146,7 @@ def _set_adapters(model: Yaml, modules: list[str]) -> None:
 def _set_media_limits(model: Yaml, values: list[str]) -> None:
     for kind, limit in json.loads(values[0]).items():
         if kind in ("image", "video"):
-            _store(
+            set_key(
                 model, f"media.max_{kind}s", limit["count"] if isinstance(limit, dict) else limit
             )
 

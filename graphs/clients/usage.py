@@ -7,6 +7,7 @@ import httpx2
 
 from beamsplit.errors import ConfigError
 from graphs.clients.remote import add_server_flags
+from graphs.verify.replies import parse_error
 from graphs.verify.report import make_inert
 
 QUERY_FLAGS = ("start", "end", "by", "format")
@@ -33,12 +34,7 @@ def usage(flags: argparse.Namespace) -> None:
     except httpx2.HTTPError:
         raise ConfigError(f"cannot reach {flags.url}; give its address with --url") from None
     if reply.status_code != 200 or flags.format not in reply.headers.get("content-type", ""):
-        raise ConfigError(make_inert(f"HTTP {reply.status_code}: {_read_error(reply)}"))
+        error = parse_error(reply.text)
+        told = error.message if error else f"{flags.url}/usage did not answer as Beamsplit does"
+        raise ConfigError(make_inert(f"HTTP {reply.status_code}: {told}"))
     sys.stdout.buffer.write(reply.content.removesuffix(b"\n") + b"\n")
-
-
-def _read_error(reply: httpx2.Response) -> str:
-    try:
-        return str(reply.json()["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return f"{reply.url.copy_with(query=None)} did not answer as Beamsplit does"

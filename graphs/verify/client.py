@@ -16,13 +16,13 @@ from graphs.verify.replies import (
     Cards,
     CheckFailed,
     Error,
-    ErrorReply,
     Form,
     ReceivedReply,
     ServerStatus,
     WireChunk,
     WireCompletion,
     parse,
+    parse_error,
 )
 
 CHAT = "/v1/chat/completions"
@@ -84,7 +84,7 @@ class Client:
             async for event in httpx2.EventSource(response):
                 if event.data == "[DONE]" and chunks:
                     return ReceivedReply.from_chunks(chunks, arrivals[0], arrivals[-1])
-                if error := _parse_error(event.data):
+                if error := parse_error(event.data):
                     raise CheckFailed(f"the stream ended with an error: {error.message}")
                 arrivals.append(time.perf_counter() - sent)
                 chunks.append(parse(WireChunk, event.data, "a chunk"))
@@ -122,13 +122,7 @@ class Client:
             )
         if location := response.headers.get("Location"):
             return CheckFailed(f"{response.url} redirects to {location}; give that server's URL")
-        error = _parse_error(response.text) or Error(message=response.text[:200])
+        error = parse_error(response.text) or Error(message=response.text[:200])
         message = f"HTTP {status} from {response.url.path}: {error.message}"
         busy = status in (429, 503, 504) and error.code != "model_failed"
         return Busy(message) if busy else CheckFailed(message)
-
-
-def _parse_error(data: str) -> Error | None:
-    with suppress(ValueError):
-        return ErrorReply.model_validate_json(data).error
-    return None

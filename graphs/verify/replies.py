@@ -125,6 +125,13 @@ class ErrorReply(BaseModel):
     error: Error
 
 
+def parse_error(text: str) -> Error | None:
+    try:
+        return ErrorReply.model_validate_json(text).error
+    except ValueError:
+        return None
+
+
 @dataclass(frozen=True)
 class ReceivedCall:
     id: str
