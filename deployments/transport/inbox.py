@@ -145,7 +145,12 @@ class Inbox:
 
     async def _listen(self) -> str:
         handler = web.Server(self._serve, access_log=None)
-        self._server = await asyncio.get_running_loop().create_server(handler, self._host, 0)
+        try:
+            self._server = await asyncio.get_running_loop().create_server(handler, self._host, 0)
+        except OSError:
+            # The next reply tries again, since a lack of ports or file descriptors may pass.
+            self._listening = None
+            raise
         host = f"[{self._host}]" if ":" in self._host else self._host
         return f"ws://{host}:{self._server.sockets[0].getsockname()[1]}"
 

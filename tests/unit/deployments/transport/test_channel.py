@@ -1,10 +1,12 @@
 """Both ends of the token channel, over real loopback connections."""
 
 import asyncio
+import errno
 import itertools
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import aiohttp
 import pytest
@@ -74,6 +76,18 @@ async def test_only_a_holder_of_the_secret_may_connect(inbox, headers):
         with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
             await session.ws_connect(address.url, headers=headers)
     assert address.secret not in repr(address)
+
+
+async def test_an_inbox_that_failed_to_listen_tries_again_for_the_next_reply(inbox):
+    shortage = OSError(errno.EMFILE, "Too many open files")
+    with (
+        mock.patch.object(asyncio.get_running_loop(), "create_server", side_effect=shortage),
+        pytest.raises(OSError, match="Too many open files"),
+    ):
+        await inbox.open(1, 1)
+    mailbox, send = await opened(inbox, Outboxes())
+    send(WORD)
+    assert await anext(mailbox.deltas) == WORD
 
 
 async def test_a_broken_connection_fails_its_replies_alone_and_is_made_again(inbox):
