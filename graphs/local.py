@@ -23,6 +23,7 @@ from deployments.cluster.listening import NO_READY_LINE, format_url
 from deployments.cluster.placement import explain_deficit
 from deployments.cluster.snapshot import Deployment, NotBuilt, Snapshot, SnapshotReader
 from deployments.cluster.states import explain_failure
+from deployments.internals.constants import BOOTSTRAP_FILE
 from deployments.internals.controller import deploy_config
 from deployments.internals.messages import find_cause
 from deployments.sharing.policy import SHARING_POLICY
@@ -157,7 +158,7 @@ def _require_served(
 @contextmanager
 def _make_home_without_metadata(home: str) -> Iterator[None]:
     """Gives Ray a home folder with the file that stops it from asking cloud metadata addresses."""
-    (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    (Path(home) / BOOTSTRAP_FILE).write_text("provider: {type: local}\n")
     real_home = str(Path.home())
     os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": home}
     try:

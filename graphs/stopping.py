@@ -12,6 +12,7 @@ import psutil
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from deployments.internals.constants import HEAD_PROCESSES
 from deployments.internals.controller import deploy_config, read_application_details
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -72,7 +73,7 @@ def stop_gently(application: str, drain_s: float) -> Iterator[None]:
 
 
 def is_ray_running() -> bool:
-    missing = {"gcs_server", "raylet"}
+    missing = set(HEAD_PROCESSES)
     for process in filter(_is_alive, psutil.Process().children()):
         with suppress(psutil.NoSuchProcess):
             missing.discard(process.name())

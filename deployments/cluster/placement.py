@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from deployments.internals.constants import ACCELERATOR_PREFIX, ACCELERATOR_SHARE
+
 Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
 
@@ -33,7 +35,7 @@ def explain_unmet_need(actor: Mapping[str, Any], nodes: Sequence[Node]) -> str:
         for key, wanted in (actor.get("label_selector") or {}).items()
     }
     for name, amount in list_resources(actor).items():
-        need = name if name.startswith("accelerator_type") else f"{name}: {amount:.15g}"
+        need = name if name.startswith(ACCELERATOR_PREFIX) else f"{name}: {amount:.15g}"
         offers[need] = [node["Resources"].get(name, 0) >= amount for node in nodes]
     if not offers or any(map(all, zip(*offers.values(), strict=True))):
         return ""
@@ -51,7 +53,7 @@ def list_resources(actor: Mapping[str, Any]) -> dict[str, float]:
         **(actor.get("resources") or {}),
     }
     if accelerator := actor.get("accelerator_type"):
-        asked[f"accelerator_type:{accelerator}"] = 0.001
+        asked[ACCELERATOR_PREFIX + accelerator] = ACCELERATOR_SHARE
     return {name: amount for name, amount in asked.items() if amount}
 
 

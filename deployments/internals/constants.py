@@ -21,3 +21,12 @@ BY_REFERENCE: dict[str, Any] = {"_by_reference": True}
 
 # Only the head node has this resource. Serve places its own controller with it.
 ON_HEAD_NODE: dict[str, float] = {HEAD_NODE_RESOURCE_NAME: 0.001}
+
+# For an `accelerator_type`, Ray asks a node for this share of the resource with this prefix.
+ACCELERATOR_PREFIX, ACCELERATOR_SHARE = "accelerator_type:", 0.001
+
+# The names of the processes without which a head node has stopped.
+HEAD_PROCESSES = ("gcs_server", "raylet")
+
+# If its home folder has this file, Ray reads its cloud from it, and asks no metadata address.
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"

@@ -2,11 +2,15 @@
 
 import inspect
 import pickletools
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from ray import serve
+from ray._private import ray_constants
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+from ray.dashboard.modules.usage_stats import usage_stats_head
 from ray.experimental import internal_kv
 from ray.serve._private import deployment_state, router
 from ray.serve._private.build_app import build_app
@@ -24,6 +28,20 @@ from deployments.transport.prefix_router import PrefixRouter
 from deployments.transport.router import AffinityRouter
 from graphs.app import build
 from tests.scripted import scripted_model
+
+
+def test_only_internals_imports_a_private_name_of_ray_grpc_or_uvicorn():
+    private = re.compile(r"^ *(from|import) (ray|grpc|uvicorn)\b.*(\b_\w|experimental)", re.M)
+    root = Path(__file__).parents[4]
+    modules = [*root.glob("deployments/**/*.py"), *root.glob("graphs/**/*.py")]
+    users = {path.parent for path in modules if private.search(path.read_text())}
+    assert users == {root / "deployments" / "internals"}
+
+
+def test_ray_keeps_the_names_of_its_processes_and_its_bootstrap_file():
+    processes = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
+    assert processes == constants.HEAD_PROCESSES
+    assert f"~/{constants.BOOTSTRAP_FILE}" in inspect.getsource(usage_stats_head)
 
 
 def test_serves_mode_can_be_read():
