@@ -26,7 +26,7 @@ MOST_CHECKPOINTS = 256
 
 
 class MediaReplica:
-    """A call carries its model's settings, since an old and a new ingress may differ on them."""
+    """Prepares any model's media. A call carries the settings, as two ingresses' may differ."""
 
     @staticmethod
     def options(settings: Settings) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from beamsplit.errors import ConfigError
 from deployments.cluster.versions import hash_code, split_settings
 from deployments.internals.controller import read_remote_details
 from graphs.config import IMPORT_PATH, Config, parse_config, read_yaml
-from graphs.plan import align_columns, serve_options
+from graphs.plan import align_columns, build_serve_options
 
 # The keys under `deployments` that Serve cannot apply to a running replica.
 RESTARTING_OPTIONS = ("ray_actor_options", "max_replicas_per_node", "placement_group", "gang_")
@@ -47,7 +47,7 @@ def compare(against: str, new: Config) -> tuple[str, list[str]]:
 
 def list_changes(old: Config | None, new: Config) -> Iterator[Change]:
     before, after = split_settings(old.settings) if old else {}, split_settings(new.settings)
-    options = serve_options(new)
+    options = build_serve_options(new)
     for name in after:
         if not old or name not in before:
             yield Change(name, "be added", [])

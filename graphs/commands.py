@@ -38,7 +38,7 @@ def serve(flags: argparse.Namespace) -> None:
     settings, host = config.settings, flags.host
     port = config.schema.http_options.port if flags.port is None else flags.port
     require_tls_honoured(config.http_options)
-    for mistake in (*config.traps(), *find_mistakes(settings)):
+    for mistake in (*config.find_traps(), *find_mistakes(settings)):
         _warn(mistake)
     for model in settings.models:
         require_installed(model.engine)
@@ -50,7 +50,7 @@ def serve(flags: argparse.Namespace) -> None:
             "or ingress.api_keys_file. Behind a gateway that checks keys, pass --allow-anonymous"
         )
 
-    with local.cluster() as logs, ExitStack() as servers:
+    with local.run_cluster() as logs, ExitStack() as servers:
         local.require_resources(plan(config))
         _fetch(settings)
         for model in settings.models:
@@ -72,10 +72,10 @@ def check(flags: argparse.Namespace) -> None:
     """Validate a config and show what it asks of a cluster and how its models call tools."""
     config = select(flags)
     print(write_table(plan(config)))
-    for advice in config.advice():
+    for advice in config.give_advice():
         _warn(advice)
     found = [
-        *config.traps(),
+        *config.find_traps(),
         *find_mistakes(config.settings),
         *find_unfit_adapters(config.settings),
     ]

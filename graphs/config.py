@@ -61,11 +61,11 @@ class Config:
         flags = ((options and options.runtime_env) or {}).get("env_vars", {})
         return bool(flags.get("RAY_SERVE_ENABLE_HA_PROXY") == "1")
 
-    def traps(self) -> Iterator[str]:
-        """Settings that Serve accepts, and then does something else with than was meant."""
+    def find_traps(self) -> Iterator[str]:
+        """Yields a warning for each setting that Serve accepts but does not apply as it reads."""
         for name, block in self.overrides.items():
             scaling = block.get("autoscaling_config") or {}
-            by_slots = slot_usage_of(scaling) is not None
+            by_slots = read_slot_usage(scaling) is not None
             if by_slots and REQUEST_TARGET in scaling:
                 yield (
                     f"deployment {name!r}: the policy's target_slot_usage takes the place of "
@@ -88,8 +88,8 @@ class Config:
                     "included; use `resources` under args"
                 )
 
-    def advice(self) -> Iterator[str]:
-        """Settings that work as they read, where a better one exists."""
+    def give_advice(self) -> Iterator[str]:
+        """Yields a hint for each setting that works, but for which a better one exists."""
         if self.could_share_gpus and not self.application.autoscaling_policy:
             yield (
                 "a model that sleeps keeps its GPU until its downscale delay ends, even if another "
@@ -108,7 +108,7 @@ class Config:
                 )
 
 
-def slot_usage_of(scaling: Yaml) -> float | None:
+def read_slot_usage(scaling: Yaml) -> float | None:
     """Returns the `target_slot_usage` of an `autoscaling_config`, if it has one."""
     policy = scaling.get("policy", {})
     is_ours = policy.get("policy_function") == POLICY
@@ -140,7 +140,7 @@ def read_yaml(path: Path) -> Yaml:
     return document
 
 
-def application_of(document: Yaml) -> Yaml:
+def find_application(document: Yaml) -> Yaml:
     _check_keys(document, ServeDeploySchema, "the top level")
     applications = document.get("applications")
     for application in applications if isinstance(applications, list) else []:
@@ -151,7 +151,7 @@ def application_of(document: Yaml) -> Yaml:
 
 
 def parse_config(document: Yaml) -> Config:
-    application = application_of(document)
+    application = find_application(document)
     settings = parse_settings(application.get("args") or {})
     if (policy := application.get("autoscaling_policy")) is not None:
         _check_application_policy(policy)

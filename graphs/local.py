@@ -36,7 +36,7 @@ OBJECT_STORE_BYTES = 2 * 1024**3
 
 
 @contextmanager
-def cluster() -> Iterator[Path]:
+def run_cluster() -> Iterator[Path]:
     """Starts Ray and yields its log folder. On exit, ends every process that it started."""
     with tempfile.TemporaryDirectory(prefix="beamsplit-") as home:
         try:

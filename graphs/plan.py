@@ -10,7 +10,7 @@ from deployments.media import MediaReplica
 from deployments.replica.options import TARGET_LOAD, choose_target
 from deployments.transport.slots import ENGINE_CHOOSES
 from graphs.app import choose_replica_class, read_checkpoints
-from graphs.config import Config, slot_usage_of
+from graphs.config import Config, read_slot_usage
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tier:
     scaling: AutoscalingConfig
 
 
-def serve_options(config: Config) -> dict[str, dict[str, Any]]:
+def build_serve_options(config: Config) -> dict[str, dict[str, Any]]:
     """Returns each deployment's options, with what the file overrides."""
     settings = config.settings
     checkpoints = read_checkpoints(settings)
@@ -49,7 +49,7 @@ def plan(config: Config) -> list[Tier]:
             options["max_ongoing_requests"],
             AutoscalingConfig(**options["autoscaling_config"] or {}),
         )
-        for name, options in serve_options(config).items()
+        for name, options in build_serve_options(config).items()
     ]
 
 
@@ -78,7 +78,7 @@ def write_table(tiers: list[Tier]) -> str:
 def _describe_load(tier: Tier) -> str:
     """Describes a deployment's target, and how many requests one replica takes."""
     target = tier.scaling.get_target_ongoing_requests()
-    share = slot_usage_of(tier.scaling.model_dump())
+    share = read_slot_usage(tier.scaling.model_dump())
     is_open = tier.capacity == ENGINE_CHOOSES
     if is_open and target == choose_target(ENGINE_CHOOSES):
         share = share or TARGET_LOAD

@@ -38,7 +38,7 @@ def find_mistakes(settings: Settings) -> Iterator[str]:
 def find_team_mistakes(settings: Settings) -> Iterator[str]:
     """Finds the mistakes in the teams file.
 
-    A running server bears with all but the first: see docs/teams.md."""
+    A running server tolerates all but a file that does not parse: see docs/teams.md."""
     if not (path := settings.ingress.teams_file):
         return
     try:

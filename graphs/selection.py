@@ -12,7 +12,7 @@ from beamsplit.capabilities import BUILT_IN_ENGINES, Task, engine_spec
 from beamsplit.errors import ConfigError
 from beamsplit.settings import RESERVED_NAMES, ToolFormat
 from beamsplit.settings.models import PARALLEL_SIZES
-from graphs.config import DEFAULT_CONFIG, Config, Yaml, application_of, parse_config, read_yaml
+from graphs.config import DEFAULT_CONFIG, Config, Yaml, find_application, parse_config, read_yaml
 from graphs.vllm_flags import apply_vllm_flags, set_key
 
 
@@ -98,7 +98,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def select(flags: argparse.Namespace) -> Config:
     document = read_yaml(flags.config or DEFAULT_CONFIG)
-    application = application_of(document)
+    application = find_application(document)
     if flags.model:
         application["args"]["models"] = [_configure_one_model(flags)]
     if given := _list_given(flags):

@@ -24,6 +24,6 @@ def _is_blocking(snapshot: Snapshot, model: Deployment) -> bool:
         return True
     if any(replica.is_serving for each in snapshot.models for replica in each.replicas):
         return False
-    # A model that sleeps proves nothing about the nodes, but a mistake is one model's own.
+    # No model serves, so blame the image, unless another is asleep and this one is misconfigured.
     has_sleeper = any(not (each.target or each.failure) for each in snapshot.models)
     return not (has_sleeper and model.failure and model.failure.is_mistake)

@@ -14,7 +14,7 @@ Place = dict[str, list[str]]
 
 
 class GpuMap:
-    """Ray fits a fraction into one GPU, and takes several whole, as many from each node."""
+    """Fits replicas as Ray does: a fraction in one GPU, or the same whole number on each node."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._nodes = {node["NodeID"]: node for node in snapshot.nodes}

@@ -48,7 +48,7 @@ def keep_retrying(
         if "record_replica_startup_failure" in vars(state):
             return
         store: Any = internal_kv.internal_kv_get_gcs_client()
-        place = key.encode()
+        stored_key = key.encode()
         options = {"namespace": STORE_NAMESPACE.encode(), "timeout": ANSWER_S}
         next_tries: dict[tuple[str, float], float] = {}
 
@@ -58,7 +58,7 @@ def keep_retrying(
         def record_failure(message: str) -> None:
             deploy, count = identify_deploy(), 1
             with suppress(Exception):
-                last = json.loads(store.internal_kv_get(place, **options))
+                last = json.loads(store.internal_kv_get(stored_key, **options))
                 count += last["count"] * (tuple(last["deploy"]) == deploy)
             pause_s = choose_pause(count, message, state._replica_has_started)
             next_tries[deploy] = time.time() + pause_s
@@ -70,7 +70,7 @@ def keep_retrying(
                 "has_ever_started": state._replica_has_started,
             }
             with suppress(Exception):
-                store.internal_kv_put(place, json.dumps(record).encode(), True, **options)
+                store.internal_kv_put(stored_key, json.dumps(record).encode(), True, **options)
             story = f"A replica failed to start. Retrying in {pause_s:g} s. Error:\n{message}"
             status = state._curr_status_info.update_message(story)
             if is_vital and count >= state._failed_to_start_threshold:

@@ -135,7 +135,7 @@ class PerRequestRouter(FIFOMixin, RequestRouter):
         return replica
 
     async def _choose_at_once(self, request: PendingRequest) -> RunningReplica | None:
-        """Chooses with no routing task, if nobody waits and the first choice surely has room."""
+        """Chooses with no routing task, if nobody waits and the first choice has a free slot."""
         if self.num_pending_requests or not self._replicas_list:
             return None
         ranks = list(filter(None, await self.choose_replicas(self._replicas_list, request)))

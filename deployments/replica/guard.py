@@ -34,7 +34,7 @@ class EngineGuard:
     async def write_reply(self, generation: Generation, sink: Sink) -> None:
         if not (generation.retry and generation.retry.suspect):
             return await self._write_watched(generation, sink)
-        async with self._trials.wait_for_turn(generation.retry) as trial:
+        async with self._trials.wait_for_trial(generation.retry) as trial:
 
             def count_tokens(delta: Delta) -> None:
                 trial.tokens += len(delta.token_ids)
@@ -44,7 +44,7 @@ class EngineGuard:
 
     async def pool(self, inputs: Sequence[PoolingInput], retry: Retry | None) -> Vectors:
         self._pools = True
-        async with self._trials.wait_for_turn(retry) if retry and retry.suspect else nullcontext():
+        async with self._trials.wait_for_trial(retry) if retry and retry.suspect else nullcontext():
             with self._watchdog.track(sum(item.tokens for item in inputs)) as record_output:
                 vectors: Vectors = await self._engine.pool(inputs)
                 record_output()

@@ -32,6 +32,7 @@ from deployments.transport.slots import ENGINE_CHOOSES, choose_queue_length
 logger = logging.getLogger(__name__)
 
 SURGE_PERCENT = 25
+# How long a replica that is exiting waits for the head node to record why.
 LAST_WORDS_S = 2
 # Beside a worker for each GPU, a sharded model has its replica and its scheduler.
 CPUS_BESIDE_WORKERS = 2

@@ -40,7 +40,7 @@ def make_pause_rule(is_vital: bool = False) -> Callable[[int, str, bool], float]
     final = spell_exception(ConfigError)
 
     def choose_pause(failures: int, message: str, has_ever_started: bool) -> float:
-        # What the ingress refuses is often a file of keys, which is mended with no new config.
+        # The ingress gets no long pause: its fault is often a key file, mended with no new config.
         if final in message and not (has_ever_started or is_vital):
             return CONFIG_PAUSE_S
         return min(2.0 ** min(failures, 10), LONGEST_PAUSE_S)

@@ -35,7 +35,7 @@ class Trials:
         self._longest_line = 0
 
     @asynccontextmanager
-    async def wait_for_turn(self, retry: Retry) -> AsyncIterator[Trial]:
+    async def wait_for_trial(self, retry: Retry) -> AsyncIterator[Trial]:
         """Run the suspect inside this. The next starts when this one has passed, not ended."""
         self._line.append(trial := Trial(retry))
         if not self._longest_line:

@@ -17,7 +17,7 @@ from beamsplit.runtime.loops import Loop
 
 # Time is counted in ticks, so that a pause of the whole replica counts as only one.
 TICKS_TO_HANG = 20
-# No excuse lasts beyond this many times `hang_timeout_s`.
+# An engine that is silent for this many times `hang_timeout_s` has hung, whatever its work.
 MOST_TIMEOUTS = 12
 # Assumed of an engine that does not say how long its steps may take.
 SLOWEST_TOKENS_PER_S = 10
@@ -75,7 +75,7 @@ class Watchdog:
     async def _sit_out_silence(self, progress: float) -> None:
         """Returns when the engine makes progress, or after it has been reported as hung.
 
-        The probe keeps the engine in debt, even if every client gives up and goes."""
+        The probe gives the engine work to answer for, even if every client hangs up."""
         prompts = self._count_waiting_tokens()
         longest_s = self._estimate_silence_s(prompts, progress == self._before_any_work)
         processes, probe = EngineProcesses(self._has_gpu), asyncio.create_task(self._send_probe())

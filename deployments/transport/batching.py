@@ -1,7 +1,7 @@
 """Sends small requests to a busy embedding model together, as one Serve call.
 
 A call costs about as much CPU as the rest of a one-sentence request does. So the requests that
-arrive in one turn of the event loop share a call. They wait longer only if many calls are open.
+arrive in one pass of the event loop share a call. They wait longer only if many calls are open.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class PoolBatch:
 
 
 class Batcher:
-    """One model's. A request waits only while every replica has enough calls to keep it busy."""
+    """Batches one model's requests. They wait only while every replica has enough calls."""
 
     def __init__(
         self, call: Call, replicas: Callable[[], int], count_held: Callable[[int], None]

@@ -55,7 +55,7 @@ SMALL_PIXELS = 3_000_000
 SMALL_IMAGE = 12_000_000
 LAST_FRAME_S = 10
 QUEUE_RETRY_S = 0.25
-# So few of the calls in a model's queue are flex that they neither fill it nor delay the others.
+# At most this many flex calls wait in a model's queue, so they neither fill it nor delay others.
 QUEUED_FLEX = 16
 
 

@@ -76,7 +76,7 @@ class ReplicaState:
 
 
 class PrefixRouter(AffinityRouter):
-    """Each ingress replica has one. They agree because the replicas report what they hold."""
+    """Routes by cached prefix. The ingresses' routers agree, as replicas report what they hold."""
 
     def initialize_state(self, **_: object) -> None:
         self._states: defaultdict[ReplicaID, ReplicaState] = defaultdict(ReplicaState)

@@ -19,7 +19,9 @@ LEAD = 0.25
 
 
 class AffinityRouter(PerRequestRouter):
-    """Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
+    """Routes each call by its affinity key.
+
+    Serve's own ConsistentHashRouter ignores load until a replica is full, and strands calls
     when one request makes several at once, as it does for its images."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

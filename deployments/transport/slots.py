@@ -13,5 +13,5 @@ ASSUMED_SLOTS = 256
 
 
 def choose_queue_length(slots: int) -> int:
-    """At each ingress replica, for a model whose replicas have this many slots each."""
+    """Returns how many calls may wait at each ingress, if each replica has this many slots."""
     return max(SHORTEST_QUEUE, QUEUED_PER_SLOT * slots)

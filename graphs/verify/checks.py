@@ -120,7 +120,7 @@ async def clip(client: Client, card: Card) -> ReceivedReply:
     )
 
 
-def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[ReceivedReply]]]:
+def choose_checks(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[ReceivedReply]]]:
     checks = [chat, stream, tool_call, json_schema]
     for modality, check in (("image", photo), ("video", clip)):
         if card.input_modalities is None or modality in card.input_modalities:

@@ -57,8 +57,8 @@ class Client:
             cards = parse(Cards, response.content, f"the reply from {self.url}/v1/models")
         return {card.id: card for card in cards.data}
 
-    async def status(self) -> ServerStatus:
-        """A gateway may pass on only `/v1`, so a server that gives no status is still checked."""
+    async def fetch_status(self) -> ServerStatus:
+        """Returns an empty status if the server gives none, as a gateway may pass only `/v1`."""
         with suppress(CheckFailed):
             async with self._request("/status") as response:
                 return parse(ServerStatus, response.content, "the status")

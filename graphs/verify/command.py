@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 from graphs.clients.remote import add_server_flags
 from graphs.verify import retrieval
-from graphs.verify.checks import Skipped, ask, checks_for
+from graphs.verify.checks import Skipped, ask, choose_checks
 from graphs.verify.client import Busy, Client
 from graphs.verify.replies import Card, CheckFailed
 from graphs.verify.report import Report, Result, Table, make_inert
@@ -46,7 +46,7 @@ def verify(flags: argparse.Namespace) -> None:
     if flags.json:
         print(report.as_json())
     elif not report.error:
-        print(f"\n{report.summary()}")
+        print(f"\n{report.summarise()}")
     if not report.ok:
         sys.exit(f"beamsplit: {make_inert(report.error)}" if report.error else 1)
 
@@ -55,7 +55,7 @@ async def _check_server(flags: argparse.Namespace, report: Report) -> None:
     client = Client(flags.url, flags.key, flags.timeout)
     async with client.sdk:
         cards = _choose_models(await client.fetch_cards(), flags.model)
-        report.serve_mode = (await client.status()).serve_mode
+        report.serve_mode = (await client.fetch_status()).serve_mode
         table = Table([card.id for card in cards])
         if not flags.json:
             print(table.heading, flush=True)
@@ -63,7 +63,7 @@ async def _check_server(flags: argparse.Namespace, report: Report) -> None:
             async for result in _check_model(client, card):
                 report.results.append(result)
                 if not flags.json:
-                    print(table.row(result), flush=True)
+                    print(table.write_row(result), flush=True)
 
 
 def _choose_models(cards: dict[str, Card], names: list[str] | None) -> list[Card]:
@@ -83,7 +83,7 @@ async def _check_model(client: Client, card: Card) -> AsyncIterator[Result]:
     except CheckFailed as failure:
         yield Result(card.id, "start", "failed", str(failure))
         return
-    for name, check in (retrieval.checks_for(card) or checks_for(card)).items():
+    for name, check in (retrieval.choose_checks(card) or choose_checks(card)).items():
         try:
             if isinstance(reply := await check(client, card), str):
                 yield Result(card.id, name, "passed", answer=reply)
@@ -101,7 +101,7 @@ async def _wake(client: Client, card: Card) -> None:
     try:
         async with asyncio.timeout(client.timeout_s):
             while True:
-                state = (await client.status()).models.get(card.id)
+                state = (await client.fetch_status()).models.get(card.id)
                 if state and state.state == "failed":
                     raise CheckFailed(f"the model has {state}")
                 if state and state.state != "ready" and str(state) != told:
@@ -114,7 +114,7 @@ async def _wake(client: Client, card: Card) -> None:
                     refusal = str(error)
                 await asyncio.sleep(RETRY_S)
     except TimeoutError:
-        state = (await client.status()).models.get(card.id)
+        state = (await client.fetch_status()).models.get(card.id)
         facts = [f"no answer in {client.timeout_s:g} s", state and f"the model is {state}", refusal]
         raise CheckFailed("; ".join(fact for fact in facts if fact)) from None
 

@@ -33,7 +33,7 @@ class Card(BaseModel):
     fallbacks: list[str] | None = None
 
     def require_own(self, model: str) -> None:
-        """A route's reply names the model that answered."""
+        """Fails unless the reply came from this model or, for a route, from one of its models."""
         if model not in (self.id, *(self.targets or ()), *(self.fallbacks or ())):
             raise CheckFailed(f"the reply came from the model {model!r}")
 

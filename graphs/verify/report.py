@@ -42,7 +42,7 @@ class Report:
     def as_json(self) -> str:
         return json.dumps({"ok": self.ok, **asdict(self)}, indent=2)
 
-    def summary(self) -> str:
+    def summarise(self) -> str:
         counts = Counter(result.outcome for result in self.results)
         totals = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
         return f"{totals}." + (
@@ -59,7 +59,7 @@ class Table:
             "Model", "Check", "Result", "First token", "Tokens/s", "Answer"
         )
 
-    def row(self, result: Result) -> str:
+    def write_row(self, result: Result) -> str:
         answer = make_inert(result.answer or "")
         if len(answer) > ANSWER_WIDTH:
             answer = answer[: ANSWER_WIDTH - 3] + "..."

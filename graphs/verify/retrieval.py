@@ -49,7 +49,7 @@ async def fetch_vectors(client: Client, card: Card, inputs: list[Any]) -> list[l
 
 
 async def fetch_scores(client: Client, card: Card, documents: list[str]) -> list[float]:
-    """In the order of `documents`."""
+    """Returns the scores in the order of `documents`."""
     body = {"model": card.id, "query": QUERY, "documents": documents, "truncate": True}
     reply = await client.post("/v1/rerank", body, WireRanking)
     by_index = {result.index: result.relevance_score for result in reply.results}
@@ -88,8 +88,8 @@ async def rerank(client: Client, card: Card) -> str:
     return TEXTS[together > other]
 
 
-def checks_for(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[str]]]:
-    """None for a model that generates."""
+def choose_checks(card: Card) -> dict[str, Callable[[Client, Card], Awaitable[str]]]:
+    """Returns the checks by name. There are none for a model that generates."""
     checks = {"embed": [embed], "rerank": [rerank]}.get(card.task or "", [])
     if card.task == "embed" and "image" in (card.input_modalities or ()):
         checks.append(photo)

@@ -70,7 +70,7 @@ def test_with_no_values_it_runs_serve_config_yaml(default):
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_rays_autoscaler_finds_pods_for_every_replica_of_an_example(example):
     release = Release(example)
-    assert list(release.config.traps()) == []
+    assert list(release.config.find_traps()) == []
     nodes, unplaced = plan(release, count_peak_replicas(release.config))
     assert (set(nodes), unplaced) == (set(release.groups), 0)
 

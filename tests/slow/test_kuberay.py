@@ -116,7 +116,7 @@ def complaints(kubectl, documents):
 def test_the_api_server_accepts_every_example_and_every_pair_of_options(kubectl, releases):
     assert complaints(kubectl, [d for release in releases for d in release.documents]) == ""
     for release in releases:
-        assert list(release.config.traps()) == []
+        assert list(release.config.find_traps()) == []
 
 
 def test_each_group_makes_a_pod_that_baseline_security_admits(kubectl, releases):

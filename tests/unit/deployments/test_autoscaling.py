@@ -102,8 +102,8 @@ def shipped_with(policy):
 
 def test_a_config_without_the_policy_passes_with_advice():
     config = shipped_with(None)
-    assert list(config.traps()) == []
-    (advice,) = config.advice()
+    assert list(config.find_traps()) == []
+    (advice,) = config.give_advice()
     assert "'text'" in advice and POLICY in advice
 
 
@@ -138,5 +138,5 @@ def test_with_no_slots_reported_it_wakes_and_then_waits():
 
 def test_two_targets_for_requests_are_a_trap():
     config = shipped_with({"policy_function": POLICY, "policy_kwargs": {"target_slot_usage": 0.5}})
-    (trap,) = config.traps()
+    (trap,) = config.find_traps()
     assert "takes the place of target_ongoing_requests" in trap

@@ -161,7 +161,7 @@ def test_the_shipped_configs_are_sound(path, gpus):
     config = parse_config(read_yaml(ROOT / path))
     with mock.patch("beamsplit.hub.snapshot_download", side_effect=OSError):
         assert sum_needs(plan(config), "gpus") == pytest.approx(gpus)
-    assert [*config.traps(), *find_mistakes(config.settings)] == []
+    assert [*config.find_traps(), *find_mistakes(config.settings)] == []
 
 
 def test_the_family_comes_from_config_json_and_never_from_the_name():
@@ -197,7 +197,7 @@ def test_check_shows_what_it_learns_from_a_models_template(beamsplit, tmp_path):
 def test_serve_refuses_to_listen_beyond_loopback_with_no_key(beamsplit, monkeypatch):
     monkeypatch.delenv("BEAMSPLIT_API_KEYS", raising=False)
     flags = ["serve", "--host", "0.0.0.0", "--port", free_port()]
-    with mock.patch("graphs.local.cluster", side_effect=SystemExit("starting Ray")):
+    with mock.patch("graphs.local.run_cluster", side_effect=SystemExit("starting Ray")):
         assert re.search("FAILED .* no API key.*--allow-anonymous", beamsplit(*flags))
         assert beamsplit(*flags, "--allow-anonymous") == "FAILED starting Ray"
 

@@ -73,9 +73,9 @@ def example_with(policy):
 
 
 def test_models_that_sleep_without_the_policy_get_advice():
-    (advice,) = example_with(None).advice()
+    (advice,) = example_with(None).give_advice()
     assert SHARING_POLICY in advice
-    assert not list(example_with({"policy_function": SHARING_POLICY}).advice())
+    assert not list(example_with({"policy_function": SHARING_POLICY}).give_advice())
 
 
 @pytest.mark.parametrize(
