@@ -1,8 +1,13 @@
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import anthropic
 import pytest
 
 from beamsplit.admission.states import Queue
 from beamsplit.jobs import batch_run, worker
+from beamsplit.store import records
 from tests.inprocess import serving
 from tests.scripted import scripted_model
 from tests.support.batches import GatedBackend
@@ -46,8 +51,23 @@ def server(running):
 
 
 @pytest.fixture
-def start_ingress(text_model, tmp_path, monkeypatch):
+def lapse_leases(monkeypatch):
+    """Leases lapse only when this moves their clock on, never because the machine is busy."""
+    skipped_s = []
+    monkeypatch.setattr(worker, "LEASE_S", 100)
+    monkeypatch.setattr(records, "time", SimpleNamespace(time=lambda: time.time() + sum(skipped_s)))
+    return lambda: skipped_s.append(worker.LEASE_S)
+
+
+@pytest.fixture
+def start_ingress(text_model, tmp_path, lapse_leases):
     """Each ingress that this starts shares one store. Leaving its context kills it."""
-    monkeypatch.setattr(worker, "LEASE_S", 0.5)
     args = {"models": [text_model], "store": {"url": f"sqlite:///{tmp_path}/store.db"}}
-    return lambda **changes: serving(args | changes, GatedBackend, takes_over=True)
+
+    @contextmanager
+    def start(**changes):
+        with serving(args | changes, GatedBackend, takes_over=True) as server:
+            yield server
+        lapse_leases()
+
+    return start

@@ -14,7 +14,6 @@ from beamsplit.api.batches import anthropic as message_batches
 from beamsplit.api.batches import common
 from beamsplit.api.batches import openai as batches
 from beamsplit.errors import Overloaded, ReplicaLost, Unavailable
-from beamsplit.jobs import worker
 from tests.inprocess import serving
 from tests.pictures import image_part, scene
 from tests.scripted import say
@@ -177,8 +176,7 @@ def test_a_batch_cannot_fill_the_store_without_end(text_model):
     assert {error["response"]["body"]["error"]["code"] for error in errors} == {"store_full"}
 
 
-def test_an_ingress_that_leaves_hands_its_batch_over_at_once(start_ingress, monkeypatch):
-    monkeypatch.setattr(worker, "LEASE_S", 1000)
+def test_an_ingress_that_leaves_hands_its_batch_over_at_once(start_ingress):
     with start_ingress() as leaving, start_ingress() as other:
         leaving.backend.allowed = 0
         batch = start_batch(leaving.client, make_sayings(20))
@@ -229,12 +227,16 @@ def test_each_line_has_one_result_though_every_ingress_is_killed(start_ingress):
     assert ended.request_counts.to_dict() == {"total": 200, "completed": 200, "failed": 0}
 
 
-def test_an_ingress_that_wakes_from_a_freeze_adds_no_result(start_ingress):
+def test_an_ingress_that_wakes_from_a_freeze_adds_no_result(start_ingress, lapse_leases):
+    def freeze():
+        lapse_leases()
+        eventually(lambda: other.backend.open)
+
     with start_ingress() as frozen, start_ingress() as other:
         frozen.backend.allowed, other.backend.allowed = 0, 0
         batch = start_batch(frozen.client, make_sayings(50, max_tokens=1))
         eventually(lambda: frozen.backend.open)
-        frozen.loop.call_soon_threadsafe(eventually, lambda: other.backend.open)
+        frozen.loop.call_soon_threadsafe(freeze)
         eventually(lambda: other.backend.open)
         frozen.backend.allowed = float("inf")
         eventually(lambda: not frozen.app.state.jobs.running)
