@@ -10,7 +10,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from beamsplit.api.http.errors import fault_for, make_envelope
+from beamsplit.api.http.errors import make_envelope
 from beamsplit.api.http.pieces import (
     Encoded,
     concatenate,
@@ -138,7 +138,7 @@ class EventStream(Response):
             except Exception as error:
                 if not self._has_headers:
                     raise
-                fault = fault_for(error, scope)
+                fault = context.explain(error)
                 fault.code = fault.any_code
                 context.lifetime.usage.end(fault.status, fault)
                 self._ending = self._on_error(fault)

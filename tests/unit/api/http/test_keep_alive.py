@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from beamsplit.api.http.sse import EventStream
-from beamsplit.errors import Overloaded, Unavailable
+from beamsplit.errors import InvalidRequest, Overloaded, Unavailable
 from beamsplit.runtime.streams import pour
 from tests.inprocess import LocalBackend, serving
 from tests.scripted import say, scripted_model
@@ -69,6 +69,15 @@ def test_a_failure_after_a_keep_alive_is_an_event(server, path, monkeypatch):
         read_until(response, keep_alive)
         server.backend.tokens.release()
         read_until(response, "No replica came.")
+
+
+def test_such_an_event_names_the_field_as_its_protocol_does(server, monkeypatch):
+    body, keep_alive = ROUTES["/v1/completions"]
+    monkeypatch.setattr(server.backend, "fault", InvalidRequest("It is too long.", "messages"))
+    with server.open("/v1/completions", body | {"stream": True}) as response:
+        read_until(response, keep_alive)
+        server.backend.tokens.release()
+        read_until(response, '"param":"prompt"')
 
 
 async def run(events, send, keep_alive=lambda: b"ping", period_s=0.001):
