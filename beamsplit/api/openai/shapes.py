@@ -150,7 +150,7 @@ class Response(BaseModel):
     object: Literal["response"]
     created_at: int
     model: str
-    status: Literal["completed", "incomplete"]
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     incomplete_details: IncompleteDetails | None
     output: list[OutputText | OutputCall]
     usage: ResponseUsage

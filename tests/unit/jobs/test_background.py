@@ -3,6 +3,7 @@
 import json
 from itertools import islice
 
+import jsonschema
 import openai
 import pytest
 from openai.types.responses import Response
@@ -103,6 +104,16 @@ def test_cancelling_stops_the_model_and_keeps_the_text_so_far(server):
     assert cancelled.output_text == read_text(events) != ""
     assert events[-1].response == cancelled == responses.cancel(cancelled.id)
     assert responses.delete(cancelled.id) is None
+
+
+def test_an_unfinished_response_fits_the_servers_own_openapi_document(server):
+    components = server.send("/openapi.json").json["components"]
+    schema = {"$ref": "#/components/schemas/ResponseObject", "components": components}
+    responses, server.backend.allowed = server.client.responses, 1
+    queued = responses.create(**COUNT, background=True)
+    running = wait_for(server.client, queued.id, "in_progress")
+    for response in (queued, running, responses.cancel(queued.id)):
+        jsonschema.validate(response.to_dict(), schema)
 
 
 def test_only_a_background_response_can_be_cancelled_or_streamed_again(server):
