@@ -7,7 +7,6 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beamsplit.admission.teams.access import NO_KEYS, decide_access
 from beamsplit.api.anthropic.handlers import ANTHROPIC
@@ -24,19 +23,6 @@ from beamsplit.api.web import console, pages, reference, usage
 from beamsplit.jobs.worker import Jobs
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.runtime.cutoff import Cutoff
-
-
-class StoppingMiddleware:
-    """Lets a server that is stopping refuse new requests, and end the open ones with an error."""
-
-    def __init__(self, app: ASGIApp, requests: Cutoff) -> None:
-        self._app, self._requests = app, requests
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        with self._requests.guard():
-            return await self._app(scope, receive, send)
 
 
 def create_app(
@@ -68,8 +54,7 @@ def create_app(
     app.add_middleware(OverloadMiddleware, wait_s=ingress.admission_wait_s)
     app.add_middleware(UploadMiddleware, settings=ingress)
     app.state.requests = Cutoff()
-    app.add_middleware(StoppingMiddleware, requests=app.state.requests)
-    app.add_middleware(errors.FaultMiddleware)
+    app.add_middleware(errors.FaultMiddleware, requests=app.state.requests)
     match decide_access(ingress, host):
         case "keys":
             app.add_middleware(KeyMiddleware)

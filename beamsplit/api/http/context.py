@@ -10,9 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from beamsplit.admission.messages import RateLimitStatus
 from beamsplit.admission.usage import HUNG_UP, Caller
-from beamsplit.api.http.errors import fault_for
 from beamsplit.api.http.keys import identify_caller
-from beamsplit.errors import ApiError
+from beamsplit.errors import ApiError, to_api_error
 from beamsplit.jobs.worker import JobKind, Jobs
 from beamsplit.pipeline.gateway import Gateway
 from beamsplit.pipeline.lifetime import Lifetime
@@ -61,8 +60,10 @@ class RequestContext:
         return await offload(self.parse_cost_s, work)
 
     def explain(self, error: Exception) -> ApiError:
-        """Gives the error as its handler's client would be told it, for a request with none."""
-        fault = fault_for(error, {"context": self})
+        """Gives the error as this caller may be told it, with the protocol's name for its field."""
+        names = self.gateway.resolver.names_for(self.caller)
+        fault = to_api_error(error, self.caller.request_id)
+        fault = names.screen_error(fault, self.lifetime.usage.model)
         fault.param = fault.param and self.name_param(fault.param)
         return fault
 

@@ -11,7 +11,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beamsplit.api.http.paths import guess_path
-from beamsplit.errors import ApiError, InvalidRequest, quote, to_api_error
+from beamsplit.errors import ApiError, InvalidRequest, quote
+from beamsplit.runtime.cutoff import Cutoff
 
 
 class ErrorDetail(BaseModel):
@@ -37,29 +38,22 @@ def make_error_response(error: ApiError, scope: Mapping[str, Any]) -> JSONRespon
     return JSONResponse(scope.get("envelope", make_envelope)(error), error.status, headers)
 
 
-def fault_for(error: Exception, scope: Scope) -> ApiError:
-    """Gives the error as this caller may be told it."""
-    context = scope["context"]
-    names = context.gateway.resolver.names_for(context.caller)
-    fault = to_api_error(error, context.caller.request_id)
-    screened: ApiError = names.screen_error(fault, context.lifetime.usage.model)
-    return screened
-
-
 class FaultMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    """Answers any exception with an error.
+
+    Through `requests`, a server that is stopping refuses new requests and ends the open ones."""
+
+    def __init__(self, app: ASGIApp, requests: Cutoff) -> None:
+        self._app, self._requests = app, requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         try:
-            await self._app(scope, receive, send)
+            with self._requests.guard():
+                await self._app(scope, receive, send)
         except Exception as error:
-            if scope["type"] != "http":
-                raise
-            fault = fault_for(error, scope)
-            if fault.param:
-                fault.param = scope["context"].name_param(fault.param)
-            await make_error_response(fault, scope)(scope, receive, send)
+            await make_error_response(scope["context"].explain(error), scope)(scope, receive, send)
 
 
 async def on_http_error(request: Request, error: HTTPException) -> JSONResponse:
