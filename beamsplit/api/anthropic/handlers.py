@@ -34,7 +34,7 @@ async def create_message(request: MessagesRequest, context: Context) -> Response
     async def write() -> Response:
         reply = await context.gateway.answer(neutral, context.lifetime)
         length = context.gateway.catalogue.max_model_len(reply.model)
-        writer = MessageWriter(request, reply, reply.model.name, length)
+        writer = MessageWriter(request, reply, length)
         if request.stream:
             return EventStream(writer.stream, writer.write_failure, writer.keep_alive)
         return JsonReply(await writer.write_whole())

@@ -22,10 +22,10 @@ TIERS = {"default": None, "flex": "batch"}
 
 
 class MessageWriter:
-    def __init__(self, request: MessagesRequest, reply: Reply, model: str, context: int) -> None:
+    def __init__(self, request: MessagesRequest, reply: Reply, context: int) -> None:
         self._request, self._reply, self._context = request, reply, context
-        self._head = {"id": make_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._head |= reply.media_edits()
+        self._head = {"id": make_id("msg_"), "type": "message", "role": "assistant"}
+        self._head |= {"model": reply.model.name, **reply.media_edits()}
         self._edits = report(reply.inputs[0].applied_edits) if request.context_management else None
         self._ending: Json = NO_ENDING
         self._blocks: list[Block] = []

@@ -1,5 +1,6 @@
 """What Chat Completions and Completions share: the request's fields, and how a choice ends."""
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any
@@ -47,8 +48,13 @@ class ChoicesRequest(FormatFields, GenerationRequest):
             fields["stated"] = {*fields["stated"], "repetition"}
         return fields
 
-    def reply_id(self, prefix: str) -> str:
-        return prefix + self.request_id if self.request_id else make_id(prefix)
+    def write_head(self, id_prefix: str, reply: Reply) -> dict[str, Any]:
+        """Writes the fields that open a whole reply, and each chunk of a stream."""
+        reply_id = id_prefix + self.request_id if self.request_id else make_id(id_prefix)
+        head = {"id": reply_id, "created": int(time.time()), "model": reply.model.name}
+        if self.service_tier or reply.tier == "flex":
+            head["service_tier"] = reply.tier
+        return head
 
     def stop_reason(self, ending: Choice | Update) -> str | int | None:
         """Returns the client's own stop string or token that ended a choice, as vLLM reports it."""

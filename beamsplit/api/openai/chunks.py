@@ -16,28 +16,25 @@ from beamsplit.api.http.sse import (
     encode_large_event,
     make_template,
 )
-from beamsplit.api.openai.choices import estimate_choice_s
+from beamsplit.api.openai.choices import ChoicesRequest, estimate_choice_s
 from beamsplit.pipeline.reply import Reply, Update
 from beamsplit.prompts.parsing.events import CallArguments
 
 
 async def stream_chunks(
+    request: ChoicesRequest,
     reply: Reply,
     write: Write,
     head: dict[str, Any],
     choices: Callable[[Update, bool], Iterable[dict[str, Any]]],
-    include_usage: bool,
-    *,
     first: dict[str, Any] | None = None,
-    running_usage: bool,
-    plain_text: bool,
 ) -> None:
     """Streams a reply as chunks.
 
-    `choices` is told whether an update opens its choice.
-
-    `first` holds more fields for the first chunk, and `running_usage` puts usage in every chunk.
-    `plain_text` says that the chunks for updates of only text differ in nothing but that text."""
+    `choices` is told whether an update opens its choice. `first` holds more fields for the first
+    chunk."""
+    include_usage = request.stream_options.include_usage
+    running_usage = request.stream_options.continuous_usage_stats
     if include_usage:
         head = {**head, "usage": None}
 
@@ -56,7 +53,7 @@ async def stream_chunks(
 
     # Most chunks hold only a piece of text, so each kind has the bytes that go around that text.
     templates: dict[tuple[int, object], list[bytes]] = {}
-    has_templates = plain_text and not running_usage
+    has_templates = not (request.return_token_ids or running_usage)
     opened: set[int] = set()
     unfinished, last = reply.choices, b""
 

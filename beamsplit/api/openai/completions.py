@@ -1,6 +1,5 @@
 """`POST /v1/completions`: raw prompts in, their continuations out."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice
@@ -20,7 +19,6 @@ from beamsplit.api.openai.shapes import Completion
 from beamsplit.api.openai.wire import MAX_CHOICES, MAX_TOP_LOGPROBS, Unsupported, refuse
 from beamsplit.errors import InvalidRequest
 from beamsplit.generation import Logprob
-from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Reply, Update
 from beamsplit.settings.sampling import TokenId
 
@@ -70,52 +68,29 @@ async def complete(request: CompletionRequest, context: Context) -> Response:
 
     async def write() -> Response:
         reply = await context.gateway.answer(neutral, context.lifetime)
-        tokens = await TokenText.wanted_by(request, reply.model)
-        writer = CompletionWriter(request, reply.model.name, reply.inputs, tokens)
+        writer = CompletionWriter(request, reply, await TokenText.wanted_by(request, reply.model))
         if request.stream:
-            return EventStream(partial(writer.stream, reply))
-        return JsonReply(await writer.write_whole(reply))
+            return EventStream(writer.stream)
+        return JsonReply(await writer.write_whole())
 
     return await respond(neutral, context, write)
 
 
 class CompletionWriter:
-    def __init__(
-        self,
-        request: CompletionRequest,
-        model: str,
-        inputs: Sequence[Input],
-        tokens: TokenText | None,
-    ) -> None:
-        self._head = {
-            "id": request.reply_id("cmpl-"),
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._request = request
-        self._inputs = [item for item in inputs for _ in range(request.n)]
+    def __init__(self, request: CompletionRequest, reply: Reply, tokens: TokenText | None) -> None:
+        self._head = request.write_head("cmpl-", reply) | {"object": "text_completion"}
+        self._request, self._reply = request, reply
+        self._inputs = [item for item in reply.inputs for _ in range(request.n)]
         self._offsets = [len(item.prompt.text) for item in self._inputs]
         self._tokens = tokens
 
-    async def write_whole(self, reply: Reply) -> Json:
-        self._head |= self._request.echo_tier(reply.tier)
+    async def write_whole(self) -> Json:
         write = partial(self._write_choice, opening=True)
-        choices = list_choices(write, await reply.whole(), reply)
-        return {**self._head, "choices": choices, "usage": reply.usage()}
+        choices = list_choices(write, await self._reply.whole(), self._reply)
+        return {**self._head, "choices": choices, "usage": self._reply.usage()}
 
-    async def stream(self, reply: Reply, write: Write) -> None:
-        options = self._request.stream_options
-        self._head |= self._request.echo_tier(reply.tier)
-        await stream_chunks(
-            reply,
-            write,
-            self._head,
-            self._write_chunks,
-            options.include_usage,
-            running_usage=options.continuous_usage_stats,
-            plain_text=not self._request.return_token_ids,
-        )
+    async def stream(self, write: Write) -> None:
+        await stream_chunks(self._request, self._reply, write, self._head, self._write_chunks)
 
     def _write_chunks(self, update: Update, opening: bool) -> Iterator[Json]:
         piece = Choice()

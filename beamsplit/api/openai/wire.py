@@ -23,7 +23,6 @@ from beamsplit.api.openai.fields.unsupported import (
     refuse_used,
 )
 from beamsplit.conversation import Conversation
-from beamsplit.generation import Tier
 from beamsplit.pipeline.request import RawPrompt, Request
 from beamsplit.settings import ImageHistory, sampling
 from beamsplit.settings.sampling import Count
@@ -142,10 +141,6 @@ class GenerationRequest(Options):
     def alternatives(self) -> int | None:
         """Returns how many alternatives to report beside each token, or None for no logprobs."""
         return None
-
-    def echo_tier(self, tier: Tier) -> dict[str, Tier]:
-        """Returns the field that names the tier, if it is flex or the client named one."""
-        return {"service_tier": tier} if self.service_tier or tier == "flex" else {}
 
     def to_request(self, prompt: Conversation | tuple[RawPrompt, ...]) -> Request:
         request = Request(prompt, **self.read_fields())

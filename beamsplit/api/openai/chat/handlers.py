@@ -1,7 +1,6 @@
 """The endpoints that take a chat request."""
 
 import asyncio
-from functools import partial
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
@@ -30,11 +29,10 @@ async def chat(request: ChatRequest, context: Context) -> Response:
 
     async def write() -> Response:
         reply = await context.gateway.answer(neutral, context.lifetime)
-        tokens = await TokenText.wanted_by(request, reply.model)
-        writer = ChatWriter(request, reply.model.name, tokens, reply.inputs[0])
+        writer = ChatWriter(request, reply, await TokenText.wanted_by(request, reply.model))
         if request.stream:
-            return EventStream(partial(writer.stream, reply))
-        return JsonReply(await writer.write_whole(reply))
+            return EventStream(writer.stream)
+        return JsonReply(await writer.write_whole())
 
     return await respond(neutral, context, write)
 

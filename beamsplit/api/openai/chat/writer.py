@@ -1,6 +1,5 @@
 """Writes a reply in the chat API's shapes, streamed or whole."""
 
-import time
 from collections.abc import Iterator, Sequence
 
 from beamsplit.api.http.sse import Json, Write
@@ -8,19 +7,14 @@ from beamsplit.api.openai.chat.request import ChatRequest
 from beamsplit.api.openai.choices import list_choices
 from beamsplit.api.openai.chunks import stream_chunks
 from beamsplit.api.openai.logprobs import Logprobs, TokenText
-from beamsplit.pipeline.inputs import Input
 from beamsplit.pipeline.reply import Choice, Finish, Reply, Update, make_id
 from beamsplit.prompts.parsing.events import CallArguments, CallStart, Content, Event, Reasoning
 
 
 class ChatWriter:
-    def __init__(
-        self, request: ChatRequest, model: str, tokens: TokenText | None, item: Input
-    ) -> None:
-        """`item` is the prompt, for a request that asks to have it back."""
-        reply_id = request.reply_id("chatcmpl-")
-        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
-        self._request = request
+    def __init__(self, request: ChatRequest, reply: Reply, tokens: TokenText | None) -> None:
+        self._head = request.write_head("chatcmpl-", reply) | reply.media_edits()
+        self._request, self._reply = request, reply
         self._legacy = bool(request.functions)
         self._shows_reasoning = request.shows_reasoning()
         self._echo = request.read_echoed_text()
@@ -28,6 +22,7 @@ class ChatWriter:
         # vLLM puts the prompt's ids beside the choices, and SGLang puts them in each.
         self._about_prompt: Json = {}
         self._in_each_choice: Json = {}
+        item = reply.inputs[0]
         if request.return_prompt_text:
             self._about_prompt["prompt_text"] = item.prompt.text
         if request.return_token_ids:
@@ -35,15 +30,13 @@ class ChatWriter:
         if request.return_prompt_token_ids:
             self._in_each_choice["prompt_token_ids"] = item.token_ids
 
-    async def write_whole(self, reply: Reply) -> Json:
-        folded = await reply.whole()
+    async def write_whole(self) -> Json:
+        folded = await self._reply.whole()
         whole = {
             **self._head,
             "object": "chat.completion",
-            "choices": list_choices(self._write_choice, folded, reply),
-            "usage": reply.usage(),
-            **reply.media_edits(),
-            **self._request.echo_tier(reply.tier),
+            "choices": list_choices(self._write_choice, folded, self._reply),
+            "usage": self._reply.usage(),
             **self._about_prompt,
         }
         if self._tokens and (count := self._request.prompt_logprobs) is not None:
@@ -61,18 +54,10 @@ class ChatWriter:
             **self._in_each_choice,
         }
 
-    async def stream(self, reply: Reply, write: Write) -> None:
-        options = self._request.stream_options
-        self._head |= self._request.echo_tier(reply.tier)
+    async def stream(self, write: Write) -> None:
+        head = self._head | {"object": "chat.completion.chunk"}
         await stream_chunks(
-            reply,
-            write,
-            {**self._head, "object": "chat.completion.chunk", **reply.media_edits()},
-            self._write_chunks,
-            options.include_usage,
-            first=self._about_prompt,
-            running_usage=options.continuous_usage_stats,
-            plain_text=not self._request.return_token_ids,
+            self._request, self._reply, write, head, self._write_chunks, self._about_prompt
         )
 
     def _write_chunks(self, update: Update, opening: bool) -> Iterator[Json]:
