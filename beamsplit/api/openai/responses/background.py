@@ -14,7 +14,6 @@ from starlette.responses import Response
 from beamsplit.admission.usage import Caller
 from beamsplit.api.http.body import parse_json, validate_body
 from beamsplit.api.http.context import RequestContext
-from beamsplit.api.http.errors import make_envelope
 from beamsplit.api.http.sse import EventStream, Json, JsonReply, Write, encode_named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
@@ -23,7 +22,7 @@ from beamsplit.api.openai.responses.output import ResponseEvent
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.api.openai.responses.stored import charge_reads
 from beamsplit.api.openai.responses.translation import translate_request
-from beamsplit.api.openai.responses.writer import ResponseWriter, choose_code
+from beamsplit.api.openai.responses.writer import ResponseWriter, describe_error, describe_failure
 from beamsplit.errors import ApiError, Unavailable
 from beamsplit.jobs.journal import (
     FOLLOW_S,
@@ -58,8 +57,7 @@ class BackgroundWriter(ResponseWriter):
         return events
 
     def take_partial_snapshot(self) -> Json:
-        if self._items and self._items[-1].status == "in_progress":
-            self._items[-1].status = "incomplete"
+        self._leave_unfinished()
         return self._take_snapshot()
 
     def _announce(self) -> list[ResponseEvent]:
@@ -184,9 +182,8 @@ class BackgroundRun:
             events = [("response.incomplete", {"response": response | {"status": "cancelled"}})]
         else:
             fault = self._fault or Unavailable(f"The reply did not end in {LONGEST_S:,} s.")
-            detail = {"code": choose_code(fault), "message": fault.message}
-            failed = response | {"status": "failed", "error": detail}
-            events = [("error", _describe_error(fault)), ("response.failed", {"response": failed})]
+            failed = response | describe_failure(fault)
+            events = [("error", describe_error(fault)), ("response.failed", {"response": failed})]
         for number, (kind, fields) in enumerate(events, journal.saved_events):
             journal.write(encode_named_event({"type": kind, "sequence_number": number, **fields}))
         journal.end()
@@ -261,7 +258,7 @@ def stream_reply(response_id: str, after: int, context: RequestContext) -> Respo
 
     # This error is the connection's and not the reply's, so it takes no sequence number.
     return EventStream(
-        write_events, lambda error: encode_named_event({"type": "error", **_describe_error(error)})
+        write_events, lambda error: encode_named_event({"type": "error", **describe_error(error)})
     )
 
 
@@ -276,12 +273,3 @@ async def _read_response(gateway: Gateway, response_id: str, index: int) -> byte
         raise gateway.store.responses.not_found("response", response_id, None)
     data = decode_entry(found[index]).events[-1].partition(b"\ndata: ")[2]
     return bytes(msgspec.json.decode(data, type=_Milestone).response)
-
-
-def _describe_error(error: ApiError) -> Json:
-    flat = {
-        "code": error.code or choose_code(error),
-        "message": error.message,
-        "param": error.param,
-    }
-    return flat | make_envelope(error)

@@ -83,15 +83,14 @@ class ResponseWriter:
 
     def write_failure(self, error: ApiError) -> bytes:
         opening = b"" if self._is_announced else self.keep_alive()
+        self._leave_unfinished()
+        self._response |= describe_failure(error) | {"store": False}
+        events = [("error", describe_error(error)), self._write_milestone("failed")]
+        return opening + self._encode_all(events)
+
+    def _leave_unfinished(self) -> None:
         if self._items and self._items[-1].status == "in_progress":
             self._items[-1].status = "incomplete"
-        code = choose_code(error)
-        detail = {"code": code, "message": error.message}
-        self._response |= {"status": "failed", "error": detail, "store": False}
-        flat = {"code": error.code or code, "message": error.message, "param": error.param}
-        # The documented event is flat, but the SDKs raise only for one that holds an envelope.
-        first = self._encode("error", flat | make_envelope(error))
-        return opening + first + self._encode(*self._write_milestone("failed"))
 
     async def _report_events(
         self, reply: Reply, report: Callable[[Iterable[ResponseEvent]], object]
@@ -203,16 +202,26 @@ class ResponseWriter:
         return f"response.{name}", {"response": response}
 
     def _encode_all(self, events: Iterable[ResponseEvent]) -> bytes:
-        return b"".join(itertools.starmap(self._encode, events))
-
-    def _encode(self, kind: str, fields: Json) -> bytes:
-        return encode_named_event(self._number(kind, fields))
+        return b"".join(encode_named_event(self._number(*event)) for event in events)
 
     def _number(self, kind: str, fields: Json) -> Json:
         return {"type": kind, "sequence_number": next(self._sequence), **fields}
 
 
-def choose_code(error: ApiError) -> str:
+def describe_failure(error: ApiError) -> Json:
+    """Returns the fields that make a response a failed one."""
+    return {"status": "failed", "error": {"code": _choose_code(error), "message": error.message}}
+
+
+def describe_error(error: ApiError) -> Json:
+    """Returns the fields of an `error` event.
+
+    The documented event is flat, but the SDKs raise only for one that holds an envelope."""
+    code = error.code or _choose_code(error)
+    return {"code": code, "message": error.message, "param": error.param, **make_envelope(error)}
+
+
+def _choose_code(error: ApiError) -> str:
     """Returns an error's code.
 
     Codex decides by this code whether to compact its history, try again or give up."""
