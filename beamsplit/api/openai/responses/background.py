@@ -21,7 +21,6 @@ from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
 from beamsplit.api.openai.responses.output import ResponseEvent
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.api.openai.responses.stored import charge_reads
-from beamsplit.api.openai.responses.translation import translate_request
 from beamsplit.api.openai.responses.writer import ResponseWriter, describe_error, describe_failure
 from beamsplit.errors import ApiError, Unavailable
 from beamsplit.jobs.journal import (
@@ -125,7 +124,7 @@ class BackgroundRun:
         request = await self._load_request(context)
         self._keeps_response = request.store is not False
         history = History(request, context, self._job.id)
-        request, neutral = await translate_request(history, context)
+        request, neutral = await history.translate()
         neutral = replace(neutral, stream=True, wrap_ask=journal.ask)
         if begun_by := journal.model if journal.deltas else None:
             neutral = replace(neutral, model=begun_by[0])

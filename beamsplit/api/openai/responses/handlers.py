@@ -17,7 +17,6 @@ from beamsplit.api.openai.responses import background, stored
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.api.openai.responses.shapes import DeletedResponse, InputTokenCount, ResponseObject
-from beamsplit.api.openai.responses.translation import translate_request
 from beamsplit.api.openai.responses.writer import OVERFLOW, ResponseWriter
 from beamsplit.errors import ApiError, InvalidRequest, NotFound
 
@@ -35,7 +34,7 @@ async def create_response(
         return await background.start_reply(request, context)
     resolver, lifetime = context.gateway.resolver, context.lifetime
     history = History(request, context)
-    request, neutral = await translate_request(history, context)
+    request, neutral = await history.translate()
     # Older releases of Codex know an overflow only in a stream. Other clients expect the 400.
     is_codex = originator is not None or request.client_metadata is not None
     expected = None
@@ -72,7 +71,7 @@ async def create_response(
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(request: ResponsesRequest, context: Context) -> InputTokenCount:
     """Count the tokens of a request's prompt, images included, without waking the model."""
-    _, neutral = await translate_request(History(request, context), context)
+    _, neutral = await History(request, context).translate()
     _, prepared = await context.gateway.preview(neutral, context.lifetime)
     return InputTokenCount(object="response.input_tokens", input_tokens=prepared.tokens)
 

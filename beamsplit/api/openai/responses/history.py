@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import orjson
@@ -18,11 +19,13 @@ from beamsplit.api.openai.responses.request import ResponsesRequest
 from beamsplit.api.openai.responses.stored import charge_reads
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable, quote
 from beamsplit.pipeline.reply import make_id
+from beamsplit.pipeline.request import Request
 from beamsplit.runtime.offload import offload
 from beamsplit.store.responses import Turn
 
 ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 PREVIOUS = "previous_response_id"
+PARAM_NAMES = {"messages": "input", "tool_call_id": "call_id", "response_format": "text.format"}
 OBJECT_S = 1e-5
 """About how long it takes to validate one object of an item."""
 # A response's input is a whole conversation, which may hold images. Its output is small.
@@ -46,7 +49,20 @@ class History:
         self._referred: dict[int, Json] = {}
         """By their positions in the request's input."""
 
-    async def load(self) -> ResponsesRequest:
+    async def translate(self) -> tuple[ResponsesRequest, Request]:
+        """Gives the request with its stored items, in this protocol's form and the pipeline's."""
+        context = self._context
+        context.param_names = PARAM_NAMES
+        request = (await self._load()).apply_configuration()
+        neutral = request.to_request(await context.translate(request.conversation))
+        previous = request.previous_response_id
+        if previous and context.gateway.resolver.is_route(request.model, context.caller):
+            found = await self._store.read([previous], self._owner, ("response",), self._charge)
+            if found:
+                neutral = replace(neutral, last_model=orjson.loads(found[previous][0])["model"])
+        return request, neutral
+
+    async def _load(self) -> ResponsesRequest:
         """Returns the request with its earlier items, and with each reference replaced by its
         item."""
         previous, items = self._request.previous_response_id, self._request.input
