@@ -16,7 +16,6 @@ from beamsplit.pipeline.resolution.names import Names
 from beamsplit.settings import RouteSettings
 
 VERSION = version("beamsplit")
-# The caller, where a program calls one of these functions itself.
 
 router = APIRouter()
 

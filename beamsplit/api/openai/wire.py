@@ -95,12 +95,8 @@ class GenerationRequest(Options):
     stop: sampling.Stop = []
     stop_token_ids: sampling.StopTokenIds = []
     ignore_eos: bool = False
-    image_history: ImageHistory | bool | None = Field(
-        default=None, description="Shrinks, then replaces, a conversation's oldest images."
-    )
-    allow_unread_pages: bool = Field(
-        default=False, description="Lets a text model answer without a file's scanned pages."
-    )
+    image_history: ImageHistory | bool | None = None
+    allow_unread_pages: bool = False
     best_of: Count = Field(default=1, description="Only on the TGI engine.")
     min_p: sampling.Share = 0
     allowed_token_ids: sampling.AllowedTokenIds | None = None

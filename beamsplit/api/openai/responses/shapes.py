@@ -4,7 +4,27 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from beamsplit.api.openai import shapes
+from beamsplit.api.openai.shapes import CalledFunction, ScoredToken
+
+
+class OutputPart(BaseModel):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    logprobs: list[ScoredToken] = []
+
+
+class OutputText(BaseModel):
+    id: str
+    type: Literal["message", "reasoning"]
+    status: Literal["completed", "incomplete"]
+    content: list[OutputPart]
+
+
+class OutputCall(CalledFunction):
+    id: str
+    type: Literal["function_call"]
+    status: Literal["completed", "incomplete"]
+    call_id: str
 
 
 class OutputCustomCall(BaseModel):
@@ -25,17 +45,33 @@ class OutputSearchCall(BaseModel):
     arguments: Any
 
 
-OutputItem = shapes.OutputText | shapes.OutputCall | OutputCustomCall | OutputSearchCall
+class IncompleteDetails(BaseModel):
+    reason: Literal["max_output_tokens"]
 
 
-class ResponseObject(shapes.Response):
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ResponseObject(BaseModel):
     """It also repeats the request's instructions, tools, format and sampling fields."""
 
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    incomplete_details: IncompleteDetails | None
+    output: list[OutputText | OutputCall | OutputCustomCall | OutputSearchCall]
+    usage: ResponseUsage
     completed_at: int | None
     previous_response_id: str | None
     store: bool
     media_edits: dict[str, int] = {}
-    output: list[OutputItem]  # type: ignore[assignment]
 
 
 class InputTokenCount(BaseModel):
