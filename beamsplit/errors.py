@@ -145,7 +145,10 @@ def quote(value: object, limit: int = 80) -> str:
 
 
 def _repr_pieces(value: object, limit: int) -> Iterator[str]:
-    """Yields `repr` a piece at a time, since the whole of a large body's would take seconds."""
+    """Yields `repr` a piece at a time, since the whole of a large body's would take seconds.
+
+    `reprlib` cannot replace this. It limits each list and dict but not the total, and it sorts all
+    of a dict's keys, which is slow and changes the order that the client sent."""
     if type(value) is list:
         yield "["
         for position, item in enumerate(value):
