@@ -50,7 +50,7 @@ class SystemTurn(BaseModel):
 
 Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]
 Blocks = list[tuple[str, Any]]
-"""Yields each block with its location in the request."""
+"""Each block, after its location in the request."""
 
 
 class _Run(NamedTuple):

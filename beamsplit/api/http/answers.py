@@ -26,7 +26,8 @@ async def respond(
 ) -> Response:
     """Calls `write`, which asks the gateway and makes the response.
 
-    On a route that lasts until a model has begun, so a stream is kept alive meanwhile."""
+    For a route, the gateway answers only once one of its models has begun. A stream therefore
+    opens first, and sends keep-alives meanwhile."""
     if request.stream and context.gateway.resolver.is_route(request.model, context.caller):
         return LateStream(cast(Callable[[], Awaitable[EventStream]], write), on_error)
     return await write()

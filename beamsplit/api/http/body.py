@@ -92,7 +92,7 @@ class BodyRoute(APIRoute):
 
 
 class ShortcutMiddleware:
-    """Calls a plain endpoint itself, since FastAPI's way there costs as much as a short prompt.
+    """Calls a plain endpoint directly, since FastAPI's dispatch costs as much as a short prompt.
 
     A plain endpoint takes a JSON body, the context and perhaps headers, and returns a `Response`.
     FastAPI serves every other, and any request with an unusual `Content-Type`."""

@@ -129,7 +129,7 @@ class BackgroundRun:
         if begun_by := journal.model if journal.deltas else None:
             neutral = replace(neutral, model=begun_by[0])
         elif gateway.resolver.is_route(request.model, context.caller):
-            # On a route, `answer` lasts until a model has begun.
+            # For a route, `answer` waits until a model has begun, so accept the request first.
             expected = await gateway.resolver.pick(neutral, lifetime)
             await self._open(BackgroundWriter(request, expected, None, history))
         reply = await gateway.answer(neutral, lifetime)

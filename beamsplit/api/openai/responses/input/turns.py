@@ -19,7 +19,7 @@ SILENT_TYPES = ("additional_tools", "configuration_update", *BOOKKEEPING)
 def messages_of(
     items: str | Sequence[InputItem], earlier: Sequence[InputItem] = ()
 ) -> list[Message]:
-    """Yields the messages of the items.
+    """Returns the messages that the items stand for.
 
     `earlier` are the items that `previous_response_id` stands for."""
     located = list(_locate(items, earlier))
