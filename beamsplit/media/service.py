@@ -10,7 +10,6 @@ from typing import IO, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from aiohttp.abc import AbstractResolver
 
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
@@ -59,9 +58,9 @@ class Job:
 class MediaService:
     """One service prepares media for every model. Blocking work runs in threads."""
 
-    def __init__(self, settings: MediaSettings, resolver: AbstractResolver | None = None) -> None:
+    def __init__(self, settings: MediaSettings) -> None:
         self._settings = settings
-        self._fetcher = Fetcher(settings.fetch, resolver)
+        self._fetcher = Fetcher(settings.fetch)
         self._cache = Cache(settings.cache_bytes)
         self._in_flight: SingleFlight[Media] = SingleFlight()
         self._sizers: WeakKeyDictionary[Checkpoint, Sizer] = WeakKeyDictionary()

@@ -4,7 +4,8 @@ import socket
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohttp import ThreadedResolver
+from aiohttp.abc import ResolveResult
 
 from beamsplit.errors import InvalidRequest, quote
 
@@ -24,11 +25,11 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
     return address.is_global and not special
 
 
-class Guard(AbstractResolver):
+class Guard(ThreadedResolver):
     """A resolver that returns only permitted addresses, which defeats DNS rebinding."""
 
-    def __init__(self, allow: Iterable[str], resolver: AbstractResolver) -> None:
-        self._resolver = resolver
+    def __init__(self, allow: Iterable[str]) -> None:
+        super().__init__()
         self._hosts = set()
         self._networks = []
         for entry in allow:
@@ -45,15 +46,12 @@ class Guard(AbstractResolver):
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        results = await self._resolver.resolve(host, port, family)
+        results = await super().resolve(host, port, family)
         if _canonicalise(host) in self._hosts:
             return results
         if permitted := [result for result in results if self._permits(result["host"])]:
             return permitted
         raise _make_refusal(host)
-
-    async def close(self) -> None:
-        await self._resolver.close()
 
     def _permits(self, text: str) -> bool:
         try:

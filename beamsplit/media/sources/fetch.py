@@ -8,7 +8,6 @@ from functools import cached_property
 from tempfile import SpooledTemporaryFile
 
 import aiohttp
-from aiohttp.abc import AbstractResolver
 from blake3 import blake3
 from yarl import URL
 
@@ -38,9 +37,8 @@ class Download(SpooledTemporaryFile[bytes]):
 
 
 class Fetcher:
-    def __init__(self, settings: FetchSettings, resolver: AbstractResolver | None = None) -> None:
+    def __init__(self, settings: FetchSettings) -> None:
         self._settings = settings
-        self._resolver = resolver
 
     def deadline(self) -> float:
         """Returns the time by which downloads that start now must end, by the event loop's
@@ -71,12 +69,11 @@ class Fetcher:
     async def close(self) -> None:
         if "_session" in vars(self):
             await self._session.close()
-            await self._guard.close()
 
     # These two need a running loop, so they are made on first use.
     @cached_property
     def _guard(self) -> Guard:
-        return Guard(self._settings.allow, self._resolver or aiohttp.ThreadedResolver())
+        return Guard(self._settings.allow)
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:

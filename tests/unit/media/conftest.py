@@ -11,8 +11,8 @@ async def service():
     """Makes a media service from settings, as a function that prepares one source."""
     services = []
 
-    def make(resolver=None, **settings):
-        media = MediaService(MediaSettings(**settings), resolver)
+    def make(**settings):
+        media = MediaService(MediaSettings(**settings))
         services.append(media)
 
         def prepare(source, checkpoint=None, kind="image", room=16384, image_count=1, **options):

@@ -7,8 +7,7 @@ import time
 from ipaddress import ip_address
 
 import pytest
-from aiohttp import web
-from aiohttp.abc import AbstractResolver
+from aiohttp import ThreadedResolver, web
 from aiohttp.test_utils import RawTestServer
 from pydantic import ValidationError
 
@@ -18,19 +17,20 @@ from beamsplit.settings import MIB, FetchSettings
 from tests.unit.media.inputs import PARAM, data_url, difference, encode, movie, numbered, scene
 
 
-class Loopback(AbstractResolver):
-    def __init__(self):
-        self.asked = []
+@pytest.fixture(autouse=True)
+def resolved(monkeypatch):
+    """Resolves every name to loopback, and records the names."""
+    asked = []
 
-    async def resolve(self, host, port=0, family=socket.AF_INET):
-        self.asked.append(host)
+    async def resolve(_, host, port=0, family=socket.AF_INET):
+        asked.append(host)
         if host == "unknown.test":
             raise OSError("no such host")
         address = {"host": "127.0.0.1", "port": port, "family": socket.AF_INET}
         return [{"hostname": host, "proto": 0, "flags": 0, **address}]
 
-    async def close(self):
-        pass
+    monkeypatch.setattr(ThreadedResolver, "resolve", resolve)
+    return asked
 
 
 class Site:
@@ -78,7 +78,7 @@ async def site():
 def fetching(service):
     def make(fetch=None, **settings):
         allow = {"allow": ["Images.test", "unknown.test"]}
-        return service(Loopback(), fetch=allow | (fetch or {}), **settings)
+        return service(fetch=allow | (fetch or {}), **settings)
 
     return make
 
@@ -163,15 +163,14 @@ async def test_a_list_of_frames_fetches_only_those_sampled(fetching, site):
 )
 async def test_by_default_no_connection_is_opened_to_loopback(service, site, dialled, host):
     with pytest.raises(InvalidRequest, match=r"not a public address.*media\.fetch\.allow"):
-        await service(Loopback())(site.url(host=host))
+        await service()(site.url(host=host))
     assert dialled == []
 
 
-async def test_the_address_that_was_checked_is_the_one_dialled(service, site, dialled):
-    resolver = Loopback()
+async def test_the_address_that_was_checked_is_the_one_dialled(service, site, dialled, resolved):
     with pytest.raises(InvalidRequest, match="could not be reached"):
-        await service(resolver, fetch={"allow": ["127.0.0.0/8"]})(site.url())
-    assert resolver.asked == ["images.test"]
+        await service(fetch={"allow": ["127.0.0.0/8"]})(site.url())
+    assert resolved == ["images.test"]
     assert dialled == [("127.0.0.1", site.server.port)]
 
 
