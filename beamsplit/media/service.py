@@ -24,7 +24,7 @@ from beamsplit.media.plans import Header, Plan
 from beamsplit.media.results import finish, name_in_errors
 from beamsplit.media.sizing.sizer import Sizer
 from beamsplit.media.sources.fetch import Download, Fetcher
-from beamsplit.media.sources.kinds import Remote, Source, identify
+from beamsplit.media.sources.kinds import Source, identify
 from beamsplit.runtime.memory import MemoryPool
 from beamsplit.runtime.streams import run_together
 from beamsplit.settings import MediaSettings
@@ -50,9 +50,8 @@ class Job:
         rate = self.sizer.listed_fps(self.part) if self.is_list else None
         return self.part.kind, rate, *(source.key for source in self.sources)
 
-    async def plan(self, header: Header) -> Plan:
-        plan = self.sizer.plan
-        return await asyncio.to_thread(plan, self.part, header, self.room, self.image_count)
+    def plan(self, header: Header) -> Plan:
+        return self.sizer.plan(self.part, header, self.room, self.image_count)
 
 
 class MediaService:
@@ -60,7 +59,7 @@ class MediaService:
 
     def __init__(self, settings: MediaSettings) -> None:
         self._settings = settings
-        self._fetcher = Fetcher(settings.fetch)
+        self._fetcher = Fetcher(settings)
         self._cache = Cache(settings.cache_bytes)
         self._in_flight: SingleFlight[Media] = SingleFlight()
         self._sizers: WeakKeyDictionary[Checkpoint, Sizer] = WeakKeyDictionary()
@@ -144,10 +143,11 @@ class MediaService:
             else:
                 is_video, settings = job.part.kind == "video", self._settings
                 max_bytes = settings.max_video_bytes if is_video else settings.max_image_bytes
-                file = await self._open(job.sources[0], max_bytes, self._fetcher.deadline(), files)
+                file = await self._fetcher.open(job.sources[0], max_bytes, self._fetcher.deadline())
+                files.enter_context(file)
                 if isinstance(file, Download):
                     key = (job.part.kind, "download", file.digest)
-                    self._cache.put(("url", job.key), key, 0, self._expiry_of(file))
+                    self._cache.put(("url", job.key), key, 0, file.expires)
                     if hit := await self._look_up(job, key):
                         return hit
                 header, plan, pixels = await self._read_file(job, file)
@@ -160,11 +160,9 @@ class MediaService:
     async def _look_up(self, job: Job, key: tuple[object, ...]) -> Media | None:
         # The header is cached too, so that the plan can be made without opening the source.
         header = self._cache.get(key)
-        hit: Media | None = header and self._cache.get((key, await job.plan(header)))
+        plan = header and await asyncio.to_thread(job.plan, header)
+        hit: Media | None = plan and self._cache.get((key, plan))
         return hit and replace(hit, cached=True)
-
-    def _expiry_of(self, file: IO[bytes]) -> float:
-        return file.expiry(self._settings.url_cache_s) if isinstance(file, Download) else math.inf
 
     async def _read_file(self, job: Job, file: IO[bytes]) -> tuple[Header, Plan, Pixels]:
         settings, is_video = self._settings, job.part.kind == "video"
@@ -172,7 +170,7 @@ class MediaService:
         def read() -> tuple[Header, Plan, Pixels]:
             reader = open_clip(file, settings) if is_video else Picture(file, settings.max_pixels)
             check_length(reader.header, settings)
-            plan = job.sizer.plan(job.part, reader.header, job.room, job.image_count)
+            plan = job.plan(reader.header)
             return reader.header, plan, reader.render(plan)
 
         estimate = estimate_clip_bytes if is_video else estimate_picture_bytes
@@ -186,7 +184,8 @@ class MediaService:
 
         async def load(index: int) -> IO[bytes]:
             with name_in_errors(f"frame {index}"):
-                return await self._open(job.sources[index], max_bytes, deadline, files)
+                file = await self._fetcher.open(job.sources[index], max_bytes, deadline)
+            return files.enter_context(file)
 
         async def decode(work: Callable[[], T], *frames: IO[bytes]) -> T:
             # The frames are decoded one at a time, so the largest decides.
@@ -198,18 +197,12 @@ class MediaService:
             size = await decode(lambda: Picture(first, settings.max_pixels).header.size, first)
         header = Header(size, count, count / job.sizer.listed_fps(job.part))
         check_length(header, settings)
-        plan = await job.plan(header)
+        plan = await asyncio.to_thread(job.plan, header)
         chosen = spread(count, plan.frames)
         frames = dict(zip(chosen, [first, *await run_together(map(load, chosen[1:]))], strict=True))
         pixels = await decode(lambda: _render_list(frames, plan, settings), *frames.values())
-        return header, plan, pixels, min(map(self._expiry_of, frames.values()))
-
-    async def _open(
-        self, source: Source, max_bytes: int, deadline: float, files: ExitStack
-    ) -> IO[bytes]:
-        if isinstance(source, Remote):
-            return files.enter_context(await self._fetcher.fetch(source.url, max_bytes, deadline))
-        return files.enter_context(await asyncio.to_thread(source.open, max_bytes))
+        expiries = (file.expires for file in frames.values() if isinstance(file, Download))
+        return header, plan, pixels, min(expiries, default=math.inf)
 
     async def _decode(self, job: Job, work: Callable[[], T], size: int) -> T:
         """Runs `work` in a decoder's thread, once `size` bytes of the memory pool are free."""

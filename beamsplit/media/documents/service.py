@@ -20,7 +20,7 @@ from beamsplit.media.documents.processes import Workers
 from beamsplit.media.plans import Header, Plan, Size
 from beamsplit.media.results import finish, name_in_errors
 from beamsplit.media.sizing.sizer import Sizer
-from beamsplit.media.sources.fetch import Fetcher
+from beamsplit.media.sources.fetch import Download, Fetcher
 from beamsplit.media.sources.kinds import Remote, Source, identify
 from beamsplit.runtime.memory import MemoryPool
 from beamsplit.settings import MediaSettings
@@ -115,15 +115,13 @@ class DocumentService:
         return await asyncio.to_thread(identify, str(part.source), self._settings.allowed_folders)
 
     async def _load(self, source: Source) -> tuple[bytes, str | None, float]:
-        """Returns the file, the charset that it was served with, and until when its source gives
-        it."""
-        fetcher, max_bytes = self._fetcher, self._limits.max_bytes
-        if isinstance(source, Remote):
-            with await fetcher.fetch(source.url, max_bytes, fetcher.deadline()) as download:
-                expires = download.expiry(self._settings.url_cache_s)
-                return await asyncio.to_thread(download.read), download.charset, expires
-        with await asyncio.to_thread(source.open, max_bytes) as file:
-            return await asyncio.to_thread(file.read), None, math.inf
+        """Returns the file's bytes, the charset that it was served with, and when it expires."""
+        fetcher = self._fetcher
+        with await fetcher.open(source, self._limits.max_bytes, fetcher.deadline()) as file:
+            data = await asyncio.to_thread(file.read)
+        if isinstance(file, Download):
+            return data, file.charset, file.expires
+        return data, None, math.inf
 
 
 def _size_of(page: Page) -> Size:

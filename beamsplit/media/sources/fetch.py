@@ -1,11 +1,12 @@
 """Downloads what a client's URL names, within limits on address, time, size and redirects."""
 
 import asyncio
-import math
 import re
 import time
 from functools import cached_property
 from tempfile import SpooledTemporaryFile
+from typing import IO
+from urllib.parse import urljoin
 
 import aiohttp
 from blake3 import blake3
@@ -13,8 +14,9 @@ from yarl import URL
 
 from beamsplit.errors import InvalidRequest, TooLarge, quote
 from beamsplit.media.sources.addresses import Guard
-from beamsplit.media.sources.urls import parse_verbatim, resolve_redirect
-from beamsplit.settings import MIB, FetchSettings
+from beamsplit.media.sources.kinds import Remote, Source
+from beamsplit.media.sources.urls import parse_verbatim
+from beamsplit.settings import MIB, MediaSettings
 
 HEADERS = {
     "User-Agent": "Beamsplit (media fetcher)",
@@ -29,29 +31,28 @@ class Download(SpooledTemporaryFile[bytes]):
     charset: str | None = None
     """As the reply's Content-Type names it."""
     digest = ""
-    fresh_s = 0.0
-    """How long the server lets it be used again without asking."""
-
-    def expiry(self, longest_s: float) -> float:
-        return time.monotonic() + min(self.fresh_s, longest_s)
+    expires = 0.0
+    """Until when it may be used again without asking the server, by `time.monotonic`."""
 
 
 class Fetcher:
-    def __init__(self, settings: FetchSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: MediaSettings) -> None:
+        self._settings, self._url_cache_s = settings.fetch, settings.url_cache_s
 
     def deadline(self) -> float:
         """Returns the time by which downloads that start now must end, by the event loop's
         clock."""
         return asyncio.get_running_loop().time() + self._settings.timeout_s
 
-    async def fetch(self, url: str, max_bytes: int, deadline: float) -> Download:
-        """Downloads the body, as a temporary file that the caller closes."""
+    async def open(self, source: Source, max_bytes: int, deadline: float) -> IO[bytes]:
+        """Opens any source as a file, which the caller closes. A URL gives a `Download`."""
+        if not isinstance(source, Remote):
+            return await asyncio.to_thread(source.open, max_bytes)
         if not self._settings.enabled:
             raise InvalidRequest("this server does not fetch URLs; send a data URL instead")
         try:
             async with asyncio.timeout_at(deadline):
-                return await self._follow(parse_verbatim(url), max_bytes)
+                return await self._follow(parse_verbatim(source.url), max_bytes)
         except TimeoutError:
             problem = f"it did not arrive within the limit of {self._settings.timeout_s:g} s"
         except ValueError:
@@ -64,7 +65,7 @@ class Fetcher:
             problem = "its host could not be reached"
         except aiohttp.ClientError:
             problem = "the reply was cut short or is not valid HTTP"
-        raise InvalidRequest(f"could not fetch {quote(url)}: {problem}")
+        raise InvalidRequest(f"could not fetch {quote(source.url)}: {problem}")
 
     async def close(self) -> None:
         if "_session" in vars(self):
@@ -86,7 +87,7 @@ class Fetcher:
         )
 
     async def _follow(self, url: URL, max_bytes: int) -> Download:
-        fresh_s = math.inf
+        fresh_s = self._url_cache_s
         for _ in range(self._settings.max_redirects + 1):
             if url.scheme not in ("http", "https") or not url.raw_host:
                 raise InvalidRequest(f"{quote(str(url))} is not an http or https URL")
@@ -96,11 +97,11 @@ class Fetcher:
                 fresh_s = min(fresh_s, _read_freshness(response))
                 if response.status == 200:
                     download = await _download(response, max_bytes)
-                    download.fresh_s = fresh_s
+                    download.expires = time.monotonic() + fresh_s
                     return download
                 if response.status not in REDIRECTS or "Location" not in response.headers:
                     raise InvalidRequest(f"{quote(str(url))} answered HTTP {response.status}")
-                url = resolve_redirect(url, response.headers["Location"])
+                url = parse_verbatim(urljoin(str(url), response.headers["Location"]))
         raise InvalidRequest(
             f"the URL redirects more than the limit of {self._settings.max_redirects} times"
         )

@@ -1,7 +1,7 @@
 """Keeps a URL's path and query as they were written, because a signature may cover them."""
 
 import string
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import quote, urlsplit
 
 from yarl import URL
 
@@ -17,10 +17,6 @@ def parse_verbatim(text: str) -> URL:
         query_string=_escape(written.query),
         encoded=True,
     )
-
-
-def resolve_redirect(url: URL, location: str) -> URL:
-    return parse_verbatim(urljoin(str(url), location))
 
 
 def _escape(text: str) -> str:
