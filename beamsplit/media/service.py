@@ -16,7 +16,7 @@ from beamsplit.errors import InvalidRequest, TooLarge, Unavailable
 from beamsplit.generation import Document, Media, MediaPart
 from beamsplit.media.cache import Cache, SingleFlight
 from beamsplit.media.decode.colour import Pixels
-from beamsplit.media.decode.images import Picture, raise_pillow_limit
+from beamsplit.media.decode.images import Picture
 from beamsplit.media.decode.memory import estimate_clip_bytes, estimate_picture_bytes
 from beamsplit.media.decode.video import Deadline, check_length, open_clip, spread
 from beamsplit.media.documents.service import DocumentService
@@ -71,7 +71,6 @@ class MediaService:
         }
         self._memory = MemoryPool(settings.decode_memory_bytes)
         self._documents = DocumentService(settings, self._fetcher, self._cache, self._memory)
-        raise_pillow_limit(settings.max_pixels)
 
     async def prepare(
         self, part: MediaPart, checkpoint: Checkpoint, room: int, image_count: int

@@ -44,6 +44,9 @@ class OpenImage:
 
     def __init__(self, file: IO[bytes], max_pixels: int) -> None:
         self._max_pixels = max_pixels
+        # Pillow has a global limit of its own, which would refuse images that ours allows.
+        if Image.MAX_IMAGE_PIXELS is not None:
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
         with self.decoding():
             self.image = _open(file)
             oversize = jpeg.OVERSIZE if self.image.format in jpeg.FORMATS else 1
@@ -124,12 +127,6 @@ def find_pages(image: Image.Image, most: int) -> list[int]:
                 pages.append(frame)
     image.seek(0)
     return pages[:most]
-
-
-def raise_pillow_limit(max_pixels: int) -> None:
-    """Raises Pillow's global limit on pixels, which would refuse images that ours allows."""
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
 
 def check_size(size: Size, max_pixels: int, oversize: int = 1) -> None:

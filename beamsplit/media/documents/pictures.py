@@ -7,14 +7,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from beamsplit.media.decode import colour
-from beamsplit.media.decode.images import OpenImage, centre, find_pages, raise_pillow_limit
+from beamsplit.media.decode.images import OpenImage, centre, find_pages
 from beamsplit.media.documents import ink
 from beamsplit.media.documents.messages import Drawing, PageDrawn, PageRead, Task
 from beamsplit.media.plans import Size
 
 
 def read(task: Task) -> Iterator[PageRead]:
-    scan = open_picture(task.file, task)
+    scan = OpenImage(io.BytesIO(task.file), task.max_pixels)
     with scan.decoding():
         frames = find_pages(scan.image, task.max_pages + 1)
         task.check_pages(len(frames), "pages or more")
@@ -28,7 +28,7 @@ def read(task: Task) -> Iterator[PageRead]:
 
 
 def draw(task: Task) -> Iterator[PageDrawn]:
-    scan = open_picture(task.file, task)
+    scan = OpenImage(io.BytesIO(task.file), task.max_pixels)
     with scan.decoding():
         frames = find_pages(scan.image, task.max_pages)
         for drawing in task.drawings:
@@ -39,14 +39,9 @@ def draw(task: Task) -> Iterator[PageDrawn]:
 def is_sheet(data: bytes, task: Task) -> bool:
     """Whether a picture shows paper or writing, and so is not just a photograph."""
     size = (ink.SIZE, ink.SIZE)
-    drawn = draw_picture(open_picture(data, task), Drawing(1, size, size))
+    drawn = draw_picture(OpenImage(io.BytesIO(data), task.max_pixels), Drawing(1, size, size))
     pixels = Image.frombytes("RGB", size, bytes(drawn.rgb)).convert("L").tobytes()
     return ink.is_on_paper(pixels, 0) or ink.has_writing(pixels, 0)
-
-
-def open_picture(data: bytes, task: Task) -> OpenImage:
-    raise_pillow_limit(task.max_pixels)
-    return OpenImage(io.BytesIO(data), task.max_pixels)
 
 
 def draw_picture(picture: OpenImage, drawing: Drawing) -> PageDrawn:

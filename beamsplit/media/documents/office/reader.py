@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import anydoc
 
 from beamsplit.errors import InvalidRequest, TooLarge, quote
-from beamsplit.media.decode.images import Picture
+from beamsplit.media.decode.images import OpenImage, Picture
 from beamsplit.media.documents import notation, pictures
 from beamsplit.media.documents.messages import PageDrawn, PageRead, Task, TextRead
 from beamsplit.media.documents.office import opendocument, rtf, sheets, slides, word
@@ -76,7 +76,7 @@ def read(task: Task) -> Iterator[TextRead | PageRead]:
 def draw(task: Task) -> Iterator[PageDrawn]:
     _, _, gallery = _rewrite(task)
     for drawing in task.drawings:
-        picture = pictures.open_picture(gallery.files[drawing.number - 1], task)
+        picture = OpenImage(io.BytesIO(gallery.files[drawing.number - 1]), task.max_pixels)
         yield pictures.draw_picture(picture, drawing)
 
 

@@ -140,3 +140,10 @@ async def test_several_frames_are_the_first_as_an_image_and_all_as_a_video(prepa
     if format != "TIFF":  # Its frames are the pages of a scan, so it must be sent as a file.
         assert difference((await prepare(url)).pixels, frames[0]) < 5
     assert difference((await prepare(url, kind="video")).pixels, np.stack(frames)) < 5
+
+
+def test_pillows_own_limit_refuses_no_image_that_ours_allows(monkeypatch):
+    """An Office file's pictures are opened in a worker, where nothing else has raised it."""
+    data = encode(scene(112, 112))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert Picture(io.BytesIO(data), max_pixels=112 * 112).header.size == (112, 112)
