@@ -154,10 +154,8 @@ class TokenDecoder:
             return self._stream.step(self._vocabulary.backend, token_id) or ""
         except Exception:
             # tokenizers gives up, untyped, when stray bytes change text it has already returned.
-            self._stream, self._is_between_characters = (
-                DecodeStream(skip_special_tokens=False),
-                False,
-            )
+            self._stream = DecodeStream(skip_special_tokens=False)
+            self._is_between_characters = False
             return self._stream.step(self._vocabulary.backend, token_id) or ""
 
 
@@ -185,7 +183,7 @@ class ReplyText:
 
     def feed(self, token_ids: Sequence[int], logprobs: Sequence[Logprob] = ()) -> Delta:
         text, self._unsent = self._unsent, ""
-        before = self._count
+        before, loops = self._count, self._repetition
         finish: FinishReason | None = None
         for token_id in token_ids:
             self._count += 1
@@ -203,7 +201,7 @@ class ReplyText:
             if self._stops.found or self._count >= self._sampling.max_tokens:
                 finish = "stop" if self._stops.found else "length"
                 break
-            if self._repetition and self._is_looping(self._repetition, token_id):
+            if loops and loops.feed(token_id) and self._count >= self._sampling.min_tokens:
                 finish = "repetition"
                 break
         used = self._count - before
@@ -217,9 +215,6 @@ class ReplyText:
     def finish(self, reason: FinishReason) -> Delta:
         """Ends a reply that the engine ended for a reason of its own."""
         return Delta(self._unsent + self._held_text(), finish_reason=reason)
-
-    def _is_looping(self, finder: RepetitionFinder, token_id: int) -> bool:
-        return finder.feed(token_id) and self._count >= self._sampling.min_tokens
 
     def _held_text(self) -> str:
         undecided = self._stops.feed(self._answer.finish()) if self._answer else ""

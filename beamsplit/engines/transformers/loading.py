@@ -50,16 +50,12 @@ def load_model(checkpoint: Checkpoint, args: TransformersArgs, loader: Any = Non
     return model
 
 
-def count_threads(checkpoint: Checkpoint, args: TransformersArgs) -> int:
-    """Chooses torch's number of threads.
+def start_model_thread(checkpoint: Checkpoint, args: TransformersArgs) -> ThreadPoolExecutor:
+    """Starts the thread that runs the model, and sets how many threads torch uses from it.
 
     Ray would leave a replica that reserves no CPU with one thread, so it gets the whole machine."""
     reserved = int(checkpoint.settings.resources.cpus)
-    return args.threads or reserved or psutil.cpu_count(logical=False) or 1
-
-
-def start_model_thread(checkpoint: Checkpoint, args: TransformersArgs) -> ThreadPoolExecutor:
-    threads = count_threads(checkpoint, args)
+    threads = args.threads or reserved or psutil.cpu_count(logical=False) or 1
     return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
 
 

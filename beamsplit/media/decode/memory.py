@@ -38,14 +38,10 @@ def estimate_clip_bytes(file: IO[bytes], max_pixels: int) -> int:
     with suppress(InvalidRequest):
         image = OpenImage(file, max_pixels).image
         return image.width * image.height * ANIMATION_BYTES
-    area = _measure_frame_area(file, max_pixels)
-    return area * MOVIE_BYTES if area <= max_pixels else 0
-
-
-def _measure_frame_area(file: IO[bytes], max_pixels: int) -> int:
     try:
         with open_container(file, max_pixels) as container:
             decoders = (stream.codec_context for stream in container.streams.video)
-            return max((each.width * each.height for each in decoders if each), default=0)
+            area = max((each.width * each.height for each in decoders if each), default=0)
     except (av.FFmpegError, OSError, ValueError):
         return 0
+    return area * MOVIE_BYTES if area <= max_pixels else 0

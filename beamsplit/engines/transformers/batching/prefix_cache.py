@@ -59,11 +59,7 @@ class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self._blocks: LRUCache[bytes, list[States]] = LRUCache(max_bytes, getsizeof=_measure_size)
 
-    @property
-    def used_bytes(self) -> int:
-        return int(self._blocks.currsize)
-
-    def chain(self, sequence: Sequence, salt: str = "") -> Chain:
+    def chain(self, sequence: Sequence, salt: str) -> Chain:
         chain = Chain(sequence, salt=salt)
         if self._blocks.maxsize:
             chain.extend()

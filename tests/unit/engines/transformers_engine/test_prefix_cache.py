@@ -78,7 +78,7 @@ async def test_a_full_cache_drops_the_end_of_the_prompt_least_recently_used():
     assert [await cached(engine, ids) for ids in (used, old, used, new)] == [0, 0, 48, 0]
     assert [await cached(engine, ids) for ids in (used, old)] == [48, 32]
     assert [await cached(engine, huge) for _ in range(2)] == [0, 96]
-    assert engine.prefixes.used_bytes == 96 * TOKEN_BYTES
+    assert engine.prefixes._blocks.currsize == 96 * TOKEN_BYTES
     held = [t for entry in engine.prefixes._blocks.values() for pair in entry for t in pair]
     assert sum(tensor.untyped_storage().nbytes() for tensor in held) == 96 * TOKEN_BYTES
 
