@@ -63,6 +63,14 @@ class VllmBase:
         if self._llm.errored:
             raise ReplicaLost(ENGINE_DIED)
 
+    async def _render(self, prompt: Any, has_media: bool) -> Any:
+        if has_media:
+            (rendered,) = await self._llm.renderer.render_cmpl_async([prompt])
+        else:
+            # Nothing here waits, and the async form would start three tasks.
+            (rendered,) = self._llm.renderer.render_cmpl([prompt])
+        return rendered
+
     @contextmanager
     def _track_call(self, tokens: int) -> Iterator[Callable[[], object]]:
         """Counts a call's tokens as queued, until it ends or the yielded function is called.

@@ -106,15 +106,8 @@ class VllmEngine(VllmBase):
         # A request that was abandoned early leaves its images marked as sent. The next one with
         # those images fails before its first token, and that clears the mark.
         for _ in range(2 if generation.media else 1):
-            unrendered, renderer = (
-                build_tokens_prompt(self._checkpoint, generation),
-                self._llm.renderer,
-            )
-            if generation.media:
-                (prompt,) = await renderer.render_cmpl_async([unrendered])
-            else:
-                # Nothing here waits, and the async form would start three tasks.
-                (prompt,) = renderer.render_cmpl([unrendered])
+            unrendered = build_tokens_prompt(self._checkpoint, generation)
+            prompt = await self._render(unrendered, bool(generation.media))
             call = VllmCall(on_output, on_ids)
             await call.run(self._llm, prompt, build_sampling_params(generation), lora)
             if not call.failure:

@@ -34,12 +34,7 @@ class VllmPoolingEngine(VllmBase):
         return vector
 
     async def _encode(self, item: PoolingInput) -> PoolingRequestOutput[Any]:
-        renderer, unrendered = self._llm.renderer, [_make_prompt(self._unpad(item))]
-        if item.image:
-            (prompt,) = await renderer.render_cmpl_async(unrendered)
-        else:
-            # Nothing here waits, and the async form would start three tasks.
-            (prompt,) = renderer.render_cmpl(unrendered)
+        prompt = await self._render(_make_prompt(self._unpad(item)), bool(item.image))
         params = PoolingParams(
             task="classify" if self._checkpoint.task == "rerank" else "embed",
             # The ingress normalises, or takes the sigmoid, in one way for every engine.
