@@ -39,8 +39,9 @@ class CacheSize:
 
 
 class Engine(Protocol):
-    """One that shortens the context to fit its memory also has `max_model_len`.
+    """Makes replies for one model. Only the methods below are required.
 
+    One that shortens the context to fit its memory also has `max_model_len`.
     One that knows how busy it is also has `load`, a property that gives an `EngineLoad` at once.
     One that takes adapters also has `adapters`, its `LoadedAdapters`, and `failed_adapters`, the
     cause for each that it could not use as it started.

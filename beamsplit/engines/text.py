@@ -125,7 +125,9 @@ def _list_decoders(backend: Any) -> set[str]:
 
 
 class TokenDecoder:
-    """Decodes one reply's tokens. It looks most up, since tokenizers decodes thrice for each."""
+    """Decodes one reply's tokens.
+
+    Most are looked up in a table, because `DecodeStream` decodes three times for each token."""
 
     def __init__(self, vocabulary: Detokenizer, hidden: frozenset[int]) -> None:
         self._vocabulary, self._pieces, self._hidden = vocabulary, vocabulary.pieces, hidden

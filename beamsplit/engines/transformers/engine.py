@@ -59,7 +59,7 @@ class TransformersEngine:
         return self._scheduler.passes
 
     def estimate_step_s(self, tokens: int) -> float:
-        """On a CPU a step takes longer, but there the replica sees that it is computing."""
+        """Assumes a GPU. A CPU is slower, but there the replica can see that it is not hung."""
         return tokens / SLOWEST_GPU_TOKENS_PER_S
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta]:

@@ -51,7 +51,7 @@ class TransformersPoolingEngine:
         return EngineLoad(self._queued_tokens)
 
     def estimate_step_s(self, tokens: int) -> float:
-        """On a CPU a step takes longer, but there the replica sees that it is computing."""
+        """Assumes a GPU. A CPU is slower, but there the replica can see that it is not hung."""
         return min(tokens, self._budget.step_tokens) / SLOWEST_GPU_TOKENS_PER_S
 
     async def pool(self, inputs: Sequence[PoolingInput]) -> Vectors:

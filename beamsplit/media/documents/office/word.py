@@ -86,7 +86,7 @@ def _rewrite_run(
 
 
 def _choose_shift_sign(run: Element, shift: float) -> str | None:
-    """A mark may also be moved off the line by a distance, as LibreOffice saves some."""
+    """Treats a run that is shifted up or down as raised or lowered. LibreOffice saves some so."""
     if abs(shift) < LEAST_SHIFT:
         return None
     # A long text, or a large initial in a paragraph of its own, is moved for its looks.

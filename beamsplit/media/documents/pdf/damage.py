@@ -67,8 +67,9 @@ def _has_marks(commands: bytes) -> bool:
 
 
 def _decode_streams(file: bytes) -> Iterator[tuple[bytes, bytes | None]]:
-    """Decodes the header and the start of each stream that may draw. None for one that is
-    corrupt."""
+    """Yields the header of each stream that may draw, and the start of its decoded data.
+
+    The data is None if the stream is corrupt."""
     position = 0
     while match := STREAM.search(file, position):
         start = max(position, file.rfind(b"endobj", position, match.start()))

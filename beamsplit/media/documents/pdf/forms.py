@@ -27,7 +27,7 @@ class Annotations:
         self.has_drawings = False
         """Whether it has handwriting, or a stamp that may be a picture."""
         self._fields: list[tuple[Box, str, str, bool]] = []
-        """Reads each field's box, label and stored value, and whether it may look otherwise."""
+        """Each field's box, label and stored value, and whether it may show another value."""
         for index in range(raw.FPDFPage_GetAnnotCount(page)):
             kind = get_subtype(annotation := get_annotation(page.raw, index))
             if kind != raw.FPDF_ANNOT_LINK and not raw.FPDFAnnot_GetFlags(annotation) & HIDDEN:
@@ -35,8 +35,9 @@ class Annotations:
             close_annotation(annotation)
 
     def read_fields(self, pdf: Any, index: int) -> list[tuple[Box, str]]:
-        """Writes each field as `label: value`. One may store 0.125 and show 12.5%: what it shows
-        wins."""
+        """Writes each field as `label: value`.
+
+        A field may store 0.125 and show 12.5%. The value that it shows is used."""
         shown = _read_appearances(pdf, index, [box for box, *_, drawn in self._fields if drawn])
         values = ((box, label, shown.get(box) or value) for box, label, value, _ in self._fields)
         return [(box, f"{label}: {value}") for box, label, value in values if value]

@@ -96,11 +96,8 @@ class Graphics:
         if self._is_plain():
             return False
         left, bottom, right, top = visible
-        across, down, area = (
-            MARGIN * (right - left),
-            MARGIN * (top - bottom),
-            _measure_overlap(visible),
-        )
+        across, down = MARGIN * (right - left), MARGIN * (top - bottom)
+        area = _measure_overlap(visible)
         body = (left + across, bottom + down, right - across, top - down)
         # Large letters are a watermark or a rubber stamp more often than they are the content.
         boxes = ((r.lefts[0], r.y, r.rights[-1], r.y + min(r.size, 20)) for r in runs)

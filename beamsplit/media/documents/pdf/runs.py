@@ -83,7 +83,7 @@ def join_runs(runs: Iterable[Run]) -> list[Phrase]:
 
 
 def split_phrase(phrase: Phrase, start: float, end: float) -> list[Phrase]:
-    """Cuts it before a word or a letter that starts in this range, if there is room before that."""
+    """Splits a phrase at a word or letter that starts in this range, if a gap precedes it."""
     for number, run in enumerate(phrase.runs):
         if (at := bisect_left(run.lefts, start)) < len(run.lefts):
             before = [*phrase.runs[:number], *([run.cut(0, at)] if at else [])]
@@ -96,9 +96,9 @@ def split_phrase(phrase: Phrase, start: float, end: float) -> list[Phrase]:
 
 
 def split_at_walls(phrases: list[Phrase], rules: Sequence[Box]) -> list[Phrase]:
-    """Splits runs at vertical rules.
+    """Splits phrases at vertical rules.
 
-    Only a vertical rule may part the cells of a table with little padding."""
+    In a table with little padding, a rule may be all that separates two cells."""
     walls = sorted(((left + right) / 2, bottom, top) for left, bottom, right, top in rules)
     positions = [wall[0] for wall in walls]
     result = []
@@ -128,7 +128,7 @@ def group_lines(phrases: Sequence[Phrase]) -> list[list[Phrase]]:
 
 
 def _share_line(higher: Phrase, lower: Phrase) -> bool:
-    """Whether two runs are on one line.
+    """Whether two phrases are on one line.
 
     A mark lies on the line of its word, but the lines beside a large initial do not."""
     small, large = sorted((higher.size, lower.size))
