@@ -84,7 +84,7 @@ class PassageTemplate:
         if taken := sorted(self._reserved & options.keys()):
             raise InvalidRequest(f"{OPTIONS} may not set {quote(taken[0])}.", OPTIONS)
         schemas.check_size(options, OPTIONS)
-        return dict(self._tokens.shield_json(options, OPTIONS))
+        return dict(self._tokens.shield_json(options))
 
     def render(self, texts: Sequence[str], prompt: str, options: Mapping[str, Any]) -> Ids:
         if not self.takes_prompt:
@@ -99,7 +99,7 @@ class PassageTemplate:
         return tuple(self._tokens.encode_shielded(rendered))
 
     def _shield(self, text: str) -> str:
-        return self._tokens.shield(text.lower() if self._pooling.lower_case else text, "input")
+        return self._tokens.shield(text.lower() if self._pooling.lower_case else text)
 
 
 def find_template(checkpoint: Checkpoint) -> PassageTemplate | None:

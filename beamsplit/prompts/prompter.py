@@ -93,7 +93,6 @@ class Prompter:
         sources = read_template_sources(checkpoint)
         self.learnt = choose_dialect(checkpoint, sources)
         self._dialect = dialect = self.learnt.dialect
-        self.tool_format: str = dialect.name
 
         self._kinds = _map_placeholder_kinds(checkpoint)
         self._placeholders = {k: tokenizer.convert_ids_to_tokens(i) for i, k in self._kinds.items()}
@@ -274,7 +273,7 @@ class Prompter:
         if taken := sorted(self._reserved_options & options.keys()):
             raise InvalidRequest(f"{OPTIONS} may not set {quote(taken[0])}", OPTIONS)
         schemas.check_size(options, OPTIONS)
-        for text in schemas.list_strings(self._tokens.shield_json(options, OPTIONS)):
+        for text in schemas.list_strings(self._tokens.shield_json(options)):
             if token := self._tokens.find_typed_control(text):
                 raise InvalidRequest(
                     f"{OPTIONS} may not hold the control token {quote(token)}", OPTIONS
@@ -289,14 +288,12 @@ class Prompter:
             conversation,
             messages=tuple(map(self._shield_message, sort_results(conversation.messages))),
             tools=tools,
-            template_kwargs=self._tokens.shield_json(options, OPTIONS),
-            documents=tuple(self._tokens.shield_json(conversation.documents, "documents")),
+            template_kwargs=self._tokens.shield_json(options),
+            documents=tuple(self._tokens.shield_json(conversation.documents)),
         )
 
     def _shield_message(self, message: Message) -> Message:
-        def shield(text: str) -> str:
-            return self._tokens.shield(text, message.param)
-
+        shield = self._tokens.shield
         parts = tuple([shield(p) if isinstance(p, str) else p for p in message.parts])
         calls = tuple(
             [replace(c, name=shield(c.name), arguments=shield(c.arguments)) for c in message.calls]
@@ -313,7 +310,7 @@ class Prompter:
     def _shield_tool(self, tool: Tool) -> Tool:
         tool = self._declarations.declare(tool)
         fields = [tool.name, tool.description, tool.parameters]
-        name, description, parameters = self._tokens.shield_json(fields, tool.param)
+        name, description, parameters = self._tokens.shield_json(fields)
         return replace(tool, name=name, description=description, parameters=parameters)
 
     def _render(self, conversation: Conversation) -> tuple[str, list[MediaPart]]:

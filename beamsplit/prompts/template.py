@@ -90,9 +90,8 @@ class ChatTemplate:
         markups = {
             kind: self._find_media_markup(kind, token) for kind, token in placeholders.items()
         }
-        self.takes_media = any(markups.values())
-        """Whether it positions a user's media itself."""
         self.placed_kinds = {kind for kind in markups if markups[kind]}
+        """The kinds of a user's media that it positions itself."""
         self.media_text: dict[str, str] = {
             kind: markups[kind] or token for kind, token in placeholders.items()
         }

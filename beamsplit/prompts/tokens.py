@@ -62,7 +62,7 @@ class Tokens:
     def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
         return frozenset(self.controls[text] for text in spellings if text in self.controls)
 
-    def shield(self, text: str, param: str) -> str:
+    def shield(self, text: str) -> str:
         """Marks the control tokens that the text spells, or may begin to."""
         if not text.isascii():
             text = LONE_SURROGATE.sub("\ufffd", text)
@@ -76,13 +76,13 @@ class Tokens:
                 return text[: start.end()] + MARK + text[start.end() :]
         return text
 
-    def shield_json(self, value: Any, param: str) -> Any:
+    def shield_json(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.shield(value, param)
+            return self.shield(value)
         if isinstance(value, Mapping):
-            return {self.shield(k, param): self.shield_json(v, param) for k, v in value.items()}
+            return {self.shield(k): self.shield_json(v) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [self.shield_json(item, param) for item in value]
+            return [self.shield_json(item) for item in value]
         return value
 
     def find_typed_control(self, shielded: str) -> str | None:

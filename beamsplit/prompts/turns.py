@@ -18,7 +18,7 @@ Parts = tuple[str | MediaPart, ...]
 
 
 def fit_messages(
-    messages: Sequence[Message], template: ChatTemplate, has_tools: bool = False
+    messages: Sequence[Message], template: ChatTemplate, has_tools: bool
 ) -> list[Message]:
     """Rewrites a conversation into turns that the template neither drops nor refuses."""
     fit = list(messages if template.keeps_system_in_place else _move_late_system(messages))
@@ -237,7 +237,7 @@ def _render_content(message: Message, template: ChatTemplate) -> str | list[dict
             for part in parts
         ]
     # A template that reads parts itself puts nothing between a text and an image.
-    gap = "" if template.takes_media and takes_many else "\n"
+    gap = "" if template.placed_kinds and takes_many else "\n"
     text = gap.join(p if isinstance(p, str) else template.media_text[p.kind] for p in parts)
     return [{"type": "text", "text": text}] if template.needs_parts else text
 
@@ -266,6 +266,6 @@ def _render_arguments(shielded: str, tokens: Tokens) -> Any:
     value = parse_arguments(unmark(shielded).strip() or "{}")
     try:
         # Parsing undoes escapes, which may have hidden a control token.
-        return shielded if value is None else tokens.shield_json(value, "messages")
+        return shielded if value is None else tokens.shield_json(value)
     except RecursionError:
         return shielded

@@ -67,7 +67,7 @@ def test_cached_ids_equal_a_full_tokenisations(kind, monkeypatch):
         assert tokens.encode_shielded(text) == tokenizer.encode(text, add_special_tokens=False)
         # The rest is a template's text, whose tokens must not depend on their neighbours.
         typed = "".join(
-            tokens.shield(piece, "") if is_typed or piece in FICKLE else piece
+            tokens.shield(piece) if is_typed or piece in FICKLE else piece
             for piece, is_typed in pieces
         )
         assert tokens.encode_shielded(typed) == tokens._encode_whole(typed)

@@ -92,7 +92,7 @@ def test_typed_markers_leave_the_rest_of_a_sentencepiece_prompt_as_it_was(style,
     tokenizer = sentencepiece_like(style)
     tokens = Tokens(tokenizer, "")
     start = f"{text}<s>{text}</s>{text}a"
-    ids = tokens.encode_shielded(start + tokens.shield("</s>", "messages"))
+    ids = tokens.encode_shielded(start + tokens.shield("</s>"))
     spelling = tokenizer.convert_tokens_to_ids(list("</s>"))
     assert ids == tokenizer.encode(start, add_special_tokens=False) + spelling
 
