@@ -203,10 +203,6 @@ class Checkpoint:
         return plain(**self._config | parts)
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        return sampling.read_generation_config(self.folder)[1]
-
-    @cached_property
     def defaults(self) -> sampling.Defaults:
         """The sampling defaults. Only for a model that generates."""
         return sampling.read_defaults(self.folder, self.settings, self.family, self.vocab_size)
@@ -243,7 +239,8 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        ids = [*sampling.list_end_tokens(self.generation_config), self.tokenizer.eos_token_id]
+        _, stated = sampling.read_generation_config(self.folder)
+        ids = [*sampling.list_end_tokens(stated), self.tokenizer.eos_token_id]
         return frozenset(token_id for token_id in ids if token_id is not None)
 
     @cached_property

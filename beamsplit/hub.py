@@ -59,21 +59,35 @@ def is_here(source: str, revision: str | None = None, config: str = "config.json
 
 def fetch_small_files(source: str, revision: str | None = None) -> Path:
     with disable_progress_bars():
-        return _fetch_folder(source, revision, SMALL_FILES)
+        return fetch_files(source, revision, SMALL_FILES)
 
 
 def fetch_all_files(source: str, revision: str | None = None) -> Path:
-    folder = _fetch_folder(source, revision, [*SMALL_FILES, "*.safetensors"])
+    folder = fetch_files(source, revision, [*SMALL_FILES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
-        folder = _fetch_folder(source, revision, ["pytorch_model*.bin"])
+        folder = fetch_files(source, revision, ["pytorch_model*.bin"])
     if (folder / "params.json").exists() and not any(map(any, map(folder.glob, WEIGHTS))):
-        folder = _fetch_folder(source, revision, ["consolidated*"], ignored=[])
+        folder = fetch_files(source, revision, ["consolidated*"], ignored=[])
     return folder
 
 
-def fetch_files(source: str, revision: str | None, names: list[str]) -> None:
-    """Adds these to the source's folder, if it has them."""
-    _fetch_folder(source, revision, names)
+def fetch_files(
+    source: str, revision: str | None, patterns: list[str], ignored: list[str] = OTHER_RUNTIMES
+) -> Path:
+    """Adds the source's files that match `patterns` to its folder, and returns that folder."""
+    if (local := Path(source).expanduser()).is_dir():
+        return local.resolve()
+    try:
+        if buckets.is_bucket(source):
+            choose = partial(filter_repo_objects, allow_patterns=patterns, ignore_patterns=ignored)
+            return buckets.fetch(source, revision, choose)
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+            )
+        )
+    except Exception as error:
+        raise _explain(error, source) from error
 
 
 def resolve_commit(source: str, revision: str | None) -> str:
@@ -95,24 +109,6 @@ def read_json(path: Path) -> Any:
 
 def read_optional_json(path: Path) -> Any:
     return read_json(path) if path.exists() else {}
-
-
-def _fetch_folder(
-    source: str, revision: str | None, patterns: list[str], ignored: list[str] = OTHER_RUNTIMES
-) -> Path:
-    if (local := Path(source).expanduser()).is_dir():
-        return local.resolve()
-    try:
-        if buckets.is_bucket(source):
-            choose = partial(filter_repo_objects, allow_patterns=patterns, ignore_patterns=ignored)
-            return buckets.fetch(source, revision, choose)
-        return Path(
-            snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
-            )
-        )
-    except Exception as error:
-        raise _explain(error, source) from error
 
 
 def _explain_bucket(error: Exception, source: str) -> Exception:

@@ -1,4 +1,4 @@
-"""Reads a small file of weights, such as an adapter's or a Dense layer's, in either format."""
+"""Reads one file of weights, such as an adapter's or a Dense layer's, in either format."""
 
 from pathlib import Path
 from pickle import UnpicklingError

@@ -1,7 +1,6 @@
 """Reads and writes weights one file at a time, so that memory holds a shard and not a model."""
 
 import json
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from beamsplit.checkpoints.weights import read_weights
 from beamsplit.errors import ConfigError
 
 # Tensors by name. The ingress loads this module too, so torch is imported only for weights.
@@ -16,17 +16,13 @@ Shard = dict[str, Any]
 
 
 def read_shards(folder: Path) -> Iterator[Shard]:
-    import torch
-    from safetensors.torch import load_file
-
     paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not paths:
         raise ConfigError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin)")
     for path in paths:
         try:
-            is_pickle = path.suffix == ".bin"
-            yield torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            yield read_weights(path)
+        except (SafetensorError, RuntimeError, EOFError) as error:
             raise ConfigError(f"{path} is damaged, or holds more than weights") from error
 
 
