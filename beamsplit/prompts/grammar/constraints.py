@@ -18,6 +18,7 @@ from beamsplit.prompts.grammar.custom.arguments import check_grammar
 from beamsplit.prompts.grammar.lark import LarkWriter, Shape
 from beamsplit.prompts.grammar.repeats import find_repeat_error
 from beamsplit.prompts.grammar.rewriting.branches import Branches
+from beamsplit.prompts.grammar.rewriting.references import move_refs
 from beamsplit.prompts.grammar.rules import pattern
 from beamsplit.prompts.parsing.expected import Expected
 from beamsplit.prompts.parsing.pairs import ArgumentTypes
@@ -226,11 +227,7 @@ def _make_enforceable(text: str, strict: bool, owner: str, param: str) -> str:
     try:
         return schemas.make_enforceable(text, strict)
     except ValueError as error:
-        raise InvalidRequest(
-            f"the strict schema of {owner} cannot be enforced ({error}); "
-            "change that keyword, or set strict to false",
-            param,
-        ) from None
+        raise schemas.refuse_strict(owner, error, param) from None
 
 
 def _answer(output: OutputFormat) -> str | None:
@@ -270,9 +267,7 @@ def _one_of(tools: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     for number, (name, text) in enumerate(tools):
         home = f"#/$defs/tool{number}"
         definitions[f"tool{number}"] = schema = _write_plain(text)
-        for node in schemas.list_subschemas(schema):
-            if isinstance(ref := node.get("$ref"), str):
-                node["$ref"] = home + ref.removeprefix("#")
+        move_refs(schema, home)
         choices.append(_require_object(name={"const": name}, arguments={"$ref": home}))
     return _require_object(call={"anyOf": choices}) | {"$defs": definitions}
 

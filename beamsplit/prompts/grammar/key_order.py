@@ -71,16 +71,6 @@ class _AnyOrderWriter(ValueWriter):
             raise ValueError("the schema does not compile alone")
         return self._write_json(schema)
 
-    def _write_container(self, branch: Branch) -> str:
-        # The name exists before the body does, so that a schema can refer to itself.
-        if (key := repr(branch)) not in self._written:
-            self._written[key] = name = self._rules.new_name(branch["type"])
-            is_array = branch["type"] == "array"
-            self._rules[name] = (
-                self._write_array(branch) if is_array else self._write_object(branch)
-            )
-        return self._written[key]
-
     def _write_array(self, branch: Branch) -> str:
         least = branch.get("minItems", 0)
         if least > branch.get("maxItems", least):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from beamsplit.errors import InvalidRequest, quote
+from beamsplit.errors import quote
 from beamsplit.prompts.grammar.arguments import PairsWriter
 from beamsplit.prompts.grammar.custom.arguments import write_custom_arguments
 from beamsplit.prompts.grammar.key_order import write_json_value
@@ -21,6 +21,7 @@ from beamsplit.prompts.grammar.rules import (
     pattern,
     string,
 )
+from beamsplit.prompts.grammar.schemas import refuse_strict
 from beamsplit.prompts.tools.dialects import CODE_TOOL, GROUNDING_MARKERS, Dialect, Thinking
 from beamsplit.prompts.tools.forms import NAME_PLACEHOLDER, Form
 
@@ -149,11 +150,7 @@ class LarkWriter:
         try:
             return PairsWriter(self._rules, branches, pairs).arguments()
         except ValueError as error:
-            raise InvalidRequest(
-                f"the strict schema of the tool {quote(name)} cannot be enforced ({error}); "
-                "change that keyword, or set strict to false",
-                "tools",
-            ) from None
+            raise refuse_strict(f"the tool {quote(name)}", error, "tools") from None
 
     def _write_form(self, form: Form, call: str) -> str:
         """Writes the calls, from the first name to the end of the last. Raw code can only come

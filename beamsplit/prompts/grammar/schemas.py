@@ -89,6 +89,11 @@ def make_enforceable(text: str, strict: bool) -> str:
     return json.dumps(schema | {"x-guidance": options})
 
 
+def refuse_strict(owner: str, error: ValueError, param: str) -> InvalidRequest:
+    problem = f"the strict schema of {owner} cannot be enforced ({error})"
+    return InvalidRequest(f"{problem}; change that keyword, or set strict to false", param)
+
+
 def _limit_bounds(schema: Schema, strict: bool) -> None:
     """Removes the largest bounds on the sizes of arrays and objects, if they add up to too much."""
     bounds = [

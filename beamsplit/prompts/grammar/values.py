@@ -11,7 +11,7 @@ from beamsplit.prompts.grammar.rewriting.branches import (
     list_members,
     match_exactly,
 )
-from beamsplit.prompts.grammar.rewriting.references import list_subschemas
+from beamsplit.prompts.grammar.rewriting.references import move_refs
 from beamsplit.prompts.grammar.rules import (
     ANYTHING,
     Rules,
@@ -101,12 +101,14 @@ class ValueWriter:
             return self._write_string(branch)
         if "enum" in branch:
             return self.value(map(match_exactly, branch["enum"]))
+        return self._write_container(branch)
+
+    def _write_container(self, branch: Branch) -> str:
         # The name exists before the body does, so that a schema can refer to itself.
         if (key := repr(branch)) not in self._written:
-            self._written[key] = name = self._rules.new_name(kind)
-            self._rules[name] = (
-                self._write_array(branch) if kind == "array" else self._write_object(branch)
-            )
+            self._written[key] = name = self._rules.new_name(branch["type"])
+            write = self._write_array if branch["type"] == "array" else self._write_object
+            self._rules[name] = write(branch)
         return self._written[key]
 
     def _write_json(self, branch: Branch) -> str:
@@ -118,9 +120,7 @@ class ValueWriter:
         if '"$ref"' in json.dumps(branch):
             inner = {key: value for key, value in root.items() if key != "x-guidance"}
             schema = json.loads(json.dumps(schema | {"$defs": {"root": inner}}))
-            for node in list_subschemas(schema):
-                if isinstance(ref := node.get("$ref"), str):
-                    node["$ref"] = "#/$defs/root" + ref.removeprefix("#")
+            move_refs(schema, "#/$defs/root")
         return schema
 
     def _write_string(self, branch: Branch) -> str:

@@ -37,6 +37,13 @@ def resolve(root: Schema, ref: str) -> Schema | bool | None:
     return node if isinstance(node, Mapping | bool) else None
 
 
+def move_refs(schema: Schema, home: str) -> None:
+    """Rewrites every `$ref` in place, for a root that now lies at `home` inside another schema."""
+    for node in list_subschemas(schema):
+        if isinstance(ref := node.get("$ref"), str):
+            node["$ref"] = home + ref.removeprefix("#")
+
+
 def gather_definitions(root: dict[str, Any]) -> set[str]:
     """Makes every `$ref` point at the root or at a definition, so that keywords can be rewritten.
 
