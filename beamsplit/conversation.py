@@ -53,6 +53,11 @@ class Tool:
         parameters = self.parameters or NO_PARAMETERS
         return {"name": self.name, "description": self.description, "parameters": parameters}
 
+    @property
+    def listing(self) -> dict[str, Any]:
+        """The tool as an item of the `tools` that a template is given."""
+        return {"type": "function", "function": self.definition}
+
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:

@@ -18,14 +18,7 @@ from beamsplit.hub import read_optional_json
 Turn = dict[str, Any]
 FIRST, SECOND, THIRD = "Zq1", "Zq2", "Zq3"
 """Texts for the trial renderings, chosen so that no template contains them."""
-TRIAL_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "zq_tool",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
+TRIAL_TOOL = Tool("zq_tool").listing
 LATE_SYSTEM = (
     ("system", "user", "assistant", "system", "user"),
     ("system", "system", "user"),
@@ -148,8 +141,7 @@ class ChatTemplate:
 
     def try_tool(self, tool: Tool) -> str:
         """Renders a prompt that lists the tool, or nothing if the template refuses it."""
-        listed = [{"type": "function", "function": tool.definition}]
-        return self._try([self._make_turn("user", FIRST)], listed)
+        return self._try([self._make_turn("user", FIRST)], [tool.listing])
 
     def _try(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
         """Renders the turns, or returns nothing if the template refuses."""

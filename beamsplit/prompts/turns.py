@@ -51,7 +51,7 @@ def render(
         if message.name:
             turn["name"] = message.name
         turns.append(turn)
-    tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
+    tools = [tool.listing for tool in conversation.tools]
     opens_reply = conversation.opens_reply and not conversation.continues_last_message
     options = conversation.template_kwargs
     if conversation.documents:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product, starmap
 from typing import Any
 
+from beamsplit.conversation import Tool
 from beamsplit.prompts.template import Turn, make_named_id, measure_shared_length, render_chat
 
 # No template holds these words, so each can be found again in a rendering.
@@ -23,10 +24,7 @@ PARAMETERS = {
     "properties": {FIRST_KEY: {"type": "string", "description": "A key"}},
     "required": [],
 }
-TOOLS: list[Any] = [
-    {"type": "function", "function": {"name": n, "description": "A tool", "parameters": PARAMETERS}}
-    for n in (FIRST_TOOL, SECOND_TOOL)
-]
+TOOLS = [Tool(name, "A tool", PARAMETERS).listing for name in (FIRST_TOOL, SECOND_TOOL)]
 TAG = r"</?[^\s<>=]+>?|\[/?[A-Z_]+\]"
 
 Arguments = Mapping[str, Any]

@@ -49,8 +49,7 @@ def add_instructions(conversation: Conversation, dialect: Dialect) -> Conversati
 
 
 def list_tools(*tools: Tool) -> str:
-    listed = [{"type": "function", "function": tool.definition} for tool in tools]
-    return json.dumps(listed, ensure_ascii=False)
+    return json.dumps([tool.listing for tool in tools], ensure_ascii=False)
 
 
 def _write_instructions(conversation: Conversation, dialect: Dialect) -> str:
