@@ -45,7 +45,7 @@ NO_EFFECT = {
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
     *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
 }
-# With these, a key is honoured by doing nothing, so any engine can.
+# A key with this value changes nothing, so it is not reported even if the engine lacks it.
 NEUTRAL = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0, "min_new_tokens": 0}
 TOKEN_RUNS = TypeAdapter(list[tuple[NonNegativeInt, ...]])
 

@@ -24,11 +24,10 @@ KNOWN = {
 
 
 def apply(tokenizer: Any, stated: Mapping[str, Any], task: Task) -> None:
-    """Applies the tokenizer's settings.
+    """Applies the settings in tokenizer_config.json that transformers leaves out.
 
     transformers 5 drops `add_bos_token` and `add_eos_token` wherever there is a tokenizer.json.
-
-    The model was trained with them all the same. A last-token embedder pools that very token."""
+    But the model was trained with those tokens, and a last-token embedder pools the EOS token."""
     tokenizer.truncation_side = stated.get("truncation_side") or tokenizer.truncation_side
     wants_bos = bool(stated.get("add_bos_token"))
     wants_eos = bool(stated.get("add_eos_token")) and task != "generate"

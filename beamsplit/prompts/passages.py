@@ -19,7 +19,9 @@ class Frame:
     between: Ids
     after: Ids
     token_types: Ids = ()
-    """Of `before`, the first text, `between`, the second text and `after`, if the model has any."""
+    """The token type of each run: `before`, the first text, `between`, the second text, `after`.
+
+    Empty if the model has no token types."""
 
     def __len__(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)

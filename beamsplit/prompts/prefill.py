@@ -29,8 +29,8 @@ def render(
 ) -> tuple[str, list[MediaPart], Thinking | None]:
     """Renders the prompt, and returns it with its media and whether it ends inside reasoning.
 
-    The last is None if nothing is continued. A message with text is continued in its answer, and
-    one with only reasoning in its reasoning."""
+    The third value is None if nothing is continued. If the message has text, the reply continues
+    that text. If it has only reasoning, the reply continues the reasoning."""
     *earlier, last = conversation.messages
     answer, reasoning = "\n".join(map(str, last.parts)), last.reasoning or ""
     has_answer = _has_answer(last)

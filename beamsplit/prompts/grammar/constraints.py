@@ -118,7 +118,7 @@ class Constrainer:
 
 
 Constrain = Callable[[Constrainer, Conversation, Thinking], Constraint]
-"""Has the constrainer's `constrain` run, perhaps in another process."""
+"""Calls the constrainer's `constrain`, or returns a result that another process has compiled."""
 
 
 class PrefixConstrainer(Constrainer):

@@ -40,7 +40,7 @@ class Thought:
 
     @property
     def text(self) -> str:
-        """What has been passed on since the answer last went on."""
+        """The reasoning that has been passed on since the answer's last text or call."""
         return "".join(self._shown)
 
     @property

@@ -14,7 +14,8 @@ Compiler = Callable[[Node], str | None]
 
 MAX_SUBSCHEMA_TRIALS = 4000
 MAX_HALVING_TRIALS = 64
-# These keywords cover what the others leave over, so without those they would forbid too much.
+# Each value applies to whatever its key does not list. If the key is removed, the value must go
+# too, or it would forbid too much.
 DEPENDENTS = {
     "properties": "additionalProperties",
     "patternProperties": "additionalProperties",
