@@ -127,7 +127,7 @@ def _explain(error: Exception, source: str) -> Exception:
         return LikelyMistake(
             f"{source!r} is neither a folder on this machine nor a hub id such as 'org/model'"
         )
-    if _is_disk_full(error):
+    if is_disk_full(error):
         return DiskFullError(
             f"the disk that holds {constants.HF_HUB_CACHE} is full, so {source} cannot be "
             "downloaded; free some room, or set HF_HOME to a folder on a larger disk"
@@ -148,9 +148,11 @@ def _explain(error: Exception, source: str) -> Exception:
     return HubOutage(f"could not download {source}: {type(error).__name__}: {error}")
 
 
-def _is_disk_full(error: BaseException | None) -> bool:
-    """Goes by the words, since the hub's Rust downloader raises errors that have no number."""
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether a full disk caused the error.
+
+    It reads the message, since the hub's Rust downloader raises errors that have no number."""
     words = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
     return error is not None and (
-        any(each in str(error) for each in words) or _is_disk_full(error.__cause__)
+        any(each in str(error) for each in words) or is_disk_full(error.__cause__)
     )

@@ -97,10 +97,11 @@ class Conversion(ABC):
             with FileLock(self._home / f"{name}.lock"):
                 if not folder.exists():
                     _publish(write, draft, folder)
-        except hub.HubOutage:
+        except (hub.HubOutage, hub.DiskFullError):
             raise
         except OSError as error:
-            raise ConfigError(
+            kind = hub.DiskFullError if hub.is_disk_full(error) else ConfigError
+            raise kind(
                 f"{self.settings.source} could not be converted into {self._home}: {error}. "
                 "HF_ASSETS_CACHE sets that folder"
             ) from error

@@ -1,5 +1,6 @@
 """Original-format LLaVA: converted once, safely, into its Hugging Face twin."""
 
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from beamsplit import hub
 from beamsplit.checkpoint import Checkpoint
 from beamsplit.engines.transformers.loading import load_model
 from beamsplit.engines.transformers.spec import TransformersArgs
@@ -148,6 +150,18 @@ def test_a_damaged_or_missing_shard_is_an_error_and_never_random_weights(source,
     shard.unlink()
     with pytest.raises(ConfigError, match=r"lacks \d+ of its weights"):
         load_model(checkpoint(source), TransformersArgs())
+
+
+@pytest.mark.parametrize(
+    "error", [hub.DiskFullError("no room"), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+)
+def test_a_full_disk_is_no_fault_of_the_config(source, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(hub, "fetch_all_files", fail)
+    with pytest.raises(hub.DiskFullError):
+        checkpoint(source).weights_folder()
 
 
 def test_a_variant_with_no_twin_is_refused_by_its_key(source):
