@@ -19,7 +19,8 @@ from beamsplit.errors import ApiError, NotFound, TooLarge
 from beamsplit.jobs.batch import Batch, BatchFormat, BatchStatus, Outcome, Unfinished
 from beamsplit.jobs.lines import BatchInput, Problem
 from beamsplit.jobs.window import Window
-from beamsplit.jobs.worker import LeasedJob, ask_patiently
+from beamsplit.jobs.worker import LeasedJob
+from beamsplit.pipeline.lifetime import Lifetime
 from beamsplit.pipeline.resolution.files import FILE_PREFIX, UploadedFile
 from beamsplit.runtime.offload import offload
 
@@ -103,22 +104,16 @@ class BatchRun:
                 await asyncio.sleep(0)
 
     async def _run_line(self, index: int, window: Window) -> None:
-        batch, lines = self._batch, self._lines
+        job, batch, lines = self._job, self._batch, self._lines
         data = await offload(READ_BYTE_S * lines.entries[index].size, lines.read, index)
         caller = Caller(self._name_request(index), batch.team, batch.owner, is_batch=True)
 
-        async def ask() -> bytes:
-            with self._gateway.open(caller, f"BATCH {batch.endpoint}") as lifetime:
-                window.latest = lifetime.usage
-                try:
-                    return await self._format.answer(batch.endpoint, data, self._job.jobs, lifetime)
-                except ApiError:
-                    # Nobody gets a failed attempt's tokens, so they are not charged.
-                    lifetime.usage.forget_attempt()
-                    raise
+        async def ask(lifetime: Lifetime) -> bytes:
+            window.latest = lifetime.usage
+            return await self._format.answer(batch.endpoint, data, job.jobs, lifetime)
 
         refusal = self._refuse_if_full()
-        outcome = await ask_patiently(ask) if refusal is None else refusal
+        outcome = refusal or await job.ask_patiently(caller, f"BATCH {batch.endpoint}", ask)
         result = self._write_result(index, outcome)
         self._unsaved["errored" if isinstance(outcome, ApiError) else "succeeded"][index] = result
         self._unsaved_bytes += len(result)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from beamsplit.admission.usage import Caller
 from beamsplit.errors import ApiError, Overloaded, ReplicaLost, Unavailable
 from beamsplit.jobs.window import Windows
 from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.lifetime import Lifetime
 from beamsplit.runtime.loops import Loop
 from beamsplit.store.files import StoredFile
 from beamsplit.store.records import Lease, LeaseLost, Record, RecordStore
@@ -69,6 +71,42 @@ class LeasedJob(Generic[Data]):
         """Runs the works until one ends, or the job must stop."""
         if not self._stopped.is_set():
             await race(*(work() for work in works), self._stopped.wait())
+
+    async def ask_patiently(
+        self,
+        caller: Caller,
+        endpoint: str,
+        ask: Callable[[Lifetime], Awaitable[T]],
+        is_final: Callable[[ApiError], bool] = lambda error: False,
+    ) -> T | ApiError:
+        """Asks until there is a reply, or an error that waiting would not mend.
+
+        It waits for ever only for an error that has a code or names a model, as a full queue's
+        does. Each try has a lifetime of its own, and only the last counts as a request."""
+        losses = faults = 0
+        while True:
+            with self.gateway.open(caller, endpoint) as lifetime:
+                usage = lifetime.usage
+                try:
+                    return await ask(lifetime)
+                except ApiError as error:
+                    # Nobody gets a failed try's tokens, so they are not charged.
+                    usage.forget_attempt()
+                    usage.end(error.status, error)
+                    losses += isinstance(error, ReplicaLost)
+                    faults += not (error.code or error.model)
+                    is_spent = losses > MOST_LOSSES or faults > MOST_FAULTS
+                    is_passing = isinstance(error, Overloaded | Unavailable)
+                    if is_spent or not is_passing or is_final(error):
+                        return error
+                    usage.is_counted, wait_s = False, error.retry_after_s or 1
+                except asyncio.CancelledError:
+                    if not self._stopped.is_set():
+                        # The ingress that takes the job over counts it, and all of its tokens.
+                        usage.forget_attempt()
+                        usage.is_counted = False
+                    raise
+            await asyncio.sleep(wait_s)
 
     async def read(self, log: str, start: int) -> dict[int, bytes]:
         return await self.records.read(self.id, log, start)
@@ -177,25 +215,6 @@ class Jobs:
         self.running[lease.id] = job = LeasedJob(self, kind, lease)
         job.loop.start()
         return job
-
-
-async def ask_patiently(
-    ask: Callable[[], Awaitable[T]], is_final: Callable[[ApiError], bool] = lambda error: False
-) -> T | ApiError:
-    """Asks until there is a reply, or an error that waiting would not mend.
-
-    It waits for ever only for an error that has a code or names a model, as a full queue's does."""
-    losses = faults = 0
-    while True:
-        try:
-            return await ask()
-        except ApiError as error:
-            losses += isinstance(error, ReplicaLost)
-            faults += not (error.code or error.model)
-            is_spent = losses > MOST_LOSSES or faults > MOST_FAULTS
-            if is_spent or not isinstance(error, Overloaded | Unavailable) or is_final(error):
-                return error
-            await asyncio.sleep(error.retry_after_s or 1)
 
 
 async def race(*calls: Awaitable[object]) -> None:

@@ -54,9 +54,10 @@ class Meter:
 
     def end(self, usage: UsageRecord) -> None:
         self._open.discard(usage)
+        # A job's try that is to be repeated is not a request, but it did use the GPU.
+        self._take_stays(usage, time.monotonic())
         # A request that was refused before it named a model belongs to none.
         if usage.is_counted and usage.model:
-            self._take_stays(usage, time.monotonic())
             payer = Payer(usage.caller.team, usage.model, usage.tier)
             has_failed = usage.status != HUNG_UP and (usage.status or 0) >= 400
             cached = min(usage.cached_tokens, usage.prompt_tokens)

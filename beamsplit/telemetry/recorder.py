@@ -63,12 +63,13 @@ class Recorder:
         if is_error and usage.endpoint not in UNWATCHED:
             self._batch.failures.add(_describe_failure(usage, status))
             self._wake()
-        if not usage.is_counted:
-            # A request that starts a background reply stops counting once its body is read.
-            self._live.pop(usage, None)
+        if usage not in self._live:
             return
-        # A stranger belongs to no team.
-        if status != Unauthorized.status:
+        if not usage.is_counted:
+            # It has started a job, or is a job's try that is to be repeated. Its tokens go back.
+            if self._live[usage].tokens:
+                self._count_progress(usage)
+        elif status != Unauthorized.status:  # A stranger belongs to no team.
             tally = self._count_progress(usage)
             tally.requests += 1
             tally.refused += status == Overloaded.status

@@ -32,12 +32,14 @@ from beamsplit.jobs.journal import (
     follow_journal,
     read_number,
 )
-from beamsplit.jobs.worker import LEASE_S, JobKind, LeasedJob, ask_patiently, race
+from beamsplit.jobs.worker import LEASE_S, JobKind, LeasedJob, race
 from beamsplit.pipeline.gateway import Gateway
+from beamsplit.pipeline.lifetime import Lifetime
 from beamsplit.pipeline.models import Model
 from beamsplit.pipeline.reply import make_id
 from beamsplit.store.records import Record
 
+ENDPOINT = "POST /v1/responses"
 LONGEST_S = 24 * 3600
 # How long an ended reply's events are kept, if its response is stored apart or is not to be stored.
 EVENTS_KEPT_S = 3600
@@ -93,31 +95,27 @@ class BackgroundRun:
         await job.finish(lambda data: data, ttl_s=kept_s)
 
     async def _answer(self) -> None:
-        journal = self._journal
+        job, journal, data = self._job, self._journal, self._data
+        caller = Caller(data.request_id, data.team, data.owner, data.session)
 
         def is_final(error: ApiError) -> bool:
             return not journal.saved_events or error.code in ("model_failed", "cannot_resume")
 
         async def ask() -> None:
-            self._fault = await ask_patiently(self._attempt, is_final)
+            self._fault = await job.ask_patiently(caller, ENDPOINT, self._attempt, is_final)
 
-        await self._job.run_until_stopped(ask)
+        await job.run_until_stopped(ask)
         await journal.flush()
         if journal.saved_events and not journal.has_ended:
             await self._write_early_end()
             await journal.flush()
 
-    async def _attempt(self) -> None:
-        data, gateway = self._data, self._job.gateway
-        caller = Caller(data.request_id, data.team, data.owner, data.session)
-        with gateway.open(caller, "POST /v1/responses") as lifetime:
-            context = RequestContext(gateway, lifetime, self._job.jobs)
-            try:
-                await self._write_reply(context)
-            except Exception as error:
-                # Another attempt counts these tokens again.
-                lifetime.usage.forget_attempt()
-                raise context.explain(error) from None
+    async def _attempt(self, lifetime: Lifetime) -> None:
+        context = RequestContext(self._job.gateway, lifetime, self._job.jobs)
+        try:
+            await self._write_reply(context)
+        except Exception as error:
+            raise context.explain(error) from None
 
     async def _write_reply(self, context: RequestContext) -> None:
         gateway, journal, lifetime = context.gateway, self._journal, context.lifetime
