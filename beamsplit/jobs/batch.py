@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, Self
 
 from msgspec import Struct
@@ -73,6 +73,10 @@ class Batch(Struct, frozen=True):
 
     def cancel(self) -> Self:
         return self.advance("cancelling", "validating", "in_progress")
+
+    def fail(self, problems: Sequence[Problem]) -> Self:
+        """A failed batch has no files of results, so it counts none."""
+        return replace(self.advance("failed"), problems=tuple(problems), succeeded=0, errored=0)
 
 
 class BatchFormat(ABC):

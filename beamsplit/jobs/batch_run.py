@@ -43,12 +43,14 @@ async def run_batch(format: BatchFormat, job: LeasedJob[Batch]) -> None:
         await job.run_until_stopped(lambda: held.enter_async_context(turn))
         lines = held.enter_context(closing(BatchInput(parse, format.most_lines)))
         assert job.record.file
-        try:
-            await lines.load(gateway.store.files.read(job.record.file))
-        except NotFound as loss:
-            lines.problems.append(Problem(loss.any_code, loss.message))
-        if problems := tuple(lines.problems):
-            await job.finish(lambda b: replace(b.advance("failed"), problems=problems))
+        fault = job.fault if job.is_hopeless else None
+        if not fault:
+            try:
+                await lines.load(gateway.store.files.read(job.record.file))
+            except NotFound as loss:
+                fault = loss
+        if problems := [Problem(fault.any_code, fault.message)] if fault else lines.problems:
+            await job.finish(lambda batch: batch.fail(problems), drop_logs=True)
             gateway.metrics.batches.inc(1, {"status": "failed"})
         else:
             await BatchRun(format, job, lines).run()
@@ -112,7 +114,7 @@ class BatchRun:
             window.latest = lifetime.usage
             return await self._format.answer(batch.endpoint, data, job.jobs, lifetime)
 
-        refusal = self._refuse_if_full()
+        refusal = job.fault or self._refuse_if_full()
         outcome = refusal or await job.ask_patiently(caller, f"BATCH {batch.endpoint}", ask)
         result = self._write_result(index, outcome)
         self._unsaved["errored" if isinstance(outcome, ApiError) else "succeeded"][index] = result

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,6 +29,12 @@ CLAIM_WAIT_S = 2.0
 MOST_LOSSES = 2
 # Nor is one that keeps meeting some other passing fault, such as a lack of GPU memory.
 MOST_FAULTS = 10
+# A job whose ingresses keep dying may be the cause. It is ended once its lease has lapsed this
+# many times in all, or this many times with no progress in between.
+MOST_LAPSES = 20
+MOST_STALLS = 5
+# If it cannot even be ended in this many tries, it is dropped without being read.
+ENDING_TRIES = 2
 
 
 class Stoppable(Protocol):
@@ -66,6 +72,10 @@ class LeasedJob(Generic[Data]):
         self.loop = Loop(self._hold)
         self._kind, self._is_finishing = kind, False
         self._stopped = asyncio.Event()
+        excess = max(lease.lapses - MOST_LAPSES, lease.stalls - MOST_STALLS)
+        self.fault = _explain_lapses(lease) if excess >= 0 else None
+        """Set if the job must end with this error, and ask for nothing more."""
+        self.is_hopeless = excess >= ENDING_TRIES
 
     async def run_until_stopped(self, *works: Callable[[], Awaitable[object]]) -> None:
         """Runs the works until one ends, or the job must stop."""
@@ -115,6 +125,7 @@ class LeasedJob(Generic[Data]):
         self, log: str, entries: Mapping[int, bytes], change: Callable[[Data], Data] | None = None
     ) -> None:
         await self._persist(lambda: self.records.append(self.lease, log, entries, change))
+        self.lease = replace(self.lease, stalls=0)
 
     async def update(self, change: Callable[[Data], Data], **options: Any) -> Data:
         write = partial(self.records.update, self.id, change, self.lease, **options)
@@ -215,6 +226,15 @@ class Jobs:
         self.running[lease.id] = job = LeasedJob(self, kind, lease)
         job.loop.start()
         return job
+
+
+def _explain_lapses(lease: Lease) -> ApiError:
+    logger.error("%s is ended, because its lease has lapsed %d times.", lease.id, lease.lapses)
+    return ApiError(
+        f"The work was interrupted {lease.lapses} times by a failure of the server, which it may "
+        "have caused, so it is not tried again.",
+        code="job_interrupted",
+    )
 
 
 async def race(*calls: Awaitable[object]) -> None:

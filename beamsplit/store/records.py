@@ -47,6 +47,10 @@ class Lease:
     id: str
     owner: str
     token: bytes
+    lapses: int = 0
+    """How often the job's lease has lapsed, instead of being handed back."""
+    stalls: int = 0
+    """How many of those came in a row. The holder resets this once the job makes progress."""
 
 
 class LeaseLost(Exception):
@@ -62,6 +66,9 @@ class _RecordRow(Versioned):
 class _Claim(msgspec.Struct):
     owner: str
     until: float
+    """0 if the job was handed back."""
+    lapses: int = 0
+    stalls: int = 0
 
 
 def make_record_id(prefix: str) -> str:
@@ -146,7 +153,7 @@ class RecordStore(Generic[T]):
         change.move_expiry(EXPIRY, [self._kind, record_id], math.inf, row.expires_at)
         self._charge(change, record_id, owner, size := len(encoded) + ROW_BYTES)
         if lease_s is not None:
-            lease = self._grant(change, record_id, owner, lease_s)
+            self._grant(change, lease := Lease(record_id, owner, secrets.token_bytes(16)), lease_s)
         if must_fit:
             await self._space.require(owner, size)
         while True:
@@ -218,21 +225,29 @@ class RecordStore(Generic[T]):
         await RecordEraser(self._table, self._space, self._files).erase(self._kind, record_id)
 
     async def claim(self, lease_s: float, most: int = 1) -> builtins.list[Lease]:
-        """Takes the oldest jobs whose leases have lapsed."""
+        """Takes the oldest jobs whose leases have lapsed.
+
+        A job that keeps stalling may be what kills its ingress, so a call takes only one such.
+        The others then have time to make progress, or are not there when it strikes."""
         leases: list[Lease] = []
         for key, data in (await self._table.read_all(self._key("job"))).items():
             claim = msgspec.msgpack.decode(data, type=_Claim)
-            if len(leases) < most and claim.until <= time.time():
-                change = Transaction(expect={key: data})
-                lease = self._grant(change, split_key(key)[-1], claim.owner, lease_s)
-                if await self._table.commit(change):
-                    leases.append(lease)
+            if len(leases) == most or claim.until > time.time():
+                continue
+            has_lapsed = claim.until > 0
+            lapses, stalls = claim.lapses + has_lapsed, claim.stalls + has_lapsed
+            if stalls > 1 and any(lease.stalls > 1 for lease in leases):
+                continue
+            lease = Lease(split_key(key)[-1], claim.owner, secrets.token_bytes(16), lapses, stalls)
+            self._grant(change := Transaction(expect={key: data}), lease, lease_s)
+            if await self._table.commit(change):
+                leases.append(lease)
         return leases
 
     async def renew(self, lease: Lease, lease_s: float) -> Record[T]:
         """Extends a lease, or with 0 hands the job back. Returns the record as it now is."""
         change = Transaction(expect={self._key("token", lease.id): lease.token})
-        change.put[self._key("job", lease.id)] = _encode_claim(lease.owner, lease_s)
+        change.put[self._key("job", lease.id)] = _encode_claim(lease, lease_s)
         if await self._table.commit(change) and (record := await self.get(lease.id, None)):
             return record
         raise LeaseLost
@@ -331,11 +346,9 @@ class RecordStore(Generic[T]):
         data = msgspec.msgpack.decode(row.data, type=self._shape)
         return Record(record_id, row.owner, data, row.file, row.expires_at)
 
-    def _grant(self, change: Transaction, record_id: str, owner: str, lease_s: float) -> Lease:
-        lease = Lease(record_id, owner, secrets.token_bytes(16))
-        change.put[self._key("token", record_id)] = lease.token
-        change.put[self._key("job", record_id)] = _encode_claim(owner, lease_s)
-        return lease
+    def _grant(self, change: Transaction, lease: Lease, lease_s: float) -> None:
+        change.put[self._key("token", lease.id)] = lease.token
+        change.put[self._key("job", lease.id)] = _encode_claim(lease, lease_s)
 
     def _charge(self, change: Transaction, record_id: str, owner: str, size: int) -> None:
         change.add[self._key("size", record_id)] += size
@@ -359,8 +372,9 @@ def _encode(data: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.msgpack.encode(data))
 
 
-def _encode_claim(owner: str, lease_s: float) -> bytes:
-    return msgspec.msgpack.encode(_Claim(owner, time.time() + lease_s if lease_s else 0))
+def _encode_claim(lease: Lease, lease_s: float) -> bytes:
+    until = time.time() + lease_s if lease_s else 0
+    return msgspec.msgpack.encode(_Claim(lease.owner, until, lease.lapses, lease.stalls))
 
 
 def _read_index(key: str) -> int:

@@ -150,6 +150,24 @@ class RecordsContract:
         wait(100)
         assert await first.claim(60) == []
 
+    async def test_lapses_are_counted_and_jobs_that_keep_stalling_are_taken_one_at_a_time(
+        self, open_store, wait
+    ):
+        async def claim():
+            taken = await jobs.claim(60, 9)
+            leases.update({lease.id: lease for lease in taken})
+            return [(lease.id, lease.lapses, lease.stalls) for lease in taken]
+
+        jobs, leases = open_store().records("job", Job), {}
+        for name in "abc":
+            await jobs.create(name, "a", Job(), DAY_S, lease_s=60)
+        wait(61)
+        assert await claim() == [("a", 1, 1), ("b", 1, 1), ("c", 1, 1)]
+        await jobs.renew(leases["c"], 0)
+        wait(61)
+        assert await claim() == [("a", 2, 2), ("c", 1, 1)]
+        assert await claim() == [("b", 2, 2)]
+
     async def test_the_first_write_of_an_index_wins(self, open_store, monkeypatch):
         monkeypatch.setattr(table, "PAGE_ROWS", 2)
         jobs = open_store().records("job", Job)

@@ -76,12 +76,12 @@ class BackgroundRun:
         self._job, self._data, self._accepted = job, job.record.data, accepted
         self._journal = Journal(job)
         self._writer: BackgroundWriter | None = None
-        self._fault: ApiError | None = None
+        self._fault = job.fault
         self._keeps_response = False
 
     async def run(self) -> None:
         job, journal = self._job, self._journal
-        if self._data.last_entry is None:
+        if self._data.last_entry is None and not job.is_hopeless:
             await journal.load()
             # A reply whose ingress died before it answered has an id that nobody knows.
             if journal.saved_events or self._accepted:
@@ -104,7 +104,8 @@ class BackgroundRun:
         async def ask() -> None:
             self._fault = await job.ask_patiently(caller, ENDPOINT, self._attempt, is_final)
 
-        await job.run_until_stopped(ask)
+        if not job.fault:
+            await job.run_until_stopped(ask)
         await journal.flush()
         if journal.saved_events and not journal.has_ended:
             await self._write_early_end()
