@@ -114,8 +114,9 @@ class BatchRun:
             window.latest = lifetime.usage
             return await self._format.answer(batch.endpoint, data, job.jobs, lifetime)
 
-        refusal = job.fault or self._refuse_if_full()
-        outcome = refusal or await job.ask_patiently(caller, f"BATCH {batch.endpoint}", ask)
+        outcome: Outcome | None = job.fault or self._refuse_if_full()
+        if outcome is None:
+            outcome = await job.ask_patiently(caller, f"BATCH {batch.endpoint}", ask)
         result = self._write_result(index, outcome)
         self._unsaved["errored" if isinstance(outcome, ApiError) else "succeeded"][index] = result
         self._unsaved_bytes += len(result)

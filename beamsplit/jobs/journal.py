@@ -6,7 +6,7 @@ takes over plays those deltas again, which gives the same events, and then asks 
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +14,7 @@ import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from beamsplit.errors import NotFound, quote
+from beamsplit.errors import NotFound, Unavailable, quote
 from beamsplit.generation import Ask, Delta, Generation, ProgressRecorder, Sink
 from beamsplit.jobs.worker import JobKind, Jobs, LeasedJob
 from beamsplit.runtime.offload import INLINE_S, offload
@@ -30,6 +30,8 @@ SAVE_S = 0.05
 # How often a client's ingress looks for new events, if another ingress runs the reply.
 FOLLOW_S = 0.1
 PAGE_ENTRIES = 200
+# After this many bytes of events, no more are read until the client's connection has taken them.
+AHEAD_BYTES = 2**18
 REPLAYED_AT_ONCE = 64
 
 
@@ -123,7 +125,7 @@ class Journal:
         self._new_events, self._new_deltas = [], []
         is_huge = not all(isinstance(events, bytes) for events in written)
         events = await offload(INLINE_S * is_huge, _split_events, written)
-        events = [event for event in events if read_number(event) >= self.saved_events]
+        events = [event for event in events if _read_number(event) >= self.saved_events]
         if not (events or deltas):
             return
         # The record changes with the first deltas and with the last event, and not in between.
@@ -135,7 +137,41 @@ class Journal:
         self.saved_events += len(events)
 
 
-async def follow_journal(
+async def send_journal(
+    jobs: Jobs,
+    kind: JobKind[BackgroundReply],
+    reply_id: str,
+    after: int,
+    write: Callable[[Written], None],
+) -> None:
+    """Writes a reply's events whose numbers follow `after`, no faster than the client reads."""
+    ahead = 0
+    async for events in _follow_journal(jobs, kind, reply_id):
+        data = b"".join([event for event in events if _read_number(event) > after])
+        if (ahead := ahead + len(data)) < AHEAD_BYTES:
+            write(data)
+        else:
+            await _write_and_wait(write, data, jobs.gateway.settings.longest_stream_s)
+            ahead = 0
+
+
+async def _write_and_wait(write: Callable[[Written], None], data: bytes, wait_s: float) -> None:
+    """A stream asks an iterator for more only once it has sent all that came before."""
+    is_sent = asyncio.Event()
+
+    def list_pieces() -> Iterator[bytes]:
+        yield data
+        is_sent.set()
+
+    write(list_pieces())
+    try:
+        async with asyncio.timeout(wait_s):
+            await is_sent.wait()
+    except TimeoutError:
+        raise Unavailable("The client stopped reading the reply.", code="slow_client") from None
+
+
+async def _follow_journal(
     jobs: Jobs, kind: JobKind[BackgroundReply], reply_id: str
 ) -> AsyncIterator[list[bytes]]:
     """Yields a reply's events from the first, as they are stored, whichever ingress runs it."""
@@ -160,7 +196,7 @@ def decode_entry(data: bytes) -> JournalEntry:
     return msgpack.decode(data, type=JournalEntry)
 
 
-def read_number(event: bytes) -> int:
+def _read_number(event: bytes) -> int:
     """Reads an event's sequence number, which comes before any text of a user's."""
     match = NUMBER.search(event)
     assert match

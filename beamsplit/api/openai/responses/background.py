@@ -14,7 +14,7 @@ from starlette.responses import Response
 from beamsplit.admission.usage import Caller
 from beamsplit.api.http.body import parse_json, validate_body
 from beamsplit.api.http.context import RequestContext
-from beamsplit.api.http.sse import EventStream, Json, JsonReply, Write, encode_named_event
+from beamsplit.api.http.sse import EventStream, Json, JsonReply, encode_named_event
 from beamsplit.api.openai.logprobs import TokenText
 from beamsplit.api.openai.responses.history import History
 from beamsplit.api.openai.responses.ids import RESPONSE_PREFIX
@@ -29,8 +29,7 @@ from beamsplit.jobs.journal import (
     BackgroundReply,
     Journal,
     decode_entry,
-    follow_journal,
-    read_number,
+    send_journal,
 )
 from beamsplit.jobs.worker import LEASE_S, JobKind, LeasedJob, race
 from beamsplit.pipeline.gateway import Gateway
@@ -250,10 +249,7 @@ async def cancel_reply(
 
 
 def stream_reply(response_id: str, after: int, context: RequestContext) -> Response:
-    async def write_events(write: Write) -> None:
-        async for events in follow_journal(context.jobs, BACKGROUND, response_id):
-            write(b"".join([event for event in events if read_number(event) > after]))
-
+    write_events = partial(send_journal, context.jobs, BACKGROUND, response_id, after)
     # This error is the connection's and not the reply's, so it takes no sequence number.
     return EventStream(
         write_events, lambda error: encode_named_event({"type": "error", **describe_error(error)})
