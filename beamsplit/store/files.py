@@ -4,15 +4,14 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
-from itertools import islice
 from typing import Literal
 
 import msgspec
 
 from beamsplit.errors import NotFound, Unavailable
-from beamsplit.store.backend import Objects, Span
+from beamsplit.store.backend import Objects
 from beamsplit.store.space import Space
 from beamsplit.store.table import RowTable, Transaction, Versioned, decode, make_key, split_key
 
@@ -63,17 +62,14 @@ class FileStore:
         """Raises `TooLarge` if the owner has filled its share, before work that ends in a file."""
         await self._space.require(owner.splitlines()[0], 1)
 
-    async def read(
-        self, file: StoredFile, start: int = 0, stop: int | None = None
-    ) -> AsyncIterator[bytes]:
-        for span in _list_spans(file, start, file.size if stop is None else stop):
-            yield (await self._read_spans([span]))[0]
-
-    async def read_ranges(self, file: StoredFile, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Reads several ranges, each a start and a stop, in one call."""
-        spans = [list(_list_spans(file, start, stop)) for start, stop in ranges]
-        found = iter(await self._read_spans([span for own in spans for span in own]))
-        return [b"".join(islice(found, len(own))) for own in spans]
+    async def read(self, file: StoredFile) -> AsyncIterator[bytes]:
+        for start in range(0, file.size, PIECE_BYTES):
+            size = min(PIECE_BYTES, file.size - start)
+            with self._table.report_outages():
+                found = await self._objects.read([(_name_piece(file.name, start), 0, size)])
+            if found is None or len(found[0]) != size:
+                raise _report_missing()
+            yield found[0]
 
     async def discard(self, file: StoredFile) -> None:
         """Erases a file, unless a record holds it."""
@@ -127,13 +123,6 @@ class FileStore:
         (data,) = await self._table.get([make_key("file", name)])
         return (data, decode(data, _FileRow, VERSION, "A file")) if data else None
 
-    async def _read_spans(self, spans: Sequence[Span]) -> list[bytes]:
-        with self._table.report_outages():
-            found = await self._objects.read(spans)
-        if found is None or list(map(len, found)) != [stop - start for _, start, stop in spans]:
-            raise _report_missing()
-        return found
-
 
 async def _cut_pieces(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     rest = bytearray()
@@ -145,14 +134,6 @@ async def _cut_pieces(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         rest += view
     if rest:
         yield bytes(rest)
-
-
-def _list_spans(file: StoredFile, start: int, stop: int) -> Iterator[Span]:
-    while (length := min(stop, file.size) - start) > 0:
-        offset = start % PIECE_BYTES
-        length = min(length, PIECE_BYTES - offset)
-        yield _name_piece(file.name, start), offset, offset + length
-        start += length
 
 
 def _name_piece(name: str, position: int) -> str:

@@ -38,8 +38,8 @@ async def stream(*chunks):
         yield chunk
 
 
-async def read_whole(store, file, *limits):
-    return b"".join([piece async for piece in store.files.read(file, *limits)])
+async def read_whole(store, file):
+    return b"".join([piece async for piece in store.files.read(file)])
 
 
 async def list_keys(store):
@@ -188,14 +188,11 @@ class RecordsContract:
         await jobs.append(lease, "log", dict.fromkeys(range(3), bytes(backend.READ_BYTES // 2)))
         assert list(await jobs.read("j", "log")) == [0, 1]
 
-    async def test_a_file_is_read_in_any_range_by_another_ingress(self, open_store, monkeypatch):
+    async def test_a_file_is_read_in_pieces_by_another_ingress(self, open_store, monkeypatch):
         monkeypatch.setattr(files, "PIECE_BYTES", 100)
         data, other = random.Random(0).randbytes(450), open_store()
         file = await open_store().files.write("a", stream(data[:1], b"", data[1:320], data[320:]))
         assert (file.size, await read_whole(other, file)) == (450, data)
-        assert await read_whole(other, file, 99, 301) == data[99:301]
-        ranges = [(440, 999), (0, 1), (5, 5), (95, 205), (0, 1)]
-        assert await other.files.read_ranges(file, ranges) == [data[a:b] for a, b in ranges]
         empty = await other.files.write("a", stream())
         await other.records("job", Job).create("j", "a", Job(), DAY_S, empty)
         assert await read_whole(other, empty) == b""

@@ -1,7 +1,6 @@
 """Keeps the pieces of files in S3 or GCS."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -33,23 +32,16 @@ class Bucket:
             await self._store.put_async(name, data, use_multipart=False)
 
     async def read(self, spans: Sequence[Span]) -> list[bytes] | None:
-        by_name: defaultdict[str, list[Span]] = defaultdict(list)
-        for span in spans:
-            by_name[span[0]].append(span)
-        found: dict[Span, bytes] = {}
-
-        async def read_object(name: str, own: list[Span]) -> None:
-            starts, ends = [span[1] for span in own], [span[2] for span in own]
-            async with self._reading:
-                ranges = await self._store.get_ranges_async(name, starts=starts, ends=ends)
-                found.update(zip(own, map(bytes, ranges), strict=True))
-
+        found = []
         with self._report_faults():
             try:
-                await asyncio.gather(*(read_object(*each) for each in by_name.items()))
+                async with self._reading:
+                    for name, start, stop in spans:
+                        data = await self._store.get_range_async(name, start=start, end=stop)
+                        found.append(bytes(data))
             except FileNotFoundError:
                 return None
-        return [found[span] for span in spans]
+        return found
 
     async def remove(self, names: Sequence[str]) -> None:
         with self._report_faults():
