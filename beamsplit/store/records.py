@@ -76,44 +76,6 @@ def make_record_id(prefix: str) -> str:
     return f"{prefix}{int(time.time() * 16_000):012x}{secrets.token_hex(6)}"
 
 
-class RecordEraser:
-    """Erases records of any kind and version. Crashing midway leaves the rest to `sweep`."""
-
-    def __init__(self, table: RowTable, space: Space, files: FileStore) -> None:
-        self._table, self._space, self._files = table, space, files
-
-    async def sweep(self) -> None:
-        async for keys in self._table.walk_expired(EXPIRY):
-            for key in keys:
-                *_, kind, record_id = split_key(key)
-                await self.erase(kind, record_id, if_expired=True)
-
-    async def erase(self, kind: str, record_id: str, if_expired: bool = False) -> None:
-        key, size_key = make_key("record", kind, record_id), make_key("size", kind, record_id)
-        while (found := await self._table.get([key, size_key]))[0]:
-            row, change = msgspec.msgpack.decode(found[0], type=_RecordRow), Transaction()
-            if if_expired and row.expires_at > time.time():
-                return
-            if row.expires_at:
-                # First it is hidden, and its lease ends, so that nothing more is added to it.
-                hidden = msgspec.structs.replace(row, expires_at=0)
-                change.replace(key, found[0], msgspec.msgpack.encode(hidden))
-                change.move_expiry(EXPIRY, [kind, record_id], row.expires_at, 0)
-                change.put[make_key("list", kind, row.owner, record_id)] = None
-                _end_job(change, kind, record_id)
-                if row.file:
-                    await self._files.count_holder(change, row.file, -1)
-            else:
-                await _remove_logs(self._table, kind, record_id)
-                if row.file:
-                    await self._files.discard(row.file)
-                change.replace(key, found[0], None)
-                change.replace(size_key, found[1], None)
-                change.move_expiry(EXPIRY, [kind, record_id], 0, math.inf)
-                self._space.charge(change, row.owner, -int(found[1] or 0))
-            await self._table.commit(change)
-
-
 class RecordStore(Generic[T]):
     """An owner is as `ResponseStore` describes. `shape` is any type that msgspec can decode.
 
@@ -221,8 +183,29 @@ class RecordStore(Generic[T]):
                 await self._drop_logs(record)
         return replace(record, file=None)
 
-    async def delete(self, record_id: str) -> None:
-        await RecordEraser(self._table, self._space, self._files).erase(self._kind, record_id)
+    async def delete(self, record_id: str, if_expired: bool = False) -> None:
+        """Erases a record of any version. Crashing midway leaves the rest to the next sweep."""
+        key, size_key = self._key("record", record_id), self._key("size", record_id)
+        while (found := await self._table.get([key, size_key]))[0]:
+            row, change = msgspec.msgpack.decode(found[0], type=_RecordRow), Transaction()
+            if if_expired and row.expires_at > time.time():
+                return
+            if row.expires_at:
+                # First it is hidden, and its lease ends, so that nothing more is added to it.
+                hidden = msgspec.structs.replace(row, expires_at=0)
+                change.replace(key, found[0], msgspec.msgpack.encode(hidden))
+                change.move_expiry(EXPIRY, [self._kind, record_id], row.expires_at, 0)
+                change.put[self._key("list", row.owner, record_id)] = None
+                await self._end_job(change, record_id, row.file)
+            else:
+                await self._remove_logs(record_id)
+                if row.file:
+                    await self._files.discard(row.file)
+                change.replace(key, found[0], None)
+                change.replace(size_key, found[1], None)
+                change.move_expiry(EXPIRY, [self._kind, record_id], 0, math.inf)
+                self._space.charge(change, row.owner, -int(found[1] or 0))
+            await self._table.commit(change)
 
     async def claim(self, lease_s: float, most: int = 1) -> builtins.list[Lease]:
         """Takes the oldest jobs whose leases have lapsed.
@@ -270,7 +253,7 @@ class RecordStore(Generic[T]):
             writes.expect[token_key := self._key("token", lease.id)] = lease.token
             size = sum(len(data) + ROW_BYTES for data in new.values())
             self._charge(writes, lease.id, lease.owner, size)
-            if change and (new or not entries):
+            if change and new:
                 await self._edit(writes, lease.id, change, lease)
             if await self._table.commit(writes):
                 return
@@ -315,18 +298,27 @@ class RecordStore(Generic[T]):
         expires_at = row.expires_at if ttl_s is None else time.time() + ttl_s
         edited = _RecordRow(self._version, row.owner, expires_at, row.file, _encode(changed))
         if finish:
-            _end_job(writes, self._kind, record_id)
+            await self._end_job(writes, record_id, row.file)
             edited.file = None
-            if row.file:
-                await self._files.count_holder(writes, row.file, -1)
         writes.replace(key, data, encoded := msgspec.msgpack.encode(edited))
         if ttl_s is not None:
             writes.move_expiry(EXPIRY, [self._kind, record_id], row.expires_at, expires_at)
         self._charge(writes, record_id, row.owner, len(encoded) - len(data))
         return Record(record_id, row.owner, changed, row.file, expires_at)
 
+    async def _end_job(self, change: Transaction, record_id: str, file: StoredFile | None) -> None:
+        """Adds to `change` that the record has no lease, and no longer holds its file."""
+        for role in ("job", "token"):
+            change.put[self._key(role, record_id)] = None
+        if file:
+            await self._files.count_holder(change, file, -1)
+
+    async def _remove_logs(self, record_id: str) -> None:
+        async for entries in self._table.walk(self._key("log", record_id)):
+            await self._table.remove(entries)
+
     async def _drop_logs(self, record: Record[T]) -> None:
-        await _remove_logs(self._table, self._kind, record.id)
+        await self._remove_logs(record.id)
         keys = [self._key("record", record.id), self._key("size", record.id)]
         data, size = values = await self._table.get(keys)
         if data and size:
@@ -356,16 +348,6 @@ class RecordStore(Generic[T]):
 
     def _key(self, role: str, *parts: str | int) -> str:
         return make_key(role, self._kind, *parts)
-
-
-async def _remove_logs(table: RowTable, kind: str, record_id: str) -> None:
-    async for entries in table.walk(make_key("log", kind, record_id)):
-        await table.remove(entries)
-
-
-def _end_job(change: Transaction, kind: str, record_id: str) -> None:
-    for role in ("job", "token"):
-        change.put[make_key(role, kind, record_id)] = None
 
 
 def _encode(data: object) -> msgspec.Raw:

@@ -13,11 +13,11 @@ from beamsplit.store.backend import Objects, Rows
 from beamsplit.store.backends.disk import DiskClient
 from beamsplit.store.files import FileStore
 from beamsplit.store.memory import MemoryBackend
-from beamsplit.store.records import RecordEraser, RecordStore
+from beamsplit.store.records import EXPIRY, RecordStore
 from beamsplit.store.responses import ResponseStore
 from beamsplit.store.shared import Shared
 from beamsplit.store.space import Space
-from beamsplit.store.table import RowTable
+from beamsplit.store.table import RowTable, split_key
 from beamsplit.store.usage import UsageStore
 
 T = TypeVar("T")
@@ -57,10 +57,15 @@ class Store:
 
     async def sweep(self) -> None:
         """Erases what has expired. Readers already take it for gone."""
-        eraser = RecordEraser(self.table, self._space, self.files)
-        for part in (self.responses, eraser, self.files, self.usage):
+        sweeps = self.responses.sweep, self._sweep_records, self.files.sweep, self.usage.sweep
+        for sweep in sweeps:
             with suppress(Unavailable):
-                await part.sweep()
+                await sweep()
+
+    async def _sweep_records(self) -> None:
+        async for keys in self.table.walk_expired(EXPIRY):
+            for *_, kind, record_id in map(split_key, keys):
+                await self.records(kind, object).delete(record_id, if_expired=True)
 
 
 def _open_rows(
