@@ -192,7 +192,7 @@ class BatchRun:
     async def _read_log(self, log: Log) -> AsyncIterator[bytes]:
         start, left = 0, len(self._saved[log])
         while left:
-            results = await self._job.read(log, start)
+            results = await self._job.records.read(self._job.id, log, start)
             start, left = max(results) + 1, left - len(results)
             for result in results.values():
                 yield result

@@ -74,7 +74,7 @@ class Journal:
         self._is_saved.set()
 
     async def load(self) -> None:
-        while found := await self._job.read(LOG, self._entries):
+        while found := await self._job.records.read(self._job.id, LOG, self._entries):
             for entry in map(decode_entry, found.values()):
                 self.deltas.extend(entry.deltas)
                 self.saved_events += len(entry.events)

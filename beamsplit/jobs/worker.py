@@ -118,9 +118,6 @@ class LeasedJob(Generic[Data]):
                     raise
             await asyncio.sleep(wait_s)
 
-    async def read(self, log: str, start: int) -> dict[int, bytes]:
-        return await self.records.read(self.id, log, start)
-
     async def append(
         self, log: str, entries: Mapping[int, bytes], change: Callable[[Data], Data] | None = None
     ) -> None:

@@ -79,9 +79,8 @@ class Failures:
         self._kinds: dict[tuple[str, int], deque[Failure]] = {}
 
     def add(self, failure: Failure) -> None:
-        if (kind := (failure.team, failure.status)) not in self._kinds:
-            self._kinds[kind] = deque(maxlen=FAILURES_OF_A_KIND)
-        self._kinds[kind].append(failure)
+        kind = failure.team, failure.status
+        self._kinds.setdefault(kind, deque(maxlen=FAILURES_OF_A_KIND)).append(failure)
 
     def __iter__(self) -> Iterator[Failure]:
         return (failure for kind in self._kinds.values() for failure in kind)

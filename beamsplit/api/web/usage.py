@@ -105,8 +105,8 @@ def _write_csv(totals: Mapping[tuple[str, ...], Amounts], columns: Sequence[str]
     writer = csv.DictWriter(text := io.StringIO(), [*columns, *Amounts.__struct_fields__])
     writer.writeheader()
     for row in _list_rows(totals, columns):
-        names = {key: f"'{row[key]}" for key in ("team", "model") if _is_misread(row.get(key, ""))}
-        writer.writerow(row | names)
+        misread = [key for key in ("team", "model") if NOT_TEXT.fullmatch(row.get(key, ""))]
+        writer.writerow(row | {key: f"'{row[key]}" for key in misread})
     # Excel takes a file for UTF-8 only if it starts with a byte-order mark.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
 
@@ -120,7 +120,3 @@ def _list_rows(
 
 def _describe(amounts: Amounts) -> dict[str, Any]:
     return msgspec.structs.asdict(amounts) | {"gpu_seconds": round(amounts.gpu_seconds, 3)}
-
-
-def _is_misread(name: str) -> bool:
-    return bool(NOT_TEXT.fullmatch(name))
