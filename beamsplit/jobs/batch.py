@@ -36,7 +36,7 @@ class Batch(Struct, frozen=True):
     endpoint: str
     team: str
     owner: str
-    """The caller's, whole, so that a line can read what its sender could."""
+    """`Caller.owner` with all of its lines, so that a request can read what its sender could."""
     created_at: float
     expires_at: float
     input_file_id: str = ""

@@ -123,7 +123,7 @@ class BatchRun:
         self._result_bytes += len(result)
 
     def _refuse_if_full(self) -> TooLarge | None:
-        """The store takes whatever a batch has finished, so this bounds what a batch may add."""
+        """Refuses a line once the results are too large, since the store never refuses them."""
         if self._result_bytes <= (limit := self._gateway.settings.store.max_bytes):
             return None
         problem = f"The batch's results have passed {limit:,} bytes (store.max_bytes)"

@@ -91,8 +91,8 @@ class LeasedJob(Generic[Data]):
     ) -> T | ApiError:
         """Asks until there is a reply, or an error that waiting would not mend.
 
-        It waits for ever only for an error that has a code or names a model, as a full queue's
-        does. Each try has a lifetime of its own, and only the last counts as a request."""
+        An error that has a code or names a model, such as a full queue, is retried without limit.
+        Each try has a lifetime of its own, and only the last counts as a request."""
         losses = faults = 0
         while True:
             with self.gateway.open(caller, endpoint) as lifetime:

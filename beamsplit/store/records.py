@@ -211,7 +211,7 @@ class RecordStore(Generic[T]):
         """Takes the oldest jobs whose leases have lapsed.
 
         A job that keeps stalling may be what kills its ingress, so a call takes only one such.
-        The others then have time to make progress, or are not there when it strikes."""
+        Jobs that only shared its ingress can then make progress, and are not ended with it."""
         leases: list[Lease] = []
         for key, data in (await self._table.read_all(self._key("job"))).items():
             claim = msgspec.msgpack.decode(data, type=_Claim)

@@ -8,7 +8,7 @@ from beamsplit.errors import TooLarge
 from beamsplit.store.table import RowTable, Transaction, make_key, split_key
 
 CAPACITY_S = 60
-# While this much was free this recently, a write does not ask again.
+# If this many bytes were free within this many seconds, a write skips reading the total.
 AMPLE_BYTES, AMPLE_S = 512 * 2**20, 1
 
 Evict = Callable[[str, int, str], Awaitable[bool]]

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 VERSION = 1
 KEPT_DAYS = 400
-# A row of a replica or an ingress that has not been written for this long is of one that has gone.
+# If a replica's or an ingress's row is not written for this long, assume that it has gone.
 STALE_S = 30 * 24 * 3600
 DAYS, REPLICAS, WRITERS = "usage", "usage-replica", "usage-writer"
 

@@ -1,1 +1,1 @@
-"""What is recorded about each request: a log line, and a span if it is traced."""
+"""What is recorded about each request: its log line, metrics, span and usage."""

@@ -21,7 +21,7 @@ PERIOD_S = 1.0
 LAST_WRITE_S = 2
 # A replica that is new to the store is counted from at most this long before the ingress saw it.
 LOOK_BACK_S = 300
-# If the cluster went unread for longer than this, a replica that left meanwhile gets no more.
+# If a replica leaves between two readings of the cluster, take the gap to be at most this.
 LONGEST_GAP_S = 10
 
 
@@ -66,7 +66,7 @@ class Meter:
             self._writing.start()
 
     def see_replicas(self, holders: Iterable[GpuHolder]) -> None:
-        """Takes a new reading of the cluster. What changed is taken to have done so halfway."""
+        """Takes a new reading of the cluster. Assumes that changes came halfway since the last."""
         now, listed = time.time(), {holder.id: holder for holder in holders}
         halfway = self._seen_at + min(now - self._seen_at, LONGEST_GAP_S) / 2
         for key, tenure in self._tenures.items():

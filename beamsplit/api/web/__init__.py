@@ -1,1 +1,1 @@
-"""Pages for a browser."""
+"""Pages for a browser, the console's data, and the usage report."""
