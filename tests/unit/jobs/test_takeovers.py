@@ -61,8 +61,7 @@ def test_a_reply_that_is_handed_over_is_counted_once(start_ingress, monkeypatch)
         eventually(lambda: read_console() == [(0, 5)])
         asyncio.run_coroutine_threadsafe(leaving.app.state.jobs.hand_back(), leaving.loop)
         assert wait_for_reply(other, made).usage.output_tokens == 20
-        eventually(lambda: read_console() != [(0, 5)])
-        assert read_console() == [(0, 0)]
+        eventually(lambda: read_console() == [(0, 0)])
         read_usage(leaving)
         assert read_usage(other) == (1, 0, 20)
 
@@ -77,6 +76,7 @@ def crashing(start_ingress, monkeypatch):
         for job in list(server.app.state.jobs.running.values()):
             job.loop.stop()
             await job.has_left.wait()
+            await asyncio.to_thread(eventually, lambda: not server.backend.open)
             await job.records.renew(job.lease, 1e-9)
 
     with start_ingress() as server:
