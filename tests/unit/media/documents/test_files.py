@@ -152,11 +152,11 @@ async def test_a_file_is_known_by_its_bytes_so_only_a_changed_one_is_rendered_ag
     reading, site, starts
 ):
     reader = reading(fetch=LOOPBACK)
-    first, same = await asyncio.gather(reader.render(site.file), reader.render(site.body))
+    first = await reader.render(site.file)
     starts.clear()
-    again = await reader.render(site.file)
+    same, again = await reader.render(site.body), await reader.render(site.file)
     assert [page.digest for page in again] == [page.digest for page in same]
-    assert (first[0].cached, again[0].cached, starts) == (False, True, [])
+    assert (first[0].cached, same[0].cached, again[0].cached, starts) == (False, True, True, [])
 
     pages, site.body = (await reader.read(site.file)).pages, pdf("Changed", "Two")
     with pytest.raises(Unavailable, match="changed while it was read"):
