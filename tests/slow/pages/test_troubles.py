@@ -23,7 +23,7 @@ NO_GPU = {"resources": {"gpus": 0, "cpus": 0}}
 def cluster(tmp_path_factory):
     (teams := tmp_path_factory.mktemp("troubles") / "teams.yaml").write_text(TEAMS)
     with local_cluster(gpus=[2], BEAMSPLIT_API_KEYS=KEY) as cluster:
-        cached = scripted("cached", delay_s=0.04) | {"engine": small_cache.ENGINE}
+        cached = scripted("cached", delay_s=0.04) | {"engine": small_cache.REMEMBERING_ENGINE}
         cluster.add_model(cached | {"max_hold_s": 600}, 1)
         cluster.add_model(scripted("narrow", delay_s=0.04, max_num_seqs=1), 1)
         cluster.application["deployments"][-1]["max_queued_requests"] = 1
