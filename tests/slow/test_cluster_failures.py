@@ -151,6 +151,7 @@ def test_a_replica_exits_when_its_engine_process_dies(cluster, bereaved_replica)
 def test_a_frozen_replica_leaves_the_status_and_its_stream_moves_to_the_next(cluster, hub, running):
     hub.up = True
     (pid,) = cluster.wait_for("remote", 1)
+    eventually(lambda: cluster.endpoint.states()["remote"]["state"] == "ready")
     stream = Stream(cluster.endpoint, request("remote", max_tokens=100)).wait_until_flowing()
     (frozen := psutil.Process(pid)).suspend()
     eventually(lambda: cluster.endpoint.states()["remote"]["state"] == "starting", NOTICE_S)
