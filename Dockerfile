@@ -12,8 +12,9 @@ WORKDIR /opt/beamsplit
 # The dependencies are many gigabytes, so they get a layer that an edit to the code leaves alone.
 COPY pyproject.toml requirements/constraints.txt ./
 RUN pip install uv && uv pip install -r pyproject.toml --extra vllm -c constraints.txt
-# FlashInfer's ready-made kernels, which each pod would otherwise fetch or compile.
-RUN vllm download-kernels
+# FlashInfer's ready-made kernels, which each pod would otherwise fetch or compile. A build has
+# no GPU, and vLLM's command needs some device to start. The kernels still follow PyTorch's CUDA.
+RUN VLLM_TARGET_DEVICE=cpu vllm download-kernels
 COPY . .
 RUN uv pip install --no-deps .
 
