@@ -1,5 +1,6 @@
 """Changes how Serve runs this process's replica: its port, its limit and its drain."""
 
+import asyncio
 import ipaddress
 import math
 from collections.abc import Awaitable, Callable
@@ -9,6 +10,8 @@ import ray
 from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray.serve._private import replica as replica_module
 from ray.serve._private.replica import Replica
+
+IDLE_CHECK_S = 0.01
 
 
 def keep_replica_port_local() -> None:
@@ -32,6 +35,22 @@ def delay_draining(wait: Callable[[], Awaitable[None]]) -> None:
         await drain(*arguments, **keywords)
 
     Replica._drain_ongoing_requests = wait_and_drain  # type: ignore[method-assign]
+
+
+def drain_until_idle_for(idle_s: float) -> None:
+    """Has this process's replica end its drain only after `idle_s` with no call.
+
+    Serve ends it the moment it sees no call, even if a router is about to send a queued one."""
+    drain = Replica._drain_ongoing_requests
+
+    async def drain_and_wait(replica: Any, *arguments: Any, **keywords: Any) -> None:
+        await drain(replica, *arguments, **keywords)
+        idle_checks = 0
+        while idle_checks * IDLE_CHECK_S < idle_s:
+            await asyncio.sleep(IDLE_CHECK_S)
+            idle_checks = 0 if replica.get_num_ongoing_requests() else idle_checks + 1
+
+    Replica._drain_ongoing_requests = drain_and_wait  # type: ignore[method-assign, assignment]
 
 
 def call_when_told_to_stop(notify: Callable[[float], object]) -> None:

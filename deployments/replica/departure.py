@@ -16,7 +16,12 @@ from deployments.cluster.handover import find_dependent_ingresses
 from deployments.cluster.records import LastHandover, Records
 from deployments.cluster.snapshot import NotBuilt, SnapshotReader
 from deployments.internals.constants import INGRESS_LINGERS_S
-from deployments.internals.replicas import delay_draining, drain_this_replica, limit_this_replica
+from deployments.internals.replicas import (
+    delay_draining,
+    drain_this_replica,
+    drain_until_idle_for,
+    limit_this_replica,
+)
 from deployments.replica.notice import call_at_last_moment
 
 logger = logging.getLogger(__name__)
@@ -24,6 +29,8 @@ logger = logging.getLogger(__name__)
 POLL_S = 1
 # For a request that has just arrived to be prepared, or for the routers to hear of a change.
 MARGIN_S = 3
+# Several times the longest that a router waits before it offers a queued call again.
+IDLE_S = 0.5
 
 
 class Departure:
@@ -38,6 +45,7 @@ class Departure:
         self.replies = Cutoff()
         """Each reply runs inside its guard, which raises `HandedOver` when time is up."""
         delay_draining(self._outlast_old_ingresses)
+        drain_until_idle_for(IDLE_S)
         call_at_last_moment(self._hand_over)
         start_loop(self._leave_when_dismissed)
 

@@ -19,7 +19,10 @@ async def test_it_hands_over_open_and_late_replies_and_lives_to_shut_down(monkey
     for module, names in {
         model: "start_engine set_up_process keep_grpc_flowing limit_this_replica _exit",
         text: "Outboxes SchedulingMetrics discount_calls",
-        departure: "serve start_loop delay_draining call_at_last_moment limit_this_replica",
+        departure: (
+            "serve start_loop delay_draining drain_until_idle_for call_at_last_moment "
+            "limit_this_replica"
+        ),
     }.items():
         for name in names.split():
             monkeypatch.setattr(module, name, getattr(stubs, name))

@@ -125,6 +125,15 @@ async def test_a_replica_that_is_stopped_waits_for_us_and_then_drains(monkeypatc
     assert steps.mock_calls == [mock.call.wait(), mock.call.drain("replica", 0)]
 
 
+async def test_a_drain_outlasts_the_gaps_between_queued_calls(monkeypatch):
+    open_calls = iter([0, 0, 1, 1, 0, 0, 1, 0, 0, 0, "unread"])
+    monkeypatch.setattr(Replica, "_drain_ongoing_requests", drain := mock.AsyncMock())
+    replicas.drain_until_idle_for(2.5 * replicas.IDLE_CHECK_S)
+    replica = mock.Mock(get_num_ongoing_requests=lambda: next(open_calls))
+    await Replica._drain_ongoing_requests(replica, 0)
+    assert (drain.mock_calls, list(open_calls)) == ([mock.call(replica, 0)], ["unread"])
+
+
 async def test_we_hear_first_that_a_replica_is_told_to_stop(monkeypatch):
     name, steps = "_perform_graceful_shutdown", mock.Mock(stop=mock.AsyncMock())
     assert f"self.{name}()" in inspect.getsource(Replica.perform_graceful_shutdown)
