@@ -49,7 +49,9 @@ def test_the_install_steps_give_a_node_all_that_it_imports():
 
         for instruction, arguments in dockerfile("COPY", "RUN"):
             if "download-kernels" in arguments:
-                assert "+cu13" in run(f"{arguments} --dry-run", work)
+                plan = run(f"{arguments} --dry-run", work)
+                assert "flashinfer" in plan
+                assert "+cu13" in plan
             elif instruction == "COPY" and "--from" not in arguments:
                 for source in arguments.split()[:-1]:
                     copy(context / source, work / Path(source).name)
